@@ -1,0 +1,63 @@
+# Each target makes the environment that it needs. Only Python 3.11+ and make must be there.
+PYTHON ?= python3
+# megatron-core needs Python 3.12. uv finds or fetches one, but cannot see into pyenv.
+PYTHON_312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 3.12)
+
+UV := .venv/bin/uv
+PROTOC := $(UV) tool run --quiet --python .venv/bin/python --from grpcio-tools==1.71.2 \
+	--with mypy-protobuf==3.6.0 python -m grpc_tools.protoc -I protos
+stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) \
+	--mypy_grpc_out=quiet:$(1) protos/paceline/v1/*.proto
+
+export UV_SYSTEM_CERTS ?= 1
+# With this set, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart install install-all test test-all test-chaos test-partition lint protos
+
+# A used run folder is refused, so a second quick start gets a new one.
+quickstart: install
+	.venv/bin/paceline train examples/quickstart.yaml \
+		$(if $(wildcard runs/quickstart),run.dir=runs/quickstart-$(shell date +%Y%m%d-%H%M%S))
+
+install: .venv/installed
+install-all: .venv-all/installed
+
+test: install
+	.venv/bin/pytest -m "not slow and not gpu"
+
+test-all: install-all
+	.venv-all/bin/pytest
+
+test-chaos: install
+	CHAOS_FAULTS=120 .venv/bin/pytest -s --timeout 3600 tests/runs/test_chaos.py
+
+# Needs root, iproute2 and nftables.
+test-partition: install
+	.venv/bin/pytest tests/runs/partition.py
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	rm -rf build/stubs && mkdir -p build/stubs && $(call stubs,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/paceline/v1 paceline/v1 \
+		|| { echo "The stubs are stale: run 'make protos'."; exit 1; }
+
+# The generator is old on purpose: generated code refuses runtimes older than its generator.
+protos: $(UV)
+	$(call stubs,.)
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv
+
+.venv/installed: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python .venv/bin/python --editable ".[dev]"
+	touch $@
+
+.venv-all/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-all
+	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron]"
+	touch $@
