@@ -1,0 +1,137 @@
+"""Reads a YAML file and `a.b=value` overrides into a Config, or says in one line what is wrong."""
+
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from paceline.config.schema import Config
+from paceline.errors import PacelineError, first_line
+
+PATH_KEYS = {"data.train", "data.eval", "model.chat_template", "run.dir"}
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it; paths in overrides, to the working directory."""
+    path = Path(path)
+    settings: dict[str, Any] = {"run.dir": os.path.abspath(f"runs/{path.stem}")}
+    for source, base in (_read(path), path.parent), (_parse(overrides), Path()):
+        settings |= {key: _anchored(key, value, base) for key, value in _flatten(source)}
+    try:
+        return Config.model_validate(_nest(settings))
+    except ValidationError as error:
+        raise PacelineError(f"{path}: " + "; ".join(map(_explain, error.errors()))) from None
+
+
+def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key, with its pydantic field."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(keys())
+SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML would silently keep the last of two equal keys.
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PacelineError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise PacelineError(f"{path}: not valid YAML: {first_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise PacelineError(f"{path}: expected a mapping with model, data and reward")
+    return settings
+
+
+def _parse(overrides: Sequence[str]) -> dict[str, Any]:
+    settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise PacelineError(f"{override!r} is not an override: write a.b=value")
+        try:
+            value = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError):
+            value = text
+        # A scalar stays as typed, for its field to read: run.dir=007 is not the number 7.
+        is_structure = text.startswith(("[", "{")) or text in ("", "null")
+        settings[key] = value if is_structure else text
+    return settings
+
+
+def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if key not in SECTIONS:
+            yield _known(str(key), value), value
+        elif isinstance(value, dict):
+            yield from ((_known(f"{key}.{name}", item), item) for name, item in value.items())
+        elif value is not None:
+            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            raise PacelineError(f"{key} is a section, with keys such as {example}")
+
+
+def _known(key: str, value: Any) -> str:
+    if key in KEYS:
+        return key
+    misplaced = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+    candidates = SECTIONS if isinstance(value, dict) else KEYS
+    nearest = misplaced or difflib.get_close_matches(key, candidates, n=1, cutoff=0)
+    raise PacelineError(f"unknown key {key}: did you mean {nearest[0]}?")
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    def absolute(path: str) -> str:
+        return os.path.abspath(base / os.path.expanduser(path))
+
+    if not isinstance(value, str):
+        return value
+    if key in PATH_KEYS:
+        return absolute(value) if value else None
+    if key == "model.name" and value:
+        is_folder = value.startswith((".", "~")) or os.path.isdir(absolute(value))
+        return absolute(value) if is_folder else value
+    if key == "reward":
+        file, _, function = value.rpartition(":")
+        return f"{absolute(file)}:{function}" if file.endswith(".py") else value
+    return value
+
+
+def _nest(settings: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested[section] if section else nested)[name] = value
+    return nested
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{key} is required"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    return f"{key}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}"

@@ -1,0 +1,28 @@
+"""The errors that users see."""
+
+import grpc
+
+
+class PacelineError(Exception):
+    """A failure whose message says it all, so it is shown without a traceback."""
+
+
+class RefusedError(PacelineError):
+    """This replica can never serve this run, so it need not try again."""
+
+
+class Stopped(Exception):
+    """A signal has asked this process to stop."""
+
+
+def describe(error: BaseException) -> str:
+    """Any error as a phrase for a log line or a status message."""
+    if isinstance(error, grpc.aio.AioRpcError):
+        return f"{error.code().name}: {error.details()}"
+    if isinstance(error, PacelineError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Finding, building and running models. `hub` is the only module here that needs no torch."""

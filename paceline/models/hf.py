@@ -1,0 +1,102 @@
+"""Transformers models, with Paceline's attention where the architecture allows it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from paceline.errors import PacelineError, first_line
+from paceline.models.spec import ModelSpec
+
+PACKABLE = frozenset({
+    "gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2",
+    "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+})  # fmt: skip
+"""Architectures whose tokens mix through plain softmax attention alone, and whose logits are
+one matrix product. Each is tested. Any other runs one sequence at a time, as its authors wrote."""
+
+
+class Attention(Protocol):
+    """Knows which tokens of a flat batch may see which."""
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor: ...
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, batch: Attention, **options: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (t[0].transpose(0, 1) for t in (q, k, v))
+    scale, window = options.get("scaling"), options.get("sliding_window")
+    return batch.attend(module.layer_idx, q, k, v, scale, window)[None], None
+
+
+transformers.AttentionInterface.register("paceline", _attention)
+
+
+def is_packable(spec: ModelSpec) -> bool:
+    # These RoPE variants depend on the longest sequence in the batch.
+    rope = (getattr(spec.config, "rope_parameters", None) or {}).get("rope_type")
+    return spec.config.model_type in PACKABLE and rope not in ("dynamic", "longrope")
+
+
+def load_model(spec: ModelSpec, device: torch.device) -> Any:
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            spec.folder, output_loading_info=True, **_options(spec)
+        )
+    except Exception as error:
+        raise PacelineError(
+            f"cannot load the weights in {spec.folder}: {first_line(error)}"
+        ) from None
+    if missing := sorted(report["missing_keys"]):
+        raise PacelineError(f"the weights in {spec.folder} lack {missing[0]}")
+    return model.to(device).eval()  # No dropout: the sampler has none either.
+
+
+def empty_model(spec: ModelSpec, device: torch.device) -> Any:
+    """A model whose weights are yet to come."""
+    config = type(spec.config).from_dict(spec.config.to_dict())
+    with device, no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, **_options(spec))
+    model.tie_weights()
+    return model.eval().requires_grad_(False)
+
+
+def _options(spec: ModelSpec) -> dict[str, Any]:
+    return {"dtype": spec.dtype, "attn_implementation": "paceline" if is_packable(spec) else None}
+
+
+def hidden_states(model: Any, tokens: Tensor, positions: Tensor, batch: Attention) -> Tensor:
+    """[tokens, hidden] for a flat batch. Only for packable models."""
+    inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+    return model.base_model(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
+
+
+def named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and persistent buffers. A tied head appears once, as the embedding."""
+    seen = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor
+
+
+def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """What one whole version of this model holds."""
+    model = empty_model(spec, torch.device("meta"))
+    return {name: tuple(tensor.shape) for name, tensor in named_weights(model)}
+
+
+@torch.no_grad()
+def assign_weights(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+    targets = dict(named_weights(model))
+    for name, tensor in weights:
+        if targets[name].dtype == tensor.dtype:
+            targets[name].copy_(tensor)
+        else:  # The sender keeps this one in another precision, such as an fp32 router.
+            targets[name].data = tensor.to(targets[name].device, copy=True)

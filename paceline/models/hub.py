@@ -1,0 +1,47 @@
+"""Turns `model.name` into a folder."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from paceline.errors import PacelineError, first_line
+
+
+def check_model(name: str) -> None:
+    """Fails unless `name` is a model. Fetches its config at most."""
+    config = Path(name, "config.json") if Path(name).is_absolute() else _fetch_config(name)
+    try:
+        model_type = json.loads(config.read_bytes()).get("model_type")
+    except OSError as error:
+        raise PacelineError(f"model.name: cannot read {config}: {error.strerror}") from None
+    except (ValueError, AttributeError):
+        raise PacelineError(f"model.name: {config} is not a JSON object") from None
+    if not model_type:
+        raise PacelineError(f"model.name: {config} has no model_type")
+
+
+def model_folder(name: str) -> Path:
+    """Downloads the model if it is not on this disk."""
+    if Path(name).is_absolute():
+        return Path(name)
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    folder = huggingface_hub.snapshot_download(
+        name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]
+    )
+    if not any(Path(folder).glob("*.safetensors")):
+        folder = huggingface_hub.snapshot_download(name, allow_patterns="pytorch_model*")
+    return Path(folder)
+
+
+def _fetch_config(name: str) -> Path:
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "it is neither a folder nor a model on the Hugging Face Hub"
+    except Exception as error:
+        reason = f"it is not a folder, and the Hub did not give it ({first_line(error)})"
+    raise PacelineError(f"model.name: cannot use {name!r}: {reason}")

@@ -1,0 +1,90 @@
+"""All about a model but its weights: what the trainer reads first, and hands to replicas."""
+
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+
+from paceline.config import Config
+from paceline.errors import PacelineError, first_line
+
+DEFAULT_PROMPT_ROOM = 8192
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    folder: Path
+    config: Any
+    """The Transformers config."""
+    tokenizer: Any
+    dtype: torch.dtype
+    max_length: int
+
+    @classmethod
+    def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if run.model.chat_template:
+                tokenizer.chat_template = run.model.chat_template.read_text("utf-8")
+        except Exception as error:
+            raise PacelineError(f"cannot load {run.model.name}: {first_line(error)}") from None
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise PacelineError(f"{run.model.name} is a {config.model_type}, not a causal LM")
+        automatic = "bfloat16" if device.type == "cuda" else "float32"
+        dtype = getattr(torch, automatic if run.model.dtype == "auto" else run.model.dtype)
+        return cls(folder, config, tokenizer, dtype, _max_length(config, run))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def resolve(self, run: Config) -> Config:
+        """`run` with nothing about the model left for a replica to decide."""
+        update: dict[str, Any] = {
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "max_length": self.max_length,
+        }
+        update["chat_template"] = None  # It travels inside the tokenizer's files.
+        return run.model_copy(update={"model": run.model.model_copy(update=update)})
+
+    def end_ids(self) -> set[int]:
+        """Chat models often list their end-of-turn id in generation_config.json alone."""
+        sources = [self.config.get_text_config(), self.tokenizer]
+        if (self.folder / "generation_config.json").exists():
+            sources.append(transformers.GenerationConfig.from_pretrained(self.folder))
+        ids = [getattr(source, "eos_token_id", None) for source in sources]
+        return {
+            i for one in ids if one is not None for i in (one if isinstance(one, list) else [one])
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """The config and tokenizer. Without generation_config.json, no engine can obey it."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.config.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+            return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
+
+
+def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
+    """What a replica's engine is built from. It cannot serve a trainer that differs in these."""
+    engine = run.rollout.engine, run.rollout.max_running, run.rollout.kv_cache_gib
+    parts = {
+        "model": files["config.json"],
+        "tokenizer": b"".join(files[name] for name in sorted(files) if name != "config.json"),
+        "engine settings": repr((run.model.dtype, run.model.max_length, engine)).encode(),
+    }
+    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+
+
+def _max_length(config: Any, run: Config) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+    if run.model.max_length is None:
+        return min(limit, run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM)
+    if run.model.max_length > limit:
+        raise PacelineError(f"model.max_length is above the {limit} tokens that the model takes")
+    return run.model.max_length
