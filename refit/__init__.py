@@ -1,0 +1,1 @@
+"""Carries each version of the weights from one sender to many receivers. See docs/refit.md."""

@@ -1,0 +1,52 @@
+"""Lossless sparse deltas. One optimizer step changes only a few percent of bf16 weights.
+
+The flat bytes are read as 16-bit words, in segments that bound the scratch memory, and each
+segment in blocks of 255 words. A segment is encoded as:
+
+    one byte a block     how many of its words changed
+    one byte a change    the word's place in its block
+    two bytes a change   the word's new value
+"""
+
+import torch
+from torch import Tensor
+
+BLOCK = 255
+SEGMENT_WORDS = BLOCK << 19
+
+
+def encode(base: Tensor, new: Tensor, limit: int) -> Tensor | None:
+    """None if the delta would be over `limit` bytes."""
+    parts, size = [], 0
+    for old_words, words in zip(_segments(base), _segments(new), strict=True):
+        changed, blocks = old_words != words, _blocks(words)
+        count = int(changed.count_nonzero())
+        size += blocks + 3 * count
+        if size > limit:
+            return None
+        places = changed.nonzero_static(size=count).squeeze(1)
+        edges = torch.searchsorted(places, torch.arange(blocks + 1, device=new.device) * BLOCK)
+        parts += [edges.diff().byte(), (places % BLOCK).byte(), words[places].view(torch.uint8)]
+    return torch.cat(parts)
+
+
+def apply(flat: Tensor, delta: Tensor) -> None:
+    """Turns the base in `flat` into the new version. A damaged delta never writes outside it."""
+    for words in _segments(flat):
+        counts, delta = delta[: _blocks(words)].long(), delta[_blocks(words) :]
+        count = int(counts.sum())
+        if len(counts) < _blocks(words) or len(delta) < 3 * count:
+            raise ValueError("the delta is cut short")
+        offsets, values, delta = delta[:count], delta[count : 3 * count], delta[3 * count :]
+        places = torch.repeat_interleave(counts, output_size=count) * BLOCK + offsets
+        if count:
+            # The clone aligns the values to two bytes.
+            words[places.clamp_(max=len(words) - 1)] = values.clone().view(torch.int16)
+
+
+def _segments(flat: Tensor) -> tuple[Tensor, ...]:
+    return flat.view(torch.int16).split(SEGMENT_WORDS)
+
+
+def _blocks(words: Tensor) -> int:
+    return -(-len(words) // BLOCK)

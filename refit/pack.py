@@ -1,0 +1,41 @@
+"""Between named tensors and the flat bytes of a plan."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from refit.plan import Plan, Weights
+
+
+def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:
+    """Every tensor of the plan, over `flat`."""
+    return [(entry.name, entry.view(flat[entry.offset : entry.end])) for entry in plan.entries]
+
+
+@torch.no_grad()
+def pack(weights: Weights, targets: Weights) -> None:
+    """Copies `weights` into the `views` of a flat buffer."""
+    for (name, tensor), (planned, target) in zip(weights, targets, strict=True):
+        if (name, tensor.dtype, tensor.shape) != (planned, target.dtype, target.shape):
+            raise PacelineError(f"{name} is not the tensor {planned} that the plan has here")
+        target.copy_(tensor, non_blocking=True)
+
+
+def unpack(plan: Plan, buckets: Iterable[Tensor], device: torch.device) -> Weights:
+    """Each tensor as soon as its last byte arrives. Buckets are reused, so each is a copy."""
+    arriving: Iterator[Tensor] = iter(buckets)
+    bucket, start = torch.empty(0), 0
+    for entry in plan.entries:
+        data, filled = torch.empty(entry.size, dtype=torch.uint8, device=device), 0
+        while filled < entry.size:
+            while entry.offset + filled >= start + len(bucket):
+                start += len(bucket)
+                bucket = next(arriving)
+            piece = bucket[entry.offset + filled - start : entry.end - start]
+            data[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        yield entry.name, entry.view(data)
+    for _ in arriving:  # Padding counts towards the checksum.
+        pass

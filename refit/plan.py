@@ -1,0 +1,94 @@
+"""The plan: where each tensor lies in one flat run of bytes, and how that is cut into buckets."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.v1 import refit_pb2
+
+TENSOR_ALIGNMENT = 256
+BUCKET_ALIGNMENT = 1024
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    def view(self, data: Tensor) -> Tensor:
+        """This tensor, over `data`, which holds exactly its bytes."""
+        return data.view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class Plan:
+    entries: tuple[Entry, ...]
+    size: int
+    bucket_size: int
+
+    @classmethod
+    def of(cls, weights: Weights, bucket_size: int) -> Self:
+        entries, end = [], 0
+        for name, tensor in weights:
+            entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), end))
+            end = _round_up(entries[-1].end, TENSOR_ALIGNMENT)
+        size = _round_up(max(end, 1), BUCKET_ALIGNMENT)
+        return cls(tuple(entries), size, min(size, _round_up(bucket_size, BUCKET_ALIGNMENT)))
+
+    def check_covers(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Engines accept a partial update in silence, so the names are checked here."""
+        offered = {entry.name: entry.shape for entry in self.entries}
+        for name in sorted(offered.keys() | shapes.keys()):
+            if name not in shapes:
+                raise PacelineError(f"the model has no tensor {name}")
+            if name not in offered:
+                raise PacelineError(f"the plan lacks the tensor {name}")
+            if offered[name] != shapes[name]:
+                raise PacelineError(f"{name} has shape {offered[name]}, not {shapes[name]}")
+
+    def to_proto(self) -> refit_pb2.Plan:
+        entries = [
+            refit_pb2.PlanEntry(
+                name=e.name,
+                dtype=str(e.dtype).removeprefix("torch."),
+                shape=e.shape,
+                offset=e.offset,
+            )
+            for e in self.entries
+        ]
+        return refit_pb2.Plan(entries=entries, size=self.size, bucket_size=self.bucket_size)
+
+    @classmethod
+    def from_proto(cls, message: refit_pb2.Plan) -> Self:
+        entries, end = [], 0
+        for item in message.entries:
+            dtype = vars(torch).get(item.dtype)
+            if not isinstance(dtype, torch.dtype) or item.offset != end:
+                raise PacelineError(f"the plan's entry for {item.name} is malformed")
+            entries.append(Entry(item.name, dtype, tuple(item.shape), item.offset))
+            end = _round_up(entries[-1].end, TENSOR_ALIGNMENT)
+        size, bucket_size = _round_up(max(end, 1), BUCKET_ALIGNMENT), message.bucket_size
+        if message.size != size or not 0 < bucket_size <= size or bucket_size % BUCKET_ALIGNMENT:
+            raise PacelineError("the plan's sizes are malformed")
+        return cls(tuple(entries), size, bucket_size)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

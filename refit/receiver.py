@@ -1,0 +1,94 @@
+"""Turns a payload into a verified version inside a model. Blocking, for one thread."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from paceline.devices import side_stream, total_memory
+from paceline.errors import PacelineError
+from paceline.types import Version
+from paceline.v1 import refit_pb2
+from refit import delta
+from refit.checksum import Checksum, checksum
+from refit.pack import unpack, views
+from refit.plan import Plan, Weights
+from refit.transports import Transport
+
+Swap = Callable[[Weights, Version], float]
+"""Pauses the model, loads all of the weights and returns the pause in seconds. If the weights
+raise on the way, the model must serve nothing until a later swap succeeds."""
+
+Stage = Literal["auto", "always", "never"]
+
+
+class Receiver:
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], swap: Swap, device: torch.device
+    ) -> None:
+        self._shapes, self._swap, self._device = shapes, swap, device
+        self._plan: Plan | None = None
+        self._stage: Tensor | None = None
+        self._staged_weights: Weights = []
+        self._staged: Version | None = None
+
+    def prepare(self, plan: Plan, stage: Stage) -> Version | None:
+        """Checks the plan and makes room. Returns the version that a delta may be based on."""
+        fits = plan.size <= total_memory(self._device) // 4
+        staging = stage == "always" or (stage == "auto" and fits)
+        if plan != self._plan or staging != (self._stage is not None):
+            plan.check_covers(self._shapes)
+            self._plan, self._stage, self._staged, self._staged_weights = None, None, None, []
+            if staging:
+                self._stage = torch.empty(plan.size, dtype=torch.uint8, device=self._device)
+                self._staged_weights = views(plan, self._stage)
+            self._plan = plan
+        return self._staged
+
+    def receive(self, incarnation: str, start: refit_pb2.Start, transport: Transport) -> float:
+        """Returns the pause in seconds, or raises and leaves the version uncommitted."""
+        plan, stage, version = self._plan, self._stage, Version(incarnation, start.version)
+        assert plan
+        is_delta = start.HasField("delta")
+        if is_delta and self._staged != Version(incarnation, start.delta.base):
+            raise PacelineError(f"the delta's base, version {start.delta.base}, is not here")
+        if start.delta.size > plan.size:
+            raise PacelineError("the delta is larger than the weights")
+        buckets = transport.buckets(start.delta.size if is_delta else plan.size, plan.bucket_size)
+        if stage is None:
+            arriving = unpack(plan, self._verified(buckets, start.checksum), self._device)
+            return self._swap(arriving, version)
+
+        self._staged = None
+        with side_stream(self._device, "receive"):
+            if is_delta:
+                payload = torch.empty(start.delta.size, dtype=torch.uint8, device=self._device)
+                _fill(payload, buckets)
+                delta.apply(stage, payload)
+            else:
+                _fill(stage, buckets)
+            _verify(checksum(plan, stage), start.checksum)
+        self._staged = version
+        return self._swap(self._staged_weights, version)
+
+    def _verified(self, buckets: Iterable[Tensor], expected: str) -> Iterator[Tensor]:
+        total = Checksum()
+        for bucket in buckets:
+            # A copy: the sender may overwrite shared memory between the checksum and the load.
+            bucket = bucket.to(self._device, copy=True)
+            total.update(bucket)
+            yield bucket
+        _verify(total.hexdigest(), expected)
+
+
+def _fill(flat: Tensor, buckets: Iterable[Tensor]) -> None:
+    start = 0
+    for bucket in buckets:
+        flat[start : start + len(bucket)] = bucket
+        start += len(bucket)
+
+
+def _verify(found: str, expected: str) -> None:
+    if found != expected:
+        raise PacelineError(f"the weights have checksum {found}, not {expected}")

@@ -1,0 +1,176 @@
+"""A broadcast over a dedicated NCCL or gloo group, outside torch's default group."""
+
+import concurrent.futures
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.devices import side_stream, synchronize
+from paceline.errors import PacelineError
+from refit.transports import bucket_sizes
+
+BUFFERS = 2
+_POLL_SECONDS = 0.0005
+
+
+def prepare_nccl(*, gpu_is_shared: bool, on_loopback: bool) -> dict[str, str]:
+    """Sets NCCL's environment, before its first use. Returns what was set; the user's wins."""
+    wanted = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2"}  # Thrice the TCP rate.
+    if gpu_is_shared:  # NCCL refuses two ranks on one GPU, unless it thinks them on two hosts.
+        wanted["NCCL_HOSTID"] = f"paceline-{uuid.uuid4().hex}"
+    if on_loopback:
+        wanted["NCCL_SOCKET_IFNAME"] = "lo"
+    chosen = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(chosen)
+    return chosen
+
+
+def host_store(host: str, timeout: float) -> dist.TCPStore:
+    """A rendezvous on a free port of `host`. Left to itself it would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=1024)
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+class Group:
+    """Rank 0 sends and the others receive. Every wait has a deadline and ends at `abort`.
+
+    Collectives touch only the group's own two buckets. gloo cannot be interrupted, so a peer that
+    wakes from a freeze may still finish an abandoned one; it then writes where nobody looks.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        store: Callable[[], dist.Store],
+        rank: int,
+        size: int,
+        device: torch.device,
+        host: str,
+        timeout: float,
+    ) -> None:
+        self.name, self._device, self._timeout = name, device, timeout
+        self._aborted = threading.Event()
+        self._buffers: list[Tensor] = []
+        self._formed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        # Forming blocks and cannot be interrupted, so it gets a thread that can be left behind.
+        arguments = store, rank, size, host
+        threading.Thread(target=self._live, args=arguments, name=name, daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._aborted.is_set()
+
+    def abort(self) -> None:
+        self._aborted.set()
+
+    def send(self, payload: Tensor, bucket_size: int) -> None:
+        with side_stream(self._device, "broadcast"), self._aborting():
+            flying: deque[Any] = deque()
+            for index, bucket in enumerate(payload.split(bucket_size)):
+                if len(flying) == BUFFERS:
+                    self._finish(flying.popleft())
+                buffer = self._buffer(index, bucket_size)[: len(bucket)]
+                flying.append(self._broadcast(buffer.copy_(bucket, non_blocking=True)))
+            for work in flying:
+                self._finish(work)
+
+    def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
+        with self._aborting():
+            flying: deque[tuple[Any, Tensor]] = deque()
+            for index, length in enumerate(bucket_sizes(size, bucket_size)):
+                if len(flying) == BUFFERS:
+                    yield self._arrived(*flying.popleft())
+                buffer = self._buffer(index, bucket_size)[:length]
+                flying.append((self._broadcast(buffer), buffer))
+            for work, buffer in flying:
+                yield self._arrived(work, buffer)
+
+    def _buffer(self, index: int, size: int) -> Tensor:
+        if not self._buffers or len(self._buffers[0]) != size:
+            self._buffers = list(torch.empty(BUFFERS, size, dtype=torch.uint8, device=self._device))
+        return self._buffers[index % BUFFERS]
+
+    def _broadcast(self, buffer: Tensor) -> Any:
+        self._poll(self._formed.done, "forming the group")
+        return self._formed.result().broadcast(buffer, 0)
+
+    def _arrived(self, work: Any, buffer: Tensor) -> Tensor:
+        self._finish(work)
+        return buffer
+
+    def _finish(self, work: Any) -> None:
+        # With a dead peer this can report success. Only the checksum commits a version.
+        self._poll(work.is_completed, "a bucket's broadcast")
+        work.wait()
+
+    def _poll(self, is_done: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + self._timeout
+        while self.is_alive and not is_done():
+            if time.monotonic() > deadline:
+                raise PacelineError(f"{what} took over {self._timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+        if not self.is_alive:
+            raise PacelineError("the broadcast was aborted")
+
+    @contextlib.contextmanager
+    def _aborting(self) -> Iterator[None]:
+        """A transfer that ends early leaves the ranks out of step, so it ends the group."""
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+    def _live(self, open_store: Callable[[], dist.Store], rank: int, size: int, host: str) -> None:
+        try:
+            store = open_store()
+            group = self._form(store, rank, size, host)
+        except Exception as error:
+            self._formed.set_exception(error)
+            return
+        self._formed.set_result(group)
+        self._aborted.wait()
+        # Abort, never destroy: destroying waits for peers that may be dead.
+        group.abort()
+        # gloo's destructor waits for abandoned work, so the last reference must die on this thread.
+        self._formed = concurrent.futures.Future()
+        self._formed.set_exception(PacelineError("the broadcast was aborted"))
+
+    def _form(self, store: dist.Store, rank: int, size: int, host: str) -> Any:
+        backends: Any = dist
+        if self._device.type == "cpu":
+            options = backends.ProcessGroupGloo._Options()
+            options._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
+            options._timeout = timedelta(seconds=2 * self._timeout)
+            return backends.ProcessGroupGloo(store, rank, size, options)
+        # By default, torch's watchdog answers a dead peer by killing this process.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        options = backends.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=10 * self._timeout)
+        options.group_name = self.name
+        group = backends.ProcessGroupNCCL(store, rank, size, options)
+        with side_stream(self._device, "form"):
+            # NCCL connects during its first collective, and blocks the caller while it does.
+            hello = torch.zeros(1, device=self._device)
+            synchronize(self._device)
+            group.broadcast(hello, 0)
+        return group
