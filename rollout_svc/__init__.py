@@ -1,0 +1,1 @@
+"""The rollout service: one replica, which samples and scores."""

@@ -1,0 +1,77 @@
+"""A replica's calls to the trainer: register, then stay in the fleet by heartbeat."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Any
+
+import grpc
+
+from paceline import wire
+from paceline.errors import PacelineError, RefusedError, describe
+from paceline.v1 import trainer_pb2 as pb
+from paceline.v1 import trainer_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+BEATS_PER_LEASE = 5
+_REGISTER_SECONDS = 10
+
+
+async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterResponse:
+    """Keeps trying for `patience` seconds: the trainer may be starting, or starting again."""
+    deadline, said = time.monotonic() + patience, False
+    while True:
+        try:
+            async with wire.connect(trainer) as channel:
+                stub: Any = trainer_pb2_grpc.TrainerServiceStub(channel)
+                request = pb.RegisterRequest(protocol=wire.PROTOCOL, gpu=gpu)
+                return await stub.Register(request, timeout=min(patience, _REGISTER_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            _raise_if_refused(error)
+            if time.monotonic() > deadline:
+                raise PacelineError(
+                    f"no trainer answered at {trainer} for {patience:g} s ({describe(error)})"
+                ) from None
+            if not said:
+                log.info("Waiting for the trainer at %s", trainer)
+                said = True
+        await asyncio.sleep(0.25)
+
+
+async def attend(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Event) -> bool:
+    """Stays in the fleet. Returns True when told to leave, and False when the tie is lost."""
+    async with wire.connect(trainer) as channel:
+        call: Any = trainer_pb2_grpc.TrainerServiceStub(channel).Join()  # type: ignore[call-arg]
+        beating = asyncio.create_task(_beat(call, hello, lease, draining))
+        try:
+            while True:
+                async with wire.deadline(lease, "word from the trainer"):
+                    if (await wire.read(call)).leave:
+                        return True
+        except (grpc.aio.AioRpcError, PacelineError) as error:
+            _raise_if_refused(error)
+            log.warning("Out of the fleet: %s", describe(error))
+            return False
+        finally:
+            beating.cancel()
+
+
+async def _beat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Event) -> None:
+    with contextlib.suppress(grpc.aio.AioRpcError):  # The reader sees it too.
+        await wire.write(call, pb.JoinRequest(hello=hello))
+        while True:
+            told = draining.is_set()
+            await wire.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=told)))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(lease / BEATS_PER_LEASE):
+                    await (asyncio.Event() if told else draining).wait()
+
+
+def _raise_if_refused(error: Exception) -> None:
+    if isinstance(error, grpc.aio.AioRpcError) and error.code() in (
+        grpc.StatusCode.FAILED_PRECONDITION,
+        grpc.StatusCode.UNIMPLEMENTED,
+    ):
+        raise RefusedError(f"the trainer refused this replica: {error.details()}") from None

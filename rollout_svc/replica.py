@@ -1,0 +1,165 @@
+"""One replica, from its first call to the trainer to its exit."""
+
+import asyncio
+import logging
+import signal
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from paceline import wire
+from paceline.address import (
+    is_loopback,
+    is_wildcard,
+    join_address,
+    local_host_towards,
+    split_address,
+)
+from paceline.config import Config
+from paceline.devices import default_device, gpu_uuid
+from paceline.errors import PacelineError
+from paceline.models.hf import weight_shapes
+from paceline.models.spec import ModelSpec, digests
+from paceline.v1 import refit_pb2, refit_pb2_grpc, rollout_pb2, rollout_pb2_grpc, trainer_pb2
+from refit.receiver import Receiver
+from refit.service import RefitService, Source
+from refit.transports.collective import prepare_nccl
+from rollout_svc import membership
+from rollout_svc.engines import make_engine
+from rollout_svc.runner import Runner
+from rollout_svc.scoring import Scorer
+from rollout_svc.service import RolloutService
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `paceline rollout`."""
+
+    trainer: str
+    name: str
+    listen: str | None = None
+    advertise: str | None = None
+    transport: str = ""
+    shared_gpu: bool = False
+    patience: float = 600
+
+
+async def serve(options: Options) -> None:
+    """Returns when the run is over, or once a SIGTERM has drained this replica."""
+    with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
+        replica = Replica(options, default_device(), Path(folder))
+        living = asyncio.create_task(replica.live())
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, replica.drain, living)
+        await asyncio.wait([living])
+        if not living.cancelled():
+            living.result()
+
+
+class Replica:
+    def __init__(self, options: Options, device: torch.device, folder: Path) -> None:
+        self._options, self._device, self._folder = options, device, folder
+        self._gpu = gpu_uuid(device)
+        self._draining = asyncio.Event()
+        self._in_fleet = False
+
+    def drain(self, living: asyncio.Task[None]) -> None:
+        """Outside the fleet there is nothing to finish, and a second signal means now."""
+        if self._draining.is_set() or not self._in_fleet:
+            living.cancel()
+        log.info("Draining")
+        self._draining.set()
+
+    async def live(self) -> None:
+        run = await self._register()
+        await self._build(run)
+        following = asyncio.create_task(self._follow(run))
+        crashed = asyncio.wrap_future(self._rollouts.runner.crashed)
+        try:
+            done, _ = await asyncio.wait([following, crashed], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            following.cancel()
+            self._rollouts.scorer.close()
+            await self._server.stop()
+
+    async def _register(self) -> trainer_pb2.RegisterResponse:
+        return await membership.register(self._options.trainer, self._gpu, self._options.patience)
+
+    async def _build(self, run: trainer_pb2.RegisterResponse) -> None:
+        """Once: a replica keeps its engine when the trainer restarts."""
+        config = Config.model_validate_json(run.config_json)
+        self._host = local_host_towards(self._options.trainer)
+        self._server = wire.Server(self._options.listen or join_address(self._host, 0))
+        scorer = Scorer(config.reward, run.reward_sha256, config.scoring)
+        await scorer.start()
+        shared = run.gpu_is_shared or self._options.shared_gpu
+        if self._gpu:
+            chosen = prepare_nccl(gpu_is_shared=shared, on_loopback=is_loopback(self._host))
+            log.info("Set for NCCL: %s", chosen)
+        for name, content in run.files.items():
+            if Path(name).name != name:
+                raise PacelineError(f"the trainer sent a file with the unsafe name {name!r}")
+            (self._folder / name).write_bytes(content)
+        spec = ModelSpec.load(self._folder, config, self._device)
+        self._digests, shapes = digests(dict(run.files), config), weight_shapes(spec)
+
+        runner = Runner(lambda: make_engine(config, spec, self._device, shared))
+        self._max_running = (await asyncio.wrap_future(runner.started)).max_running
+        self._rollouts = RolloutService(runner, spec, scorer)
+        self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
+        self._server.add(
+            rollout_pb2.DESCRIPTOR.services_by_name["RolloutService"],
+            rollout_pb2_grpc.add_RolloutServiceServicer_to_server,
+            self._rollouts,
+        )
+        self._server.add(
+            refit_pb2.DESCRIPTOR.services_by_name["RefitService"],
+            refit_pb2_grpc.add_RefitServiceServicer_to_server,
+            self._refits,
+        )
+        await self._server.start()
+
+    async def _follow(self, run: trainer_pb2.RegisterResponse) -> None:
+        """Joins, and joins again after an eviction or a restart of the trainer."""
+        while not await self._attend(run) and not self._draining.is_set():
+            await asyncio.sleep(0.25)
+            run, before = await self._register(), run
+            if run.incarnation != before.incarnation:  # The reward may have changed.
+                config = Config.model_validate_json(run.config_json)
+                self._rollouts.scorer.close()
+                self._rollouts.scorer = Scorer(config.reward, run.reward_sha256, config.scoring)
+                await self._rollouts.scorer.start()
+
+    async def _attend(self, run: trainer_pb2.RegisterResponse) -> bool:
+        config, options = Config.model_validate_json(run.config_json), self._options
+        host = options.advertise or (
+            self._host if is_wildcard(self._server.host) else self._server.host
+        )
+        hello = trainer_pb2.Hello(
+            incarnation=run.incarnation,
+            name=options.name,
+            address=join_address(host, self._server.port),
+            gpu=self._gpu,
+            digests=self._digests,
+            max_running=self._max_running,
+            transport=options.transport,
+        )
+        trainer_host = split_address(options.trainer)[0]
+        self._refits.follow(Source(run.incarnation, trainer_host, self._host, config.refit))
+        self._rollouts.progress_seconds = min(5, config.rollout.stall_timeout / 4)
+        log.info("Joining the trainer at %s, from %s", options.trainer, hello.address)
+        self._in_fleet = True
+        await self._server.set_serving(True)
+        try:
+            return await membership.attend(
+                options.trainer, hello, config.rollout.lease, self._draining
+            )
+        finally:
+            self._in_fleet = False
+            self._refits.follow(None)
+            await self._server.set_serving(False)

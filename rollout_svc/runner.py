@@ -1,0 +1,126 @@
+"""The engine's thread: it steps the engine, swaps weights between steps and stamps versions."""
+
+import concurrent.futures
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paceline.errors import PacelineError
+from paceline.types import Version
+from refit.plan import Weights
+from rollout_svc.engines import Engine, Request, Sample
+
+Future = concurrent.futures.Future
+
+
+class WrongVersionError(PacelineError):
+    """The weights here are not ones that the request accepts."""
+
+
+class Runner:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+        self.started: Future[Engine] = Future()
+        self.crashed: Future[None] = Future()
+        """Gets the error that ended the thread."""
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._live: dict[Request, Future[list[Sample]]] = {}  # Oldest first.
+        self._version: Version | None = None
+        self._is_whole = False
+        # The engine is built on its thread too: CUDA streams and grad mode are per thread.
+        threading.Thread(target=self._run, args=[make_engine], name="engine", daemon=True).start()
+
+    def submit(self, request: Request, oldest: Version) -> Future[list[Sample]]:
+        """Samples with version `oldest` or a later one. Cancelling the future cancels that."""
+        future: Future[list[Sample]] = Future()
+        self._commands.put(functools.partial(self._add, request, oldest, future))
+        future.add_done_callback(
+            lambda _: self._commands.put(functools.partial(self._drop, request))
+        )
+        return future
+
+    def progress(self, request: Request) -> int:
+        """Changes while `request` moves, or older ones that it may be queued behind."""
+        tokens = 0
+        for other in list(self._live):
+            tokens += sum(len(sample.tokens) for sample in other.samples)
+            if other is request:
+                break
+        return tokens
+
+    def swap(self, weights: Weights, version: Version) -> float:
+        """Blocks until the engine serves `version`. Returns how long it stood still."""
+        future: Future[float] = Future()
+        self._commands.put(functools.partial(self._swap, weights, version, future))
+        either: list[Future[Any]] = [future, self.crashed]
+        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+        if not future.done():
+            self.crashed.result()
+        return future.result()
+
+    def _run(self, make_engine: Callable[[], Engine]) -> None:
+        try:
+            self._engine = make_engine()
+            self.started.set_result(self._engine)
+            while True:
+                while not self._commands.empty() or not (self._live and self._is_whole):
+                    self._commands.get()()
+                self._finish(self._engine.step())
+        except BaseException as error:
+            for future in self.started, *self._live.values(), self.crashed:
+                _resolve(future, error)
+
+    def _add(self, request: Request, oldest: Version, future: Future[list[Sample]]) -> None:
+        held = self._version
+        if not held or held.incarnation != oldest.incarnation or held.number < oldest.number:
+            _resolve(future, WrongVersionError(f"asked for {oldest}, but holding {held}"))
+        else:
+            self._live[request] = future
+            self._engine.add(request)
+
+    def _drop(self, request: Request) -> None:
+        if self._live.pop(request, None):
+            self._engine.cancel(request)
+
+    def _swap(self, weights: Weights, version: Version, future: Future[float]) -> None:
+        self._finish(self._engine.settle())
+        began = time.monotonic()
+        for request, waiter in list(self._live.items()):
+            if self._version and self._version.incarnation == version.incarnation:
+                for sample in request.samples:
+                    self._stamp(sample)
+            else:
+                _resolve(waiter, WrongVersionError("the trainer was replaced"))
+                self._drop(request)
+        self._is_whole = False  # Until a load succeeds, requests wait and nothing is decoded.
+        try:
+            self._engine.load(weights)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            self._version, self._is_whole = version, True
+            future.set_result(time.monotonic() - began)
+
+    def _finish(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            self._stamp(sample)
+        for request in dict.fromkeys(sample.request for sample in samples):
+            if all(sample.finish_reason for sample in request.samples):
+                _resolve(self._live.pop(request), request.samples)
+
+    def _stamp(self, sample: Sample) -> None:
+        assert self._version
+        sample.versions += [self._version.number] * (len(sample.tokens) - len(sample.versions))
+
+
+def _resolve(future: Future[Any], outcome: Any) -> None:
+    """Its waiter may cancel a future at any moment."""
+    setter = future.set_exception if isinstance(outcome, BaseException) else future.set_result
+    try:
+        setter(outcome)
+    except concurrent.futures.InvalidStateError:
+        return

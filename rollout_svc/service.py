@@ -1,0 +1,98 @@
+"""The Rollout call: check, sample, score."""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+
+from paceline.data import Row
+from paceline.errors import describe
+from paceline.models.spec import ModelSpec
+from paceline.types import Completion, Version
+from paceline.v1 import rollout_pb2 as pb
+from rollout_svc.engines import Request, Sample
+from rollout_svc.runner import Runner, WrongVersionError
+from rollout_svc.scoring import RewardError, Scorer
+
+MAX_GROUP_SIZE = 4096
+
+
+@dataclass
+class RolloutService:
+    runner: Runner
+    spec: ModelSpec
+    scorer: Scorer
+    progress_seconds: float = 1.0
+
+    async def Rollout(
+        self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext
+    ) -> AsyncIterator[pb.RolloutResponse]:
+        try:
+            request, row = self._parse(message)
+        except (ValueError, RecursionError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        oldest = Version(message.incarnation, message.min_version)
+        work = asyncio.create_task(self._group(request, oldest, row))
+        try:
+            mark = 0
+            while not (await asyncio.wait([work], timeout=self.progress_seconds))[0]:
+                mark, before = self.runner.progress(request), mark
+                is_scoring = all(sample.finish_reason for sample in request.samples)
+                if mark != before or is_scoring:  # Scoring has a deadline of its own.
+                    tokens = sum(len(sample.tokens) for sample in request.samples)
+                    yield pb.RolloutResponse(progress=pb.Progress(tokens=tokens))
+            yield pb.RolloutResponse(group=work.result())
+        except WrongVersionError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except Exception as error:
+            await context.abort(grpc.StatusCode.INTERNAL, describe(error)[:2000])
+        finally:
+            work.cancel()
+
+    def _parse(self, message: pb.RolloutRequest) -> tuple[Request, Row]:
+        prompt, row = np.frombuffer(message.prompt_tokens, np.int32), json.loads(message.row_json)
+        room = self.spec.max_length - len(prompt)
+        if not len(prompt) or prompt.min() < 0 or prompt.max() >= self.spec.vocab_size:
+            raise ValueError("the prompt must hold token ids of this model, and at least one")
+        if not 0 < message.max_new_tokens <= room:
+            raise ValueError(f"max_new_tokens must be from 1 to {room}, the room after the prompt")
+        if not 0 < len(message.seeds) <= MAX_GROUP_SIZE:
+            raise ValueError(f"there must be from 1 to {MAX_GROUP_SIZE} seeds")
+        if not 0.01 <= message.temperature < math.inf:
+            raise ValueError("the temperature must be 0.01 or more")
+        if not isinstance(row, dict) or "prompt" not in row:
+            raise ValueError("row_json must be an object with a prompt")
+        request = Request(
+            prompt=prompt.tolist(),
+            seeds=list(message.seeds),
+            max_new_tokens=message.max_new_tokens,
+            temperature=message.temperature,
+            stop_ids=frozenset(message.stop_token_ids),
+        )
+        return request, row
+
+    async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
+        samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
+        ids = [sample.tokens for sample in samples]
+        texts = self.spec.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        try:
+            rewards, error = await self.scorer.score(row, texts, ids), ""
+        except RewardError as failure:
+            rewards, error = [None] * len(samples), str(failure)
+        completions = [_completion(*parts) for parts in zip(samples, texts, rewards, strict=True)]
+        return pb.Group(completions=completions, reward_error=error)
+
+
+def _completion(sample: Sample, text: str, reward: float | None) -> pb.Completion:
+    return Completion(
+        tokens=np.array(sample.tokens, np.int32),
+        logprobs=np.array(sample.logprobs, np.float32),
+        versions=np.array(sample.versions, np.int32),
+        text=text,
+        reward=reward,
+        finish_reason=sample.finish_reason,
+    ).to_proto()
