@@ -1,0 +1,1 @@
+"""The trainer service. Start reading at `loop.py`."""

@@ -1,0 +1,79 @@
+"""Starts the trainer service: checks, the run folder, the port, and only then torch."""
+
+import asyncio
+import fcntl
+import importlib
+import logging
+import os
+import signal
+import socket
+
+import yaml
+
+from paceline import logs, wire
+from paceline.address import is_wildcard, join_address, split_address
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.preflight import preflight
+from paceline.run_folder import RunFolder, write_atomically
+from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+from trainer_svc.service import TrainerService
+
+log = logging.getLogger(__name__)
+
+
+async def serve(config: Config) -> None:
+    """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed."""
+    inputs, folder = preflight(config), RunFolder(config.run.dir)
+    folder.create()
+    _lock(folder)
+    logs.log_to_file(folder.log("trainer"))
+    service, server = TrainerService(config), _listen(config, folder)
+    server.add(
+        trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"],
+        trainer_pb2_grpc.add_TrainerServiceServicer_to_server,
+        service,
+    )
+    await server.start()
+    address = join_address(
+        socket.gethostname() if is_wildcard(server.host) else server.host, server.port
+    )
+    write_atomically(folder.address, address + "\n")
+    log.info("Listening on %s", address)
+    try:
+        # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
+        assembly = await asyncio.to_thread(importlib.import_module, "trainer_svc.assembly")
+        async with assembly.assemble(config, inputs, service, address) as loop:
+            write_atomically(
+                folder.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+            )
+            for number in signal.SIGTERM, signal.SIGINT:
+                asyncio.get_running_loop().add_signal_handler(number, loop.stop.set)
+            await server.set_serving(True)
+            await loop.run()
+    finally:
+        await server.stop()
+
+
+def _lock(folder: RunFolder) -> None:
+    """Held until this process ends, however it ends."""
+    descriptor = os.open(folder.root / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise PacelineError(f"another trainer is running in {folder.root}") from None
+    except OSError:
+        log.warning("%s cannot be locked: run only one trainer in it", folder.root)
+
+
+def _listen(config: Config, folder: RunFolder) -> wire.Server:
+    """A resumed trainer takes its old port, where its replicas are looking for it."""
+    host, port = split_address(config.trainer.listen)
+    if config.run.resume and not port and folder.address.exists():
+        try:
+            return wire.Server(
+                join_address(host, split_address(folder.address.read_text().strip())[1])
+            )
+        except (PacelineError, ValueError) as error:
+            log.warning("Replicas of the earlier trainer will not find this one: %s", error)
+    return wire.Server(config.trainer.listen)

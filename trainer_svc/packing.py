@@ -1,0 +1,81 @@
+"""Packs completions into micro-batches without padding, each prompt once a group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paceline.types import Completion, Floats, Group, Ids, Prompt
+from trainer_svc import grpo
+
+
+@dataclass
+class Pack:
+    """One micro-batch. Its *targets* are the tokens of its completions, in order."""
+
+    parts: dict[Prompt, list[Completion]] = field(default_factory=dict)
+    advantages: list[float] = field(default_factory=list)
+    """One a completion."""
+    size: int = 0
+    """Tokens that the model reads."""
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for part in self.parts.values() for completion in part]
+
+    def cost(self, prompt: Prompt, completion: Completion) -> int:
+        # A completion's last token predicts nothing, so it is not read.
+        return len(completion.tokens) - 1 + (0 if prompt in self.parts else len(prompt.tokens))
+
+    def add(self, prompt: Prompt, completion: Completion, advantage: float) -> None:
+        self.size += self.cost(prompt, completion)
+        self.parts.setdefault(prompt, []).append(completion)
+        self.advantages.append(advantage)
+
+    def trees(self) -> list[tuple[int, list[int]]]:
+        """The lengths that `Layout.of` takes."""
+        return [(len(p.tokens), [len(c.tokens) - 1 for c in cs]) for p, cs in self.parts.items()]
+
+    def inputs(self) -> Ids:
+        pieces = [[p.tokens, *(c.tokens[:-1] for c in cs)] for p, cs in self.parts.items()]
+        return np.concatenate([piece for part in pieces for piece in part])
+
+    def predictors(self) -> Ids:
+        """For each target, the input whose hidden state predicts it."""
+        indices, start = [], 0
+        for prompt_length, branch_lengths in self.trees():
+            start += prompt_length
+            last_of_prompt = start - 1
+            for length in branch_lengths:
+                indices += [last_of_prompt, *range(start, start + length)]
+                start += length
+        return np.array(indices, np.int32)
+
+    def targets(self) -> Ids:
+        return np.concatenate([completion.tokens for completion in self.completions])
+
+    def sampler_logprobs(self) -> Floats:
+        return np.concatenate([completion.logprobs for completion in self.completions])
+
+    def per_target(self, values: list[float]) -> Floats:
+        """Spreads one value a completion over its targets."""
+        return np.repeat(np.array(values, np.float32), [len(c.tokens) for c in self.completions])
+
+
+class Packer:
+    def __init__(self, budget: int) -> None:
+        self._budget, self._pack = budget, Pack()
+
+    def add(self, group: Group) -> Iterator[Pack]:
+        """Yields the packs that this group fills. A sequence over the budget goes alone."""
+        advantages = grpo.advantages([completion.reward for completion in group.completions])
+        for completion, advantage in zip(group.completions, advantages, strict=True):
+            if completion.reward is not None:
+                if self._pack.size + self._pack.cost(group.prompt, completion) > self._budget:
+                    yield from self.flush()
+                self._pack.add(group.prompt, completion, advantage)
+
+    def flush(self) -> Iterator[Pack]:
+        pack, self._pack = self._pack, Pack()
+        if pack.parts:
+            yield pack

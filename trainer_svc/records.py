@@ -1,0 +1,94 @@
+"""metrics.jsonl and rollouts.jsonl."""
+
+import asyncio
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.run_folder import RunFolder
+from refit.sender import Report
+from trainer_svc import storage
+from trainer_svc.batch import Batch
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+
+_WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
+
+
+class Records:
+    def __init__(self, folder: RunFolder, step: int | None) -> None:
+        """Cuts both files back to `step`, or to nothing."""
+        self._folder = folder
+        _cut(folder.rollouts, step)
+        self.last_step = _cut(folder.metrics, step)
+        """The last step that has its metrics, if any."""
+        self._pending: asyncio.Task[None] | None = None
+
+    async def add_rollouts(self, batch: Batch) -> None:
+        await asyncio.to_thread(_append, self._folder.rollouts, _rollout_rows(batch))
+
+    async def add_metrics(self, metrics: Metrics, refit: Report) -> None:
+        """The row is written when the step's refit has ended. Training does not wait for that."""
+        await self.flush()
+        self._pending = asyncio.create_task(self._write(metrics, refit))
+
+    async def flush(self) -> None:
+        if self._pending:
+            await self._pending
+
+    async def _write(self, metrics: Metrics, refit: Report) -> None:
+        if metrics["step"]:
+            await refit.settled.wait()
+            metrics = metrics | {
+                "time/refit": refit.seconds,
+                "time/refit_pause": refit.pause_seconds,
+                "refit/bytes": refit.bytes,
+            }
+        # JSON has no NaN or infinity.
+        row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        _append(self._folder.metrics, iter([row]))
+        shown = ("reward/mean", "eval/reward", "lag/max", "time/step")
+        log.info(
+            "Step %d: %s", row["step"], ", ".join(f"{k} {row[k]:.3g}" for k in shown if k in row)
+        )
+
+
+def _rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
+    for group in batch.groups:
+        for completion in group.completions:
+            yield {
+                "step": batch.step,
+                "prompt_id": group.prompt.id,
+                "epoch": group.prompt.epoch,
+                "prompt_tokens": group.prompt.tokens.tolist(),
+                "tokens": completion.tokens.tolist(),
+                "logprobs": completion.logprobs.tolist(),
+                "versions": completion.versions.tolist(),
+                "completion": completion.text,
+                "reward": completion.reward,
+                "finish_reason": completion.finish_reason,
+            }
+
+
+def _append(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+    with storage.writing(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _cut(path: Path, step: int | None) -> int | None:
+    """Drops later rows and a torn last line. Returns the last step that is left."""
+    size, last = 0, None
+    with storage.writing(path), path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            if step is None or not (row := _WHOLE_ROW.match(line)) or int(row[1]) > step:
+                break
+            size, last = size + len(line), int(row[1])
+        file.truncate(size)
+    return last

@@ -1,0 +1,86 @@
+"""Drives the scheduler and the ledger with real prompts and real groups."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from paceline.errors import PacelineError
+from paceline.types import Group, Prompt
+from trainer_svc.ledger import Ledger
+from trainer_svc.prompts import Prompts
+from trainer_svc.sampler import PromptFailedError, Sampler
+from trainer_svc.scheduler import Scheduler, Ticket
+
+log = logging.getLogger(__name__)
+
+MAX_FAILED_PROMPTS_A_STEP = 16
+
+
+class Rollouts:
+    def __init__(self, scheduler: Scheduler, ledger: Ledger, prompts: Prompts, sampler: Sampler):
+        self.ledger = ledger
+        self._scheduler, self._prompts, self._sampler = scheduler, prompts, sampler
+        self._flying: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
+        self._landed: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
+        self._finished: dict[Ticket, Group] = {}
+        self._failures = 0
+        self.waited = 0.0
+        """Seconds that the current step has been blocked on rollouts."""
+
+    def admit(self) -> None:
+        """Starts as many prompts as the lag allows."""
+        while self._scheduler.has_room:
+            ticket, prompt = self._scheduler.admit(), self._draw()
+            task = asyncio.create_task(self._sampler.sample(prompt, ticket.min_version))
+            task.add_done_callback(self._landed.put_nowait)
+            self._flying[task] = ticket, prompt
+
+    async def batch(self) -> AsyncIterator[Group]:
+        """The groups of the current step, as they become available."""
+        self.waited = 0.0
+        while not self._scheduler.batch_is_full:
+            while not self._landed.empty():
+                self._land(self._landed.get_nowait())
+            if ticket := self._scheduler.take():
+                yield self._finished.pop(ticket)
+            else:
+                began = time.monotonic()
+                self._land(await self._landed.get())
+                self.waited += time.monotonic() - began
+
+    def advance(self, trained: list[Group]) -> None:
+        for group in trained:
+            self.ledger.settle(group.prompt.epoch, group.prompt.id, "trained")
+        self._failures = 0
+        self._scheduler.advance()
+        self.admit()
+
+    def close(self) -> None:
+        for task in self._flying:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # Seen, so asyncio need not report it.
+
+    def _draw(self) -> Prompt:
+        while True:  # Prompts.check has found one that fits.
+            epoch, row = self.ledger.draw()
+            if prompt := self._prompts.get(epoch, row):
+                return prompt
+            level = logging.INFO if self.ledger.outcomes["skipped"] else logging.WARNING
+            log.log(level, "Skipping prompt %d: it does not fit in model.max_length", row)
+            self.ledger.settle(epoch, row, "skipped")
+
+    def _land(self, task: asyncio.Task[Group]) -> None:
+        ticket, prompt = self._flying.pop(task)
+        try:
+            group = self._finished[ticket] = task.result()
+        except PromptFailedError as error:
+            self._failures += 1
+            if self._failures > MAX_FAILED_PROMPTS_A_STEP:
+                raise PacelineError(f"too many prompts failed in one step; {error}") from None
+            log.warning("Giving up: %s", error)
+            self.ledger.settle(prompt.epoch, prompt.id, "failed")
+            self._scheduler.refund(ticket)
+            self.admit()
+        else:
+            self._scheduler.finish(ticket, group.oldest_version)

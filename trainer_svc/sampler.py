@@ -1,0 +1,101 @@
+"""Gets one prompt's group from the fleet, through whatever goes wrong."""
+
+import json
+import logging
+from typing import Any
+
+import grpc
+import numpy as np
+
+from paceline import wire
+from paceline.config import Config
+from paceline.errors import PacelineError, describe
+from paceline.models.spec import ModelSpec
+from paceline.types import Completion, Group, Prompt
+from paceline.v1 import rollout_pb2 as pb
+from trainer_svc.fleet import Fleet, Replica
+
+log = logging.getLogger(__name__)
+
+MAX_REWARD_ERRORS_IN_A_ROW = 8
+
+
+class PromptFailedError(PacelineError):
+    """Every attempt at one prompt failed."""
+
+
+class Sampler:
+    def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
+        self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
+        self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
+        self._reward_errors = 0
+
+    async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
+        request, tried = self._request(prompt, min_version, held_out), []
+        while True:
+            async with self._fleet.slot(min_version, avoid=tried) as replica:
+                try:
+                    group = await self._ask(replica, request, prompt)
+                    break
+                except (grpc.aio.AioRpcError, PacelineError, ValueError) as error:
+                    tried.append(replica)
+                    cause = f"prompt {prompt.id} failed on {replica.name}: {describe(error)}"
+            if len(tried) > self._config.rollout.max_retries:
+                raise PromptFailedError(f"{cause}; that was attempt {len(tried)}, the last")
+            # The loss of a replica is reported once, not for each of its prompts.
+            log.log(logging.INFO if replica.is_gone else logging.WARNING, "Retrying: %s", cause)
+        self._watch_reward(group)
+        return group
+
+    def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
+        config, room = self._config, self._spec.max_length - len(prompt.tokens)
+        samples = config.eval.samples if held_out else config.grpo.group_size
+        seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
+        return pb.RolloutRequest(
+            prompt_tokens=prompt.tokens.tobytes(),
+            seeds=seeds.generate_state(samples, np.uint64).tolist(),
+            max_new_tokens=min(config.sampling.max_new_tokens, room),
+            temperature=config.sampling.temperature,
+            stop_token_ids=self._stop_ids,
+            row_json=json.dumps(prompt.row),
+            incarnation=self._incarnation,
+            min_version=min_version,
+        )
+
+    async def _ask(self, replica: Replica, request: pb.RolloutRequest, prompt: Prompt) -> Group:
+        # Waiting for the connection gives a dead replica time to be evicted, and not tried again.
+        call: Any = replica.stub.Rollout(request, wait_for_ready=True)
+        try:
+            while True:
+                async with wire.deadline(self._config.rollout.stall_timeout, "progress"):
+                    response = await wire.read(call)
+                if response.HasField("group"):
+                    break
+        finally:
+            call.cancel()
+        completions = [Completion.from_proto(message) for message in response.group.completions]
+        if len(completions) != len(request.seeds):
+            raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
+        for completion in completions:
+            self._check(completion, request)
+        return Group(prompt, completions, response.group.reward_error)
+
+    def _check(self, completion: Completion, request: pb.RolloutRequest) -> None:
+        tokens, logprobs, versions = completion.tokens, completion.logprobs, completion.versions
+        if not 0 < len(tokens) == len(logprobs) == len(versions) <= request.max_new_tokens:
+            raise PacelineError("a completion's lengths are wrong")
+        if tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
+            raise PacelineError("a token is outside the vocabulary")
+        if not np.isfinite(logprobs).all() or not np.isfinite(completion.reward or 0):
+            raise PacelineError("a logprob or a reward is not finite")
+        if versions.min() < request.min_version:
+            raise PacelineError(f"a token is older than version {request.min_version}")
+
+    def _watch_reward(self, group: Group) -> None:
+        self._reward_errors = self._reward_errors + 1 if group.reward_error else 0
+        if self._reward_errors >= MAX_REWARD_ERRORS_IN_A_ROW:
+            count, error = self._reward_errors, group.reward_error.rstrip()
+            raise PacelineError(f"the reward failed on {count} groups in a row:\n{error}")
+        if group.reward_error:
+            last_line = group.reward_error.rstrip().rpartition("\n")[2]
+            log.warning("Prompt %d is unscored: %s", group.prompt.id, last_line)
