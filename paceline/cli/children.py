@@ -1,0 +1,102 @@
+"""The launcher's services: where they run, and what they have logged."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from paceline.processes import kill_tree, tied_to_this_process
+
+_WARNING = re.compile(r"^[\d-]+ [\d:,]+ WARNING (.*)", re.MULTILINE)
+_LINES_SHOWN = 30
+
+
+class Tail:
+    """What is appended to a file, in whole lines."""
+
+    def __init__(self, path: Path, *, from_start: bool = False) -> None:
+        self._path = path
+        self._offset = 0 if from_start or not path.exists() else path.stat().st_size
+
+    def read(self) -> str:
+        if not self._path.exists():
+            return ""
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            data = file.read()
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        return data.decode(errors="replace")
+
+
+class Child:
+    def __init__(self, name: str, arguments: list[str], env: dict[str, str], log: Path) -> None:
+        self.name, self.log, self._arguments, self._env = name, log, arguments, env
+        self.restarts = -1
+        self.start()
+
+    def start(self) -> None:
+        self.restarts += 1
+        self._warnings, self._all = Tail(self.log), Tail(self.log)
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "paceline", *self._arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                **tied_to_this_process(self._env),
+            )
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def warnings(self) -> list[str]:
+        return _WARNING.findall(self._warnings.read())
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        kill_tree(self._process.pid)
+        self._process.wait()
+
+    def ending(self) -> str:
+        status = self.status or 0
+        return f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
+
+    def last_words(self) -> str:
+        """Why it ended: its own error line if it has one, else the end of its log."""
+        text = "\n" + self._all.read().rstrip()
+        _, found, error = text.rpartition("\nerror: ")
+        if found and self.status == 1:
+            return f"{self.name}: {error}"
+        end = "\n".join(text.split("\n")[-_LINES_SHOWN:]).strip()
+        return f"{self.name} {self.ending()}. Its log, {self.log}, ends:\n{end}".rstrip()
+
+
+def place(replicas: int) -> list[dict[str, str]]:
+    """The environment of the trainer, then of each replica."""
+    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // (1 + replicas)))}
+    shared = {name: value for name, value in threads.items() if name not in os.environ}
+    if not (gpus := _gpus()):
+        return [shared] * (1 + replicas)
+    others = gpus[1:] or gpus
+    chosen = [gpus[0], *(others[index % len(others)] for index in range(replicas))]
+    return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in chosen]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu and gpu != "-1"]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    return re.findall(r"^GPU (\d+):", listing.stdout, re.MULTILINE)

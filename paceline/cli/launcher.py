@@ -1,0 +1,131 @@
+"""`paceline train`: starts the trainer and its replicas, and sees them through."""
+
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from paceline.address import is_wildcard, join_address, split_address
+from paceline.cli import STOPPED
+from paceline.cli.children import Child, place
+from paceline.cli.progress import Display
+from paceline.config import Config, load_config
+from paceline.errors import PacelineError, Stopped
+from paceline.preflight import preflight, require_installed
+from paceline.run_folder import RunFolder
+from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+
+_TICK_SECONDS = 0.1
+_CHECKPOINT_SECONDS = 1800
+
+
+def launch(path: Path, overrides: list[str]) -> None:
+    config = load_config(path, overrides)
+    if config.rollout.engine == "vllm":
+        require_installed("vllm", "rollout.engine")
+    preflight(config)
+    folder = RunFolder(config.run.dir)
+    folder.create()
+    with Display(config, folder) as display:
+        Launcher(config, folder, display).run(["--", str(path), *overrides])
+    display.summarise()
+
+
+class Launcher:
+    def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        self._replicas: list[Child] = []
+        self._stub: Any = None
+        self._has_served: set[str] = set()
+        self._signals = 0
+
+    def run(self, arguments: list[str]) -> None:
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, self._count_signal)
+        trainer_env, *replica_envs = place(self._config.rollout.replicas)
+        old_address = self._address_stamp()
+        self._trainer = Child(
+            "trainer", ["trainer", *arguments], trainer_env, self._folder.log("trainer")
+        )
+        try:
+            while self._trainer.status is None and not self._signals:
+                if not self._stub and self._address_stamp() != old_address:
+                    self._start_replicas(replica_envs)
+                self._tick()
+                self._supervise()
+        finally:
+            self._stop_trainer()
+            for child in self._trainer, *self._replicas:
+                child.kill()
+        if self._trainer.status == STOPPED or (self._signals and self._trainer.status < 0):
+            raise Stopped
+        if self._trainer.status:
+            raise PacelineError(self._trainer.last_words())
+
+    def _count_signal(self, *_: Any) -> None:
+        self._signals += 1
+
+    def _address_stamp(self) -> int:
+        return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
+
+    def _start_replicas(self, envs: list[dict[str, str]]) -> None:
+        address = self._folder.address.read_text().strip()
+        if is_wildcard(split_address(self._config.trainer.listen)[0]):
+            address = join_address("127.0.0.1", split_address(address)[1])
+        channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self._stub = trainer_pb2_grpc.TrainerServiceStub(channel)
+        for index, env in enumerate(envs):
+            name = f"replica-{index}"
+            shared = (
+                ["--shared-gpu"] if "CUDA_VISIBLE_DEVICES" in env and envs.count(env) > 1 else []
+            )
+            arguments = ["rollout", "--trainer", address, "--name", name, *shared]
+            self._replicas.append(Child(name, arguments, env, self._folder.log(name)))
+
+    def _tick(self) -> None:
+        time.sleep(_TICK_SECONDS)
+        for warning in self._trainer.warnings():
+            self._display.say(f"warning: {warning}")
+        self._display.refresh(self._status())
+
+    def _status(self) -> trainer_pb2.GetStatusResponse | None:
+        try:
+            status = self._stub and self._stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=1)
+        except grpc.RpcError:
+            return None
+        if status:
+            self._has_served |= {r.name for r in status.replicas if r.HasField("version")}
+        return status
+
+    def _supervise(self) -> None:
+        limit = self._config.rollout.max_restarts
+        for replica in [replica for replica in self._replicas if replica.status]:
+            replica.kill()  # What it started may still be there.
+            if replica.name not in self._has_served:  # It would only fail in the same way again.
+                raise PacelineError(replica.last_words())
+            if replica.restarts < limit:
+                self._display.say(
+                    f"warning: {replica.name} {replica.ending()}; "
+                    f"restart {replica.restarts + 1} of {limit}. Its log is {replica.log}"
+                )
+                replica.start()
+                continue
+            self._replicas.remove(replica)
+            if not self._replicas:
+                raise PacelineError(f"no restarts are left; {replica.last_words()}")
+            self._display.say(f"warning: {replica.name} {replica.ending()}, with no restarts left")
+
+    def _stop_trainer(self) -> None:
+        """Lets it checkpoint, unless another signal comes."""
+        if self._trainer.status is None:
+            if self._has_served:
+                self._display.say("Writing a checkpoint. Interrupt again to stop without one.")
+            self._trainer.terminate()
+        deadline, signals = time.monotonic() + _CHECKPOINT_SECONDS, self._signals
+        while self._trainer.status is None and self._signals == signals:
+            self._tick()
+            if time.monotonic() > deadline:
+                break
+        self._tick()

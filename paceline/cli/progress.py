@@ -1,0 +1,98 @@
+"""What `paceline train` shows: a line a step, a live bar on a terminal, and a summary."""
+
+import json
+import statistics
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from paceline.cli.children import Tail
+from paceline.config import Config
+from paceline.run_folder import RunFolder
+from paceline.v1 import trainer_pb2
+
+_RECENT = 20
+
+
+class Display:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder, self._began = config, folder, time.monotonic()
+        self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        columns = (
+            SpinnerColumn(),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+        )
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        )
+        self._task = self._bar.add_task("starting", total=config.grpo.steps)
+        self._rows: Tail | None = None
+        self._steps: list[dict[str, Any]] = []
+
+    def __enter__(self) -> Self:
+        self.say(f"Training {self._config.model.name} in {self._folder.root}")
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None:
+        # Only a trainer that has a version has cut the file back to its checkpoint.
+        if status and status.HasField("version"):
+            self._rows = self._rows or Tail(
+                self._folder.metrics, from_start=not self._config.run.resume
+            )
+            serving = sum(replica.HasField("version") for replica in status.replicas)
+            doing = f"{serving} serving" if serving else "waiting for a replica"
+            self._bar.update(self._task, completed=status.version, description=doing)
+        for line in self._rows.read().splitlines() if self._rows else []:
+            self.say(self._describe(json.loads(line)))
+
+    def summarise(self) -> None:
+        rows = self._folder.read_metrics()
+        steps = [row for row in rows if row["step"]]
+        tokens, elapsed = (
+            sum(row["tokens/completion"] for row in steps),
+            time.monotonic() - self._began,
+        )
+        self.say(f"\nFinished {len(steps)} steps in {_clock(elapsed)}")
+        for label, key in ("held-out reward", "eval/reward"), ("training reward", "reward/mean"):
+            if values := [row[key] for row in rows if key in row]:
+                self.say(f"  {label:<16} {values[0]:.3f} -> {values[-1]:.3f}")
+        self.say(f"  {'tokens':<16} {tokens:,}, at {_rate(steps):,.0f} a second")
+        self.say(f"  {'largest lag':<16} {max(row['lag/max'] for row in steps)}")
+        self.say(f"  {'model':<16} {self._folder.model}")
+
+    def _describe(self, row: dict[str, Any]) -> str:
+        total = self._config.grpo.steps
+        parts = [f"step {row['step']:>{len(str(total))}}/{total}"]
+        if row["step"]:
+            self._steps = [*self._steps[1 - _RECENT :], row]
+            left = statistics.fmean(r["time/step"] for r in self._steps) * (total - row["step"])
+            parts += [
+                f"reward {row['reward/mean']:.3f}" if "reward/mean" in row else "unscored",
+                f"lag {row['lag/max']}",
+                f"{_rate(self._steps):,.0f} tokens/s",
+                f"{_clock(left)} left",
+            ]
+        if "eval/reward" in row:
+            parts.append(f"held-out reward {row['eval/reward']:.3f}")
+        return "  ".join(parts)
+
+
+def _rate(rows: list[dict[str, Any]]) -> float:
+    """Total over total: steps come in convoys, so a mean of rates would flatter."""
+    return sum(row["tokens/completion"] for row in rows) / sum(row["time/step"] for row in rows)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
