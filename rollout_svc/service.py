@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import grpc
 import numpy as np
 
+from paceline.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
 from paceline.data import Row
 from paceline.errors import describe
 from paceline.models.spec import ModelSpec
@@ -62,8 +62,8 @@ class RolloutService:
             raise ValueError(f"max_new_tokens must be from 1 to {room}, the room after the prompt")
         if not 0 < len(message.seeds) <= MAX_GROUP_SIZE:
             raise ValueError(f"there must be from 1 to {MAX_GROUP_SIZE} seeds")
-        if not 0.01 <= message.temperature < math.inf:
-            raise ValueError("the temperature must be 0.01 or more")
+        if not MIN_TEMPERATURE <= message.temperature <= MAX_TEMPERATURE:
+            raise ValueError(f"the temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
         if not isinstance(row, dict) or "prompt" not in row:
             raise ValueError("row_json must be an object with a prompt")
         request = Request(

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from paceline.address import split_address
 
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
+
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -91,7 +93,7 @@ class Grpo(Section):
 class Sampling(Section):
     max_new_tokens: Count = 256
     """Most tokens in a completion."""
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    temperature: Annotated[float, Field(ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)] = 1.0
     """Divides the logits, in sampling and in training alike."""
     stop_token_ids: tuple[Natural, ...] = ()
     """Ids that end a completion, besides the model's own end-of-sequence ids."""

@@ -55,6 +55,8 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise PacelineError(f"the weights in {spec.folder} lack {missing[0]}")
+    # Nothing is padded here, and the pad id is often a real token, whose row must learn too.
+    model.get_input_embeddings().padding_idx = None
     return model.to(device).eval()  # No dropout: the sampler has none either.
 
 

@@ -59,7 +59,7 @@ def join_ranks(device: torch.device) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel()
+        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         # Nothing here is random: the weights are loaded, and there is no dropout.
         tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
 

@@ -19,9 +19,9 @@ _PREFILL_TOKENS = 2048
 class TransformersEngine:
     def __init__(self, settings: schema.Rollout, spec: ModelSpec, device: torch.device) -> None:
         self.max_running = settings.max_running or 64
-        self._model = hf.empty_model(spec, device)
+        self.model = hf.empty_model(spec, device)
         decoder = PooledDecoder if hf.is_packable(spec) else PlainDecoder
-        self._decoder: Decoder = decoder(self._model)
+        self._decoder: Decoder = decoder(self.model)
         self._waiting: deque[Request] = deque()
         self._running: dict[Sample, random.Random] = {}
 
@@ -57,7 +57,7 @@ class TransformersEngine:
         return []
 
     def load(self, weights: Weights) -> None:
-        hf.assign_weights(self._model, weights)
+        hf.assign_weights(self.model, weights)
 
     def _admit(self) -> list[Request]:
         """Whole groups, so that each prompt is computed once. An idle engine takes any group."""

@@ -1,6 +1,7 @@
 """AdamW over named fp32 master weights, with state that exists from the start."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,10 +20,17 @@ class AdamW(torch.optim.AdamW):
             {"params": vectors, "weight_decay": 0.0},
         ]
         super().__init__(groups, lr=settings.lr, betas=settings.betas, fused=True)
-        self._masters = masters
+        self._masters, self._max_norm = masters, settings.max_grad_norm
         for master in masters.values():
             self.state[master] = {moment: torch.zeros_like(master) for moment in MOMENTS}
             self.state[master]["step"] = master.new_zeros(())
+
+    def average_and_clip(self, summed_norm: float, tokens: int) -> float:
+        """Turns summed gradients into their clipped token mean. Returns the norm before clipping."""
+        norm = summed_norm / max(tokens, 1)
+        scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(tokens, 1)
+        torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
+        return norm
 
     def slots(self) -> Iterator[tuple[str, str, Tensor]]:
         """(slot, name, tensor) for all that a checkpoint needs, but `updates`."""
@@ -38,9 +46,3 @@ class AdamW(torch.optim.AdamW):
     def updates(self, count: Tensor) -> None:
         for state in self.state.values():
             state["step"].copy_(count)
-
-
-def gradient_scale(summed_norm: float, tokens: int, max_norm: float) -> tuple[float, float]:
-    """The norm of the token mean, and the one factor that both averages and clips the sum."""
-    norm = summed_norm / max(tokens, 1)
-    return norm, min(1.0, max_norm / (norm + 1e-6)) / max(tokens, 1)

@@ -18,7 +18,7 @@ from paceline.models.megatron_names import from_hf, to_hf
 from paceline.models.spec import ModelSpec
 from refit.plan import Weights
 from trainer_svc.learners import Pass, objective
-from trainer_svc.learners.adamw import AdamW, gradient_scale
+from trainer_svc.learners.adamw import AdamW
 from trainer_svc.packing import Pack
 
 
@@ -34,7 +34,8 @@ class MegatronLearner:
         settings = OptimizerConfig(
             lr=config.trainer.lr, bf16=self._model.config.bf16, params_dtype=spec.dtype
         )
-        (self._optimizer,) = get_megatron_optimizer(settings, [self._ddp]).chained_optimizers
+        chain = get_megatron_optimizer(settings, [self._ddp], use_gloo_process_groups=False)
+        (self._optimizer,) = chain.chained_optimizers
         masters = {n: getattr(p, "main_param", p) for n, p in self._model.named_parameters()}
         # Megatron's own choice of Adam depends on what is installed, and its state with it.
         self._adam = self._optimizer.optimizer = AdamW(masters, config.trainer)
@@ -49,9 +50,8 @@ class MegatronLearner:
             self._ddp.finish_grad_sync()
         self._optimizer.prepare_grads()
         summed_norm = float(self._optimizer.get_grad_norm())
-        norm, scale = gradient_scale(summed_norm, tokens, self._config.trainer.max_grad_norm)
+        norm = self._adam.average_and_clip(summed_norm, tokens)
         if math.isfinite(norm):
-            self._ddp.scale_gradients(scale)
             self._optimizer.step_with_ready_grads()
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()

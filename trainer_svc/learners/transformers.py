@@ -17,7 +17,7 @@ from paceline.models.files import Read
 from paceline.models.spec import ModelSpec
 from refit.plan import Weights
 from trainer_svc.learners import Pass, objective
-from trainer_svc.learners.adamw import AdamW, gradient_scale
+from trainer_svc.learners.adamw import AdamW
 from trainer_svc.packing import Pack
 
 
@@ -42,9 +42,8 @@ class TransformersLearner:
             for gradient in self._gradients:
                 dist.all_reduce(gradient)
         summed_norm = float(torch.nn.utils.get_total_norm(self._gradients))
-        norm, scale = gradient_scale(summed_norm, tokens, self._config.trainer.max_grad_norm)
+        norm = self._optimizer.average_and_clip(summed_norm, tokens)
         if math.isfinite(norm):
-            torch._foreach_mul_(self._gradients, scale)
             self._optimizer.step()
             self._refresh()
         torch._foreach_zero_(self._gradients)

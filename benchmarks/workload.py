@@ -1,0 +1,79 @@
+"""The headline workload: GSM8K prompts into a random-weight model of Qwen2.5-1.5B's shape.
+
+Random weights sample almost uniformly, so with one id in 256 a stop token, completion lengths
+are geometric: a mean of 256 and a long tail, cut at 2,048.
+Without a GPU everything shrinks, so that a script can be tried before it is sent to one.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+import torch
+import transformers
+import yaml
+
+ON_GPU = torch.cuda.is_available()
+PROMPTS, GROUP, MEAN_LENGTH, MAX_NEW_TOKENS = (32, 8, 256, 2048) if ON_GPU else (2, 4, 8, 16)
+MAX_LENGTH = MAX_NEW_TOKENS + 512
+LR = 1e-6
+
+_SHAPE = (1536, 28, 12, 8960, 151936) if ON_GPU else (128, 2, 4, 96, 49152)
+_NAMES = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "vocab_size",
+)
+MODEL = transformers.Qwen2Config(
+    **dict(zip(_NAMES, _SHAPE, strict=True)),
+    num_key_value_heads=2,
+    tie_word_embeddings=True,
+    eos_token_id=2,
+)
+STOP_IDS = list(range(2, MODEL.vocab_size, MEAN_LENGTH))
+
+
+def arguments(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for scratch")
+    return parser
+
+
+def prepare(options: argparse.Namespace) -> Path:
+    """Writes the model, the prompts and Paceline's config. Returns the config's path."""
+    work = options.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
+    if not (work / "model/tokenizer.json").exists():
+        random_model().save_pretrained(work / "model")
+        transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(
+            work / "model"
+        )
+        torch.cuda.empty_cache()
+    with options.gsm8k.open() as source, (work / "prompts.jsonl").open("w") as prompts:
+        for line in itertools.islice(source, 2048):
+            chat = [{"role": "user", "content": json.loads(line)["question"]}]
+            print(json.dumps({"prompt": chat}), file=prompts)
+    config = {
+        "model": {"name": "./model", "max_length": MAX_LENGTH},
+        "data": {"train": "prompts.jsonl"},
+        "reward": f"{Path(__file__).with_name('reward.py')}:parity",
+        "grpo": {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_lag": 4},
+        "sampling": {"max_new_tokens": MAX_NEW_TOKENS, "stop_token_ids": STOP_IDS},
+        "trainer": {"backend": "megatron", "lr": LR},
+        "rollout": {"engine": "vllm"},
+        "refit": {"transport": "nccl" if ON_GPU else "gloo"},
+        "run": {"checkpoint_every": 0},
+    }
+    (work / "config.yaml").write_text(yaml.safe_dump(config))
+    return work / "config.yaml"
+
+
+def random_model() -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        return transformers.AutoModelForCausalLM.from_config(MODEL, dtype=torch.bfloat16)

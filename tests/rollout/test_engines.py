@@ -1,0 +1,258 @@
+"""The contract of `Engine`, as `Runner` drives it."""
+
+import concurrent.futures
+import functools
+import math
+
+import pytest
+import torch
+
+from paceline.models.hf import PACKABLE, named_weights
+from paceline.types import Version
+from rollout_svc.engines import Request, make_engine
+from rollout_svc.runner import Runner, WrongVersionError
+from tests.support.models import DEVICE, EOS, OTHER_EOS, configure, plain_logprobs, random_model
+from tests.support.project import wait_until
+
+PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
+
+
+class Rig:
+    def __init__(self, folder, kind, engine):
+        # vLLM's GPU kernels take no fp32.
+        self.is_exact = DEVICE.type == "cpu" or engine != "vllm"
+        model = {"dtype": "float32" if self.is_exact else "bfloat16"}
+        config, self.spec = configure(
+            folder, model=model, rollout={"engine": engine, "max_running": 16}
+        )
+        self.runner = Runner(lambda: make_engine(config, self.spec, DEVICE, shared=True))
+        self.engine, self.version = self.runner.started.result(400), -1
+        self.model = functools.cache(
+            lambda seed: random_model(kind, seed).to(self.spec.dtype).float()
+        )
+
+    def weights(self, seed):
+        tensors = named_weights(self.model(seed))
+        return [(name, t.detach().to(DEVICE, self.spec.dtype)) for name, t in tensors]
+
+    def swap(self, seed):
+        self.version += 1
+        self.runner.swap(self.weights(seed), Version("run", self.version))
+        return self.version
+
+    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=()):
+        request = Request(prompt, list(seeds), length, temperature, frozenset(stop))
+        return request, self.runner.submit(request, Version("run", self.version))
+
+    def sample(self, *args, **options):
+        return self.submit(*args, **options)[1].result(200)
+
+    def pause(self, request, tokens):
+        """Holds the engine's thread once `request` has that many tokens. Returns its release."""
+        held, released, step = (
+            concurrent.futures.Future(),
+            concurrent.futures.Future(),
+            self.engine.step,
+        )
+
+        def gated():
+            if len(request.samples[0].tokens) >= tokens and not held.done():
+                held.set_result(None)
+                released.result(60)
+            return step()
+
+        self.engine.step = gated
+        held.result(200)
+        del self.engine.step
+        return lambda: released.set_result(None)
+
+    def swap_in_flight(self, request, seed):
+        release = self.pause(request, 3)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            swapping = pool.submit(self.swap, seed)
+            wait_until(lambda: not self.runner._commands.empty(), "the swap to be queued")
+            release()
+            return swapping.result(200)
+
+    @torch.no_grad()
+    def gaps(self, sample, seed):
+        request = sample.request
+        expected = plain_logprobs(
+            self.model(seed), request.prompt, sample.tokens, request.temperature
+        )
+        return (expected - torch.tensor(sample.logprobs)).abs()
+
+    def agrees(self, gaps):
+        return gaps.max() < (2e-4 if self.is_exact else 0.15)
+
+
+@pytest.fixture(
+    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
+)
+def shared_rig(request, models):
+    return Rig(models("qwen3"), "qwen3", request.param)
+
+
+@pytest.fixture
+def rig(shared_rig):
+    shared_rig.swap(0)
+    return shared_rig
+
+
+def test_logprobs_match_transformers_for_uneven_requests_beyond_one_batch(rig):
+    prompts = [PROMPT[:length] for length in (1, 5, 33, 70, 64, 2, 17, 40)]
+    futures = [
+        rig.submit(p, length=3 + i, temperature=0.5 + i / 8)[1] for i, p in enumerate(prompts)
+    ]
+    for index, future in enumerate(futures):
+        for sample in future.result(200):
+            assert (len(sample.tokens), sample.finish_reason) == (3 + index, "length")
+            assert sample.versions == [rig.version] * len(sample.tokens)
+            assert rig.agrees(rig.gaps(sample, 0))
+
+
+def test_g5_draws_follow_the_request_and_not_generation_config(rig):
+    draws = [
+        sample.tokens[0] for sample in rig.sample([1, 12], range(1000), length=1, temperature=1)
+    ]
+    with torch.no_grad():
+        expected = rig.model(0)(torch.tensor([[1, 12]])).logits[0, -1].softmax(-1)
+    found = torch.bincount(torch.tensor(draws), minlength=len(expected)) / len(draws)
+    assert len(set(draws)) > 40
+    assert (found - expected).abs().sum() / 2 < 0.13
+
+
+def test_a_seed_decides_its_completion_whatever_else_runs(rig):
+    alone = rig.sample(seeds=[2**64 - 1], length=5)[0].tokens
+    crowd = [sample.tokens for sample in rig.sample(seeds=[5, 2**64 - 1, 6, 7], length=5)]
+    assert crowd[1] == alone
+    assert len(set(map(tuple, crowd))) == 4
+
+
+def test_d1_either_end_id_finishes_a_completion_even_as_its_last_allowed_token(rig):
+    ends = {EOS, OTHER_EOS}
+    samples = rig.sample([1, 12], range(400), length=2, temperature=2, stop=ends)
+    assert {s.tokens[-1] for s in samples if len(s.tokens) == 2} >= ends
+    for sample in samples:
+        assert sample.finish_reason == ("stop" if sample.tokens[-1] in ends else "length")
+        assert not ends & set(sample.tokens[:-1])
+
+
+def test_a_completion_may_fill_the_context(rig):
+    (sample,) = rig.sample([11] * (rig.spec.max_length - 1), seeds=[1], length=1)
+    assert rig.agrees(rig.gaps(sample, 0))
+
+
+def test_each_token_is_stamped_with_the_version_that_sampled_it(rig):
+    # With all but the head equal, cached keys stay exact, so each token shows its true version.
+    rig.model(100).load_state_dict(
+        rig.model(0).state_dict() | {"lm_head.weight": rig.model(1).lm_head.weight}
+    )
+    old, (request, future) = rig.version, rig.submit(length=300)
+    new = rig.swap_in_flight(request, 100)
+    for sample in future.result(200):
+        cut = sample.versions.count(old)
+        assert 0 < cut < 300
+        assert sample.versions == [old] * cut + [new] * (300 - cut)
+        assert rig.agrees(rig.gaps(sample, 0)[:cut])
+        assert rig.agrees(rig.gaps(sample, 100)[cut:])
+        assert not rig.agrees(rig.gaps(sample, 100)[:cut])
+
+
+def test_r15_no_prefix_is_reused_across_a_refit_even_while_the_old_request_runs(rig):
+    request, running = rig.submit(length=400)
+    rig.swap_in_flight(request, 1)
+    for sample in rig.sample():
+        assert rig.agrees(rig.gaps(sample, 1))
+    running.cancel()
+
+
+def test_r15_a_request_queued_before_a_refit_is_prefilled_after_it(rig):
+    request, blocking = rig.submit(seeds=range(16), length=400)
+    _, queued = rig.submit()
+    new = rig.swap_in_flight(request, 1)
+    blocking.cancel()
+    for sample in queued.result(200):
+        assert set(sample.versions) == {new}
+        assert rig.agrees(rig.gaps(sample, 1))
+
+
+def test_r16_a_refit_keeps_every_address_and_decoding_shows_the_new_weights(rig):
+    """On a GPU, vLLM decodes by replaying CUDA graphs that were captured before any refit."""
+    addresses = [parameter.data_ptr() for parameter in rig.engine.model.parameters()]
+    rig.swap(2)
+    assert [parameter.data_ptr() for parameter in rig.engine.model.parameters()] == addresses
+    for sample in rig.sample():
+        assert rig.agrees(rig.gaps(sample, 2))
+        assert not rig.agrees(rig.gaps(sample, 0)[1:])
+
+
+def test_a_cancelled_request_stops_and_frees_its_room(rig):
+    request, future = rig.submit(seeds=range(16), length=400)
+    release = rig.pause(request, 2)
+    future.cancel()
+    release()
+    assert len(rig.sample(seeds=range(16))) == 16
+    assert len(request.samples[0].tokens) < 400
+
+
+def test_r1_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
+    def torn():
+        yield from rig.weights(1)[:5]
+        raise ConnectionError("the sender died")
+
+    with pytest.raises(ConnectionError):
+        rig.runner.swap(torn(), Version("run", rig.version + 1))
+    request, future = rig.submit()
+    assert not concurrent.futures.wait([future], timeout=0.5).done
+    assert not request.samples[0].tokens
+    rig.swap(2)
+    assert all(rig.agrees(rig.gaps(sample, 2)) for sample in future.result(200))
+
+
+@pytest.mark.parametrize("ahead, incarnation", [(1, "run"), (0, "another trainer")])
+def test_a_request_for_other_weights_is_refused(rig, ahead, incarnation):
+    request = Request(PROMPT, [1], 2, 1.0, frozenset())
+    with pytest.raises(WrongVersionError):
+        rig.runner.submit(request, Version(incarnation, rig.version + ahead)).result(60)
+
+
+@pytest.mark.parametrize("kind", [*sorted(PACKABLE), "gemma2", "lfm2", "bloom"])
+def test_the_embedded_engine_runs_other_architectures(models, kind):
+    rig = Rig(models(kind), kind, "transformers")
+    rig.swap(0)
+    futures = [rig.submit(PROMPT[:length], seeds=[1, 2], length=6)[1] for length in (2, 9)]
+    for sample in futures[0].result(60) + futures[1].result(60):
+        assert rig.agrees(rig.gaps(sample, 0))
+
+
+def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
+    rig = Rig(models("qwen3"), "qwen3", "transformers")
+    rig.swap(0)
+    read = []
+    embedding = rig.engine.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
+    rig.sample(seeds=range(8), length=3)
+    assert read == [len(PROMPT), 8, 8]
+    assert rig.engine._decoder.pool.used == 0
+
+
+def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs():
+    from rollout_svc.engines.transformers import _draw
+
+    assert _draw(torch.tensor([[2.0, 1, 0]]), [0.5], [0.1]) == [
+        (0, pytest.approx(-0.142932, abs=1e-6))
+    ]
+    assert (
+        _draw(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [1, 1], [0, 1 - 1e-16]) == [(1, 0)] * 2
+    )
+
+
+def test_an_engine_that_crashes_tells_all_who_wait(models):
+    rig = Rig(models("qwen3"), "qwen3", "transformers")
+    rig.swap(0)
+    rig.engine.step = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        rig.sample()
+    with pytest.raises(ZeroDivisionError):
+        rig.swap(1)

@@ -1,0 +1,40 @@
+"""Made-up groups for the learner and the loop's other parts."""
+
+import numpy as np
+
+from paceline.types import Completion, Group, Prompt
+from trainer_svc.packing import Packer
+
+
+def completion(tokens, reward=1.0, logprobs=None, versions=None):
+    return Completion(
+        tokens=np.array(tokens, np.int32),
+        logprobs=np.array([-4.0] * len(tokens) if logprobs is None else logprobs, np.float32),
+        versions=np.array(versions or [0] * len(tokens), np.int32),
+        text="",
+        reward=reward,
+        finish_reason="stop",
+    )
+
+
+def group(prompt, completions, row=0):
+    return Group(Prompt(row, 0, np.array(prompt, np.int32), {"prompt": ""}), completions)
+
+
+def uneven_groups(seed=0):
+    """Pad ids in prompts and completions, a lone token, and ratios on both sides of each clip."""
+    rng = np.random.default_rng(seed)
+
+    def random(length, reward):
+        return completion(rng.integers(3, 64, length), reward, rng.uniform(-7, -3, length))
+
+    return [
+        group([1, 2, 20, 2], [completion([5, 6, 2], 0.35), random(1, 0.95), random(9, 0.35)]),
+        group([1], [random(4, 1.0), random(2, None), random(7, 0.0), random(5, 1.0)], row=1),
+        group(rng.integers(3, 64, 13), [random(6, -2.0), random(11, 0.5)], row=2),
+    ]
+
+
+def packs(groups, budget=10_000):
+    packer = Packer(budget)
+    return [*(pack for one in groups for pack in packer.add(one)), *packer.flush()]

@@ -1,0 +1,109 @@
+"""Tiny, awkward models, and plain Transformers as the reference for them."""
+
+import json
+import string
+
+import tokenizers
+import torch
+import transformers
+
+from paceline.config import Config
+from paceline.devices import default_device
+from paceline.models.spec import ModelSpec
+
+DEVICE = default_device()
+BOS, EOS, OTHER_EOS = 1, 2, 9
+VOCABULARY = ["<unk>", "<s>", "</s>", *"+-=?:.", "<end>", *string.digits, *string.ascii_lowercase]
+VOCABULARY += [" ", "\n", "ab"]
+VOCABULARY += [f"<spare{index}>" for index in range(64 - len(VOCABULARY))]
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ '=' if add_generation_prompt }}"
+
+SHAPE = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.08,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+KINDS = {
+    "qwen2": {"tie_word_embeddings": True},  # Has QKV biases.
+    "qwen3": {"tie_word_embeddings": False, "head_dim": 64},
+    "llama": {"tie_word_embeddings": True, "head_dim": 64, "rope_parameters": LLAMA3_ROPE},
+    "mistral": {"sliding_window": 4},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, "sliding_window": 4},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 32},
+    "qwen3_moe": EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def tiny_tokenizer():
+    ids = {token: index for index, token in enumerate(VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b")], unk_token="<unk>"))
+    core.decoder = tokenizers.decoders.Fuse()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        unk_token="<unk>",
+        chat_template=TEMPLATE,
+    )
+
+
+def random_model(kind, seed=0, **shape):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | KINDS.get(kind, {}) | shape)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    embedding = model.get_input_embeddings()
+    embedding.padding_idx = None  # The pad id is the EOS: a token like any other.
+    with torch.no_grad():
+        embedding.weight[EOS].normal_(std=config.initializer_range)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Unit norms and zero biases would hide a wrong mapping.
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_tiny_model(folder, kind, model=None):
+    (model or random_model(kind)).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    # No engine may obey these sampling settings, and every engine must stop at both ids.
+    hostile = {"do_sample": True, "top_k": 2, "top_p": 0.3, "repetition_penalty": 3.0}
+    generation = hostile | {"eos_token_id": [EOS, OTHER_EOS]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def configure(folder, **sections):
+    """A config and the spec of the model in `folder`."""
+    model = {"name": str(folder), "dtype": "float32"} | sections.pop("model", {})
+    config = Config(model=model, data={"train": "unused"}, reward="math", **sections)
+    return config, ModelSpec.load(folder, config, DEVICE)
+
+
+def plain_logprobs(model, prompt, tokens, temperature):
+    """One sequence, one stock forward pass, whole logits."""
+    ids = torch.tensor([[*map(int, prompt), *map(int, tokens)]], device=model.device)
+    logits = model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]

@@ -1,0 +1,54 @@
+"""A vLLM platform plugin. The wheel has the CPU back end's Python but not its C++ kernels.
+
+These stand in for the kernels. Scheduler, prefix cache, models, loaders and sampler are vLLM's.
+"""
+
+import itertools
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def platform():
+    return "vllm_on_cpu_platform.Platform"
+
+
+def _spans(offsets):
+    return enumerate(itertools.pairwise(offsets.tolist()))
+
+
+def _map_slots(offsets, positions, block_table, slots, block_size):
+    for request, (start, end) in _spans(offsets):
+        block, within = positions[start:end] // block_size, positions[start:end] % block_size
+        slots[start:end] = block_table[request][block] * block_size + within
+
+
+def _store(keys, values, key_cache, value_cache, slots, *_):
+    """A cache is [blocks, KV heads, block size, head size]."""
+    slots, size = slots[: len(keys)], key_cache.shape[2]
+    real = slots >= 0
+    for cache, new in (key_cache, keys), (value_cache, values):
+        cache[slots[real] // size, :, slots[real] % size] = new[real]
+
+
+def _attend(queries, key_cache, value_cache, out, offsets, lengths, scale, *options):
+    causal, alibi, window, block_table, softcap = options[:5]
+    assert causal and alibi is None and window <= 0 and not softcap, "only plain attention"
+    for request, (start, end) in _spans(offsets):
+        length = int(lengths[request])
+        blocks = block_table[request, : -(-length // key_cache.shape[2])]
+        k, v = (
+            c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
+        )
+        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        q = queries[start:end].transpose(0, 1)
+        result = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        out[start:end] = result.transpose(0, 1)
+
+
+def install_kernels():
+    ops = torch.ops._C
+    ops.compute_slot_mapping_kernel_impl = _map_slots
+    ops.cpu_attn_reshape_and_cache = _store
+    ops.cpu_attention_with_kv_cache = _attend
+    ops.init_cpu_memory_env = ops.get_scheduler_metadata = ops.silu_and_mul = lambda *_: None

@@ -1,0 +1,18 @@
+"""Apart from `vllm_on_cpu`, as vLLM loads that while `vllm.platforms` is still being imported."""
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm_on_cpu import install_kernels
+
+
+class Platform(CpuPlatform):
+    import_kernels = staticmethod(install_kernels)
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        executor = config.parallel_config.distributed_executor_backend
+        super().check_and_update_config(config)
+        # vLLM would move the model to a process of its own, only to pin threads.
+        config.parallel_config.distributed_executor_backend = executor
+        config.compilation_config.custom_ops = ["none"]
+        config.compilation_config.mode = 0  # No compiler.
+        install_kernels()

@@ -1,0 +1,83 @@
+"""The refit probe: perturb the weights, refit, sample new prompts, compare the two sides.
+
+An ordinary step moves the weights so little that a skipped refit would pass unnoticed.
+"""
+
+import asyncio
+import contextlib
+
+import torch
+
+from paceline import wire
+from paceline.preflight import preflight
+from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+from trainer_svc.assembly import assemble
+from trainer_svc.batch import Batch
+from trainer_svc.packing import Packer
+from trainer_svc.service import TrainerService
+
+
+class _Leave(Exception):
+    pass
+
+
+@contextlib.asynccontextmanager
+async def trainer_in_this_process(project):
+    """Yields the real loop without running it. Replicas are real processes."""
+    config = project.config()
+    project.folder.create()
+    service, server = TrainerService(config), wire.Server("127.0.0.1:0")
+    descriptor = trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"]
+    server.add(descriptor, trainer_pb2_grpc.add_TrainerServiceServicer_to_server, service)
+    await server.start()
+    project.folder.address.write_text(server.address)
+    try:
+        with contextlib.suppress(_Leave):
+            replica = project.replica()
+            async with assemble(config, preflight(config), service, server.address) as loop:
+                await loop.sender.publish(0, loop.learner.weights, loop.on_learner)
+                while not loop.fleet.serving:
+                    assert replica.poll() is None, replica.output
+                    await asyncio.sleep(0.1)
+                yield loop
+                raise _Leave  # Nothing to export.
+    finally:
+        await server.stop()
+
+
+def perturb(learner):
+    state, generator = (
+        dict(learner.state()),
+        torch.Generator(next(iter(learner.weights()))[1].device),
+    )
+    generator.manual_seed(0)
+
+    def read(name):
+        tensor = state[name]
+        if not name.startswith("weights/"):
+            return tensor
+        noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
+        return tensor + 0.3 * noise * tensor.std().clamp(min=0.02)
+
+    learner.load_state(read)
+
+
+async def mismatch(loop, prompts, version):
+    """token_mult_prob_error between the fleet, at `version` or later, and the learner."""
+    groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
+    packer = Packer(loop.config.trainer.micro_batch_tokens)
+    batch = Batch(version + 1, groups)
+    for pack in [*(pack for group in groups for pack in packer.add(group)), *packer.flush()]:
+        batch.passes.append((pack, await loop.on_learner(loop.learner.accumulate, pack)))
+    return batch.metrics()["mismatch/token_mult_prob_error"]
+
+
+async def probe(project):
+    """The error before a perturbation, after it with the refit skipped, and after the refit."""
+    async with trainer_in_this_process(project) as loop:
+        prompts = loop.held_out
+        before = await mismatch(loop, prompts[0::3], 0)
+        await loop.on_learner(perturb, loop.learner)
+        skipped = await mismatch(loop, prompts[1::3], 0)
+        await loop.sender.publish(1, loop.learner.weights, loop.on_learner)
+        return before, skipped, await mismatch(loop, prompts[2::3], 1)

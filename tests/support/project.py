@@ -1,0 +1,144 @@
+"""A user's folder, and real `paceline` processes started from it."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+import grpc
+import yaml
+
+from paceline.config import load_config
+from paceline.processes import kill_tree, tied_to_this_process
+from paceline.run_folder import RunFolder
+from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+
+REWARD = """
+import time
+
+def parity(completion_ids, **columns):
+    return [0.35 + ids[0] % 2 for ids in completion_ids]
+
+def slow(completion_ids, **columns):
+    time.sleep(0.2)
+    return parity(completion_ids)
+"""
+
+
+def wait_until(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, cwd, env=None):
+        self.log = log
+        with log.open("wb") as file:
+            options = {"stdout": file, "stderr": file, "cwd": cwd, **tied_to_this_process(env)}
+            super().__init__(command, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def finish(self, status=0, seconds=300):
+        assert self.wait(seconds) == status, self.output
+        return self.output
+
+    def wait_for(self, text, count=1):
+        def seen():
+            has_ended = self.poll() is not None
+            found = self.output.count(text) >= count
+            assert found or not has_ended, f"it ended without saying {text!r}:\n{self.output}"
+            return found
+
+        wait_until(seen, text)
+
+
+class Project:
+    def __init__(self, root, model):
+        self.root, self.folder = root, RunFolder(root / "run")
+        self.path, self.processes = root / "config.yaml", []
+        self.settings = {
+            "model": {"name": str(model)},
+            "data": {"train": "train.jsonl"},
+            "reward": "reward.py:parity",
+            "grpo": {"steps": 4, "prompts_per_step": 2, "group_size": 4},
+            "sampling": {"max_new_tokens": 10, "temperature": 0.7},
+            "trainer": {"backend": "transformers", "lr": 1e-3},
+            "rollout": {"engine": "transformers"},
+            "run": {"dir": "run"},
+        }
+        self.path.write_text(yaml.safe_dump(self.settings))
+        (root / "reward.py").write_text(REWARD)
+        rows = [{"prompt": f"{n}+{n * n}", "answer": n + n * n} for n in range(12)]
+        write_rows(root / "train.jsonl", rows)
+
+    def set(self, settings):
+        """Changes the config file, by dotted key."""
+        for key, value in settings.items():
+            section, _, name = key.rpartition(".")
+            (self.settings.setdefault(section, {}) if section else self.settings)[name] = value
+        self.path.write_text(yaml.safe_dump(self.settings))
+
+    def config(self):
+        return load_config(self.path)
+
+    def start(self, *arguments, module="paceline", prefix=(), env=None):
+        log = self.root / f"{len(self.processes)}-{arguments[0]}.out"
+        command = [*prefix, sys.executable, "-m", module, *map(str, arguments)]
+        self.processes.append(Process(command, log, self.root, env))
+        return self.processes[-1]
+
+    def train(self, *overrides, **options):
+        return self.start("train", self.path, *overrides, **options)
+
+    def trainer(self, *overrides, **options):
+        return self.start("trainer", self.path, *overrides, **options)
+
+    def replica(self, *flags, **options):
+        return self.start("rollout", "--trainer", self.address, *flags, **options)
+
+    @property
+    def address(self):
+        wait_until(self.folder.address.exists, "the trainer's address")
+        return self.folder.address.read_text().strip()
+
+    def status(self):
+        """None while no trainer answers."""
+        with grpc.insecure_channel(self.address) as channel, contextlib.suppress(grpc.RpcError):
+            stub = trainer_pb2_grpc.TrainerServiceStub(channel)
+            return stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=2)
+
+    def serving(self):
+        status = self.status()
+        return {r.name for r in status.replicas if r.HasField("version")} if status else set()
+
+    def metrics(self):
+        return self.folder.read_metrics()
+
+    def rollouts(self):
+        return [json.loads(line) for line in self.folder.rollouts.read_text().splitlines()]
+
+    @property
+    def step(self):
+        rows = self.metrics()
+        return rows[-1]["step"] if rows else 0
+
+    def wait_for_steps(self, more):
+        target = self.step + more
+        wait_until(lambda: self.step >= target, f"step {target}")
+
+    def close(self):
+        for process in self.processes:
+            if process.poll() is None:
+                kill_tree(process.pid)
+                process.wait()
