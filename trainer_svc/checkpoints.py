@@ -113,12 +113,11 @@ class Checkpoints:
 
 def _verify(path: Path) -> Progress:
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
-    version, crc = body.pop("format_version"), body.pop("crc32")
-    if version > FORMAT_VERSION:
+    if (version := body.pop("format_version")) > FORMAT_VERSION:
         raise PacelineError(
             f"{path} has format {version}, from a newer Paceline: upgrade to open it"
         )
-    if crc != _crc_of(body):
+    if body.pop("crc32") != _crc_of(body):
         raise ValueError(f"{_MANIFEST} fails its checksum")
     for name, expected in body.pop("files").items():
         if _crc(path / name) != expected:

@@ -1,6 +1,7 @@
 """A real sender and real receivers over loopback gRPC, with a dictionary for a model."""
 
 import asyncio
+import signal
 import sys
 from pathlib import Path
 
@@ -112,10 +113,10 @@ class Sink:
 
 
 class Rig:
-    def __init__(self, device=CPU, home=None, **settings):
+    def __init__(self, device=CPU, home=None, incarnation="run", **settings):
         self.weights, self.version, self.gave_up = awkward_weights(0, device), -1, {}
         self.plan = Plan.of(self.weights.items(), 1024)
-        self.sender = Sender("run", self.plan, device, schema.Refit(**settings), home)
+        self.sender = Sender(incarnation, self.plan, device, schema.Refit(**settings), home)
         self.peers, self.sinks = {}, []
 
     def connect(self, name, address, route):
@@ -154,7 +155,7 @@ class Rig:
         await asyncio.gather(*(sink.stop() for sink in self.sinks))
 
 
-async def serve_as_a_process(folder, stage):
+async def serve_as_a_process(folder, stage, fate=""):
     """Saves each version into `folder`. NCCL and CUDA IPC need the two sides in two processes."""
     prepare_nccl(gpu_is_shared=True, on_loopback=True)
 
@@ -162,7 +163,13 @@ async def serve_as_a_process(folder, stage):
         def swap(self, weights, version):
             pause = super().swap(weights, version)
             torch.save((self.weights, self.routes[-1]), folder / f"{version.number}.pt")
+            if fate == f"die in version {version.number + 1}":
+                self.meddle = die_after_one
             return pause
+
+    def die_after_one(buckets):
+        yield next(buckets)
+        signal.raise_signal(signal.SIGKILL)
 
     sink = await Saving(default_device(), stage=stage).start()
     print("address", sink.server.address, flush=True)
@@ -170,4 +177,4 @@ async def serve_as_a_process(folder, stage):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve_as_a_process(Path(sys.argv[1]), sys.argv[2]))
+    asyncio.run(serve_as_a_process(Path(sys.argv[1]), *sys.argv[2:]))

@@ -1,0 +1,89 @@
+"""Whole runs raise held-out reward, with or without lag, and only if rewards mean something.
+
+The prompt is three letters. The model is pre-trained to repeat any one of them, and is then
+rewarded for repeating the first.
+"""
+
+import itertools
+import random
+import string
+
+import pytest
+import torch
+
+from tests.support.history import check_history
+from tests.support.models import DEVICE, EOS, random_model, save_tiny_model, tiny_tokenizer
+from tests.support.project import write_rows
+
+pytestmark = pytest.mark.slow
+
+REWARD = """
+import random
+
+def first_letter(completions, answer, **columns):
+    return [float(text == truth) for text, truth in zip(completions, answer)]
+
+def shuffled(completions, answer, held_out, prompts, **columns):
+    scores = first_letter(completions, answer)
+    if not held_out[0]:
+        random.Random(prompts[0]).shuffle(scores)
+    return scores
+"""
+WORDS = ["".join(word) for word in itertools.permutations(string.ascii_lowercase[2:18], 3)]
+random.Random(0).shuffle(WORDS)
+HELD_OUT, TRAIN = WORDS[:128], WORDS[128:]
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    model, tokenizer, rng = random_model("qwen3").to(DEVICE), tiny_tokenizer(), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
+    for _ in range(300):
+        texts = [f"{word}={rng.choice(word)}" for word in rng.sample(TRAIN, 64)]
+        ids = torch.tensor([[*row, EOS] for row in tokenizer(texts).input_ids], device=DEVICE)
+        labels = ids.clone()
+        labels[:, :-2] = -100
+        model(ids, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return save_tiny_model(tmp_path_factory.mktemp("pretrained"), "qwen3", model)
+
+
+def gain(project, model, reward, max_lag):
+    for name, words in ("train", TRAIN), ("eval", HELD_OUT):
+        rows = [{"prompt": w, "answer": w[0], "held_out": name == "eval"} for w in words]
+        write_rows(project.root / f"{name}.jsonl", rows)
+    (project.root / "reward.py").write_text(REWARD)
+    project.set(
+        {
+            "model.name": str(model),
+            "data.eval": "eval.jsonl",
+            "reward": f"reward.py:{reward}",
+            "grpo": {"steps": 30, "prompts_per_step": 16, "group_size": 8, "max_lag": max_lag},
+            "sampling": {"max_new_tokens": 3},
+            "eval.samples": 8,
+            "trainer.lr": 3e-5,
+        }
+    )
+    if DEVICE.type == "cuda":
+        project.set({"trainer.backend": "megatron", "refit.transport": "nccl"})
+        project.set({"rollout.engine": "vllm", "rollout.max_running": 128})
+    if max_lag:
+        project.set({"grpo.lead": max_lag})
+    project.train().finish(seconds=400)
+    check_history(project)
+    first, *_, last = rows = project.metrics()
+    assert max(row["lag/max"] for row in rows[1:]) == max_lag
+    print(f"{reward}, lag {max_lag}: {first['eval/reward']:.3f} -> {last['eval/reward']:.3f}")
+    return last["eval/reward"] - first["eval/reward"]
+
+
+@pytest.mark.parametrize("max_lag", [0, 2])
+def test_held_out_reward_rises(project, pretrained, max_lag):
+    assert gain(project, pretrained, "first_letter", max_lag) >= 0.2
+
+
+def test_shuffled_rewards_teach_nothing(project, pretrained):
+    assert gain(project, pretrained, "shuffled", 0) < 0.1

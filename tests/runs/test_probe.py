@@ -1,0 +1,61 @@
+"""The refit probe, for every pair of learner and engine."""
+
+import pytest
+
+from tests.support.models import DEVICE, save_tiny_model
+from tests.support.probe import probe
+from tests.support.project import write_rows
+
+slow, gpu = pytest.mark.slow, pytest.mark.gpu
+
+
+def hold_out(project, count):
+    write_rows(project.root / "eval.jsonl", [{"prompt": f"{n}-{7 * n}?"} for n in range(count)])
+    project.set({"data.eval": "eval.jsonl"})
+
+
+@pytest.mark.parametrize(
+    ("backend", "engine", "kind"),
+    [
+        ("transformers", "transformers", "qwen3"),
+        pytest.param("transformers", "vllm", "llama", marks=slow),
+        pytest.param("megatron", "transformers", "qwen2", marks=slow),
+        pytest.param("megatron", "vllm", "qwen3", marks=slow),
+    ],
+)
+async def test_the_probe_passes_and_fails_if_the_refit_is_skipped(
+    project, models, backend, engine, kind
+):
+    hold_out(project, 12)
+    project.set(
+        {"model.name": str(models(kind)), "trainer.backend": backend, "rollout.engine": engine}
+    )
+    before, skipped, after = await probe(project)
+    print(f"token_mult_prob_error {before:.6f}, skipped {skipped:.3f}, refitted {after:.6f}")
+    limit = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32 there, and bf16 here.
+    assert before < limit and after < limit
+    assert skipped > 1.2
+
+
+@gpu
+async def test_the_probe_passes_over_nccl_at_the_headline_shape(project):
+    from benchmarks.workload import random_model
+
+    hold_out(project, 24)
+    folder = save_tiny_model(project.root / "large", "qwen2", random_model())
+    project.set(
+        {
+            "model.name": str(folder),
+            "model.max_length": 512,
+            "sampling.max_new_tokens": 128,
+            "trainer.backend": "megatron",
+            "trainer.micro_batch_tokens": 2048,
+            "rollout.engine": "vllm",
+            "rollout.max_running": 32,
+            "refit.transport": "nccl",
+        }
+    )
+    before, skipped, after = await probe(project)
+    print(f"token_mult_prob_error {before:.4f}, skipped {skipped:.3f}, refitted {after:.4f}")
+    assert before < 1.05 and after < 1.05
+    assert skipped > 1.2

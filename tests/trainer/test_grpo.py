@@ -1,0 +1,118 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.config import schema
+from paceline.models.megatron_names import from_hf, to_hf
+from tests.support.groups import completion, group, packs
+from trainer_svc import grpo
+from trainer_svc.batch import Batch
+from trainer_svc.learners import Pass, objective
+
+
+def test_g2_equal_rewards_give_exactly_zero_and_one_outlier_gives_sample_deviations():
+    assert grpo.advantages([0.35] * 7) == [0.0] * 7
+    assert grpo.advantages([0.35] * 7 + [0.95]) == pytest.approx([-0.3536] * 7 + [2.4749], abs=1e-4)
+
+
+def test_w3_unscored_completions_are_left_out_of_the_baseline():
+    assert grpo.advantages([1, None, 0, 1]) == pytest.approx([0.577, 0, -1.155, 0.577], abs=1e-3)
+    assert grpo.advantages([None, 1]) == [0, 0]
+
+
+def test_g3_the_trainer_applies_the_temperature():
+    found = objective.pick(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]), 0.5)
+    assert found.item() == pytest.approx(-0.142932, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [
+        (1.1, 1, -1.1, -1.1),
+        (1.5, 1, -1.2, 0),
+        (0.5, 1, -0.5, -0.5),
+        (0.5, -1, 0.8, 0),
+        (2.0, -1, 2.0, 2.0),
+        (9.0, -1, 3.0, 0),
+        (1e60, -1, 3.0, 0),
+        (1e60, 0, 0, 0),
+    ],
+)
+def test_the_ratio_is_clipped_and_capped(ratio, advantage, loss, gradient):
+    logprob = torch.tensor([math.log(ratio)], requires_grad=True)
+    found = grpo.token_losses(
+        schema.Grpo(), logprob, torch.zeros(1), torch.tensor([advantage]), None
+    )
+    found.backward()
+    assert (found.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-6)
+
+
+def batch_of(step, completions, losses, logprobs=None, budget=1):
+    groups = [group([1], completions)]
+    passes = [
+        (pack, Pass(np.array(logprobs or pack.sampler_logprobs()), np.array(loss)))
+        for pack, loss in zip(packs(groups, budget), losses, strict=True)
+    ]
+    return Batch(step, groups, passes)
+
+
+def test_g1_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
+    batch = batch_of(1, [completion([5]), completion([5, 6, 7])], [[4.0], [0.0] * 3])
+    assert (batch.tokens, batch.metrics()["loss"]) == (4, 1.0)
+
+
+def test_g9_masked_tokens_count_for_nothing():
+    masked = completion([5] * 6, reward=None)
+    batch = batch_of(1, [completion([5, 6]), masked], [[1.0, 1.0]])
+    assert (batch.tokens, batch.metrics()["loss"], batch.metrics()["reward/unscored"]) == (2, 1, 1)
+    assert batch_of(1, [masked], []).tokens == 0
+
+
+def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
+    spanning = completion([5, 6], logprobs=[-1, -1], versions=[0, 1])
+    fresh = completion([7], logprobs=[-1], versions=[1])
+    assert group([1], [fresh, spanning]).oldest_version == 0
+    metrics = batch_of(2, [spanning, fresh], [[0] * 3], [-2.0, -0.5, -1.0], budget=99).metrics()
+    error = "mismatch/token_mult_prob_error"
+    assert metrics["lag/max"] == 1
+    assert metrics[error] == pytest.approx((math.e + math.exp(0.5) + 1) / 3)
+    assert metrics[f"{error}/lag_1"] == pytest.approx(math.e)
+    assert metrics[f"{error}/lag_0"] == pytest.approx((math.exp(0.5) + 1) / 2)
+    assert metrics[f"{error}/fresh"] == 1
+    assert metrics["mismatch/gen_kl_error/lag_1"] == pytest.approx(1 / math.e)
+    # Two more steps in the queue are two more of lag.
+    assert batch_of(4, [spanning], [[0] * 2]).metrics()["lag/max"] == 3
+
+
+def test_g12_two_rows_with_the_same_text_are_two_groups():
+    groups = [
+        group([1, 7], [completion([5], low), completion([6], low + 1)], row)
+        for row, low in enumerate([0, 10])
+    ]
+    (pack,) = packs(groups)
+    assert len(pack.parts) == 2
+    assert pack.advantages == pytest.approx([-0.7071, 0.7071] * 2, abs=1e-4)
+
+
+def test_a_pack_holds_each_prompt_once_and_no_last_token():
+    (pack,) = packs([group([1, 7], [completion([5, 6, 2]), completion([2]), completion([8, 9])])])
+    assert pack.inputs().tolist() == [1, 7, 5, 6, 8]
+    assert pack.targets().tolist() == [5, 6, 2, 2, 8, 9]
+    assert pack.predictors().tolist() == [1, 2, 3, 1, 1, 4]
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("weight", (8, 1)), ("bias", (8,))])
+def test_r10_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
+    class Hf:
+        num_attention_heads, num_key_value_heads, head_dim = 4, 2, 1
+
+    name, fused = f"decoder.layers.3.self_attention.linear_qkv.{kind}", torch.arange(8).view(shape)
+    parts = dict(to_hf(Hf, name, fused))
+    assert {key: part.flatten().tolist() for key, part in parts.items()} == {
+        f"model.layers.3.self_attn.q_proj.{kind}": [0, 1, 4, 5],
+        f"model.layers.3.self_attn.k_proj.{kind}": [2, 6],
+        f"model.layers.3.self_attn.v_proj.{kind}": [3, 7],
+    }
+    assert torch.equal(from_hf(Hf, name, parts.__getitem__), fused)

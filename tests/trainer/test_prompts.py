@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from paceline.errors import PacelineError
+from tests.support.models import BOS, EOS, OTHER_EOS, configure
+from trainer_svc.prompts import Prompts
+
+CHAT = [{"role": "user", "content": "12"}]
+
+
+def prompts(folder, texts, chat=None, **sections):
+    _, spec = configure(folder, **sections)
+    return Prompts([{"prompt": text} for text in texts], Path("train.jsonl"), spec, chat)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chat", "text"),
+    [
+        (CHAT, None, "<s>12="),
+        ("12", None, "<s>12="),
+        ("12", False, "<s>12"),
+        ("<s>12", False, "<s>12"),
+        ([*CHAT, {"role": "assistant", "content": "so"}], None, "<s>12so"),
+    ],
+)
+def test_g7_there_is_one_bos_though_template_and_tokenizer_both_add_it(models, prompt, chat, text):
+    source = prompts(models(), [prompt], chat)
+    tokens = source.get(0, 0).tokens.tolist()
+    assert tokens.count(BOS) == 1
+    assert source.spec.tokenizer.decode(tokens) == text
+
+
+def test_d1_every_end_id_is_found(models):
+    assert configure(models())[1].end_ids() == {EOS, OTHER_EOS}
+
+
+def test_g5_replicas_never_see_generation_config(models):
+    assert "generation_config.json" not in configure(models())[1].files()
+
+
+def test_d2_prompts_without_room_are_skipped_and_none_left_is_an_error(models):
+    limits = {"model": {"max_length": 32}, "sampling": {"max_new_tokens": 8}}
+    source = prompts(models(), ["1" * (length - 2) for length in (40, 31, 32)], **limits)
+    assert [(prompt.id, len(prompt.tokens)) for prompt in source] == [(1, 31)]
+    with pytest.raises(PacelineError, match=r"no prompt in train\.jsonl is shorter than"):
+        prompts(models(), ["1" * 30], **limits).check()
+
+
+def test_d3_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_path):
+    source = prompts(models(), [CHAT])
+    source.spec.tokenizer.chat_template = None
+    with pytest.raises(PacelineError, match=r"no chat template.*model\.chat_template"):
+        source.check()
+    (tmp_path / "chat.jinja").write_text("?{{ messages[0].content }}:")
+    source = prompts(models(), [CHAT], model={"chat_template": tmp_path / "chat.jinja"})
+    assert source.spec.tokenizer.decode(source.get(0, 0).tokens) == "?12:"
