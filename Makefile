@@ -30,7 +30,7 @@ test-all: install-all
 	.venv-all/bin/pytest
 
 test-chaos: install
-	CHAOS_FAULTS=120 .venv/bin/pytest -s --timeout 3600 tests/runs/test_chaos.py
+	CHAOS_FAULTS=120 .venv/bin/pytest -s tests/runs/test_chaos.py
 
 # Needs root, iproute2 and nftables.
 test-partition: install

@@ -15,12 +15,14 @@ def paceline(config, options):
     steps = WARM_UP + options.steps + COOL_DOWN
     rows = harness.train(config, "headline", f"grpo.steps={steps}", *options.overrides)
     rows = rows[WARM_UP:-COOL_DOWN]
+    deltas = [row["refit/bytes"] for row in rows if row["refit/bytes"]]
     return {
         "tokens": sum(row["tokens/completion"] for row in rows),
         "seconds": sum(row["time/step"] for row in rows),
         "seconds waiting for rollouts": sum(row["time/exposed_generation"] for row in rows),
         "largest lag": max(row["lag/max"] for row in rows),
         "mean lag": sum(row["lag/mean"] for row in rows) / len(rows),
+        "weights over the last delta": workload.weight_bytes() / deltas[-1],
     }
 
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 from benchmarks import harness, workload
-from paceline.models.hf import named_weights
 
 
 def spread(rows, key):
@@ -13,26 +12,27 @@ def spread(rows, key):
     return f"{key} median {statistics.median(values):.3f} s ({min(values):.3f}-{max(values):.3f})"
 
 
-def main():
-    parser = workload.arguments(__doc__)
-    parser.add_argument("overrides", nargs="*", help="a.b=value")
-    options = parser.parse_args()
-    config = workload.prepare(options)
-    subprocess.run([sys.executable, "-m", "benchmarks.transfer"], check=True)
+def shared_gpu(config):
+    rows = harness.train(config, "ipc", "grpo.steps=12", "refit.transport=auto")
+    rows = rows[2:-3]  # The first steps warm up, and the last have little decoding to compete with.
+    print(f"a shared GPU: {spread(rows, 'time/refit')}, {spread(rows, 'time/refit_pause')}")
 
-    # The first steps warm up, and the last have no decoding to compete with.
-    auto = harness.train(
-        config, "auto", "grpo.steps=14", "refit.transport=auto", *options.overrides
-    )
-    collective = harness.train(config, "delta", "grpo.steps=25", *options.overrides)
-    for name, rows in ("transport auto", auto[3:-3]), ("collective, with deltas", collective[3:-3]):
-        print(f"{name}: {spread(rows, 'time/refit')}, {spread(rows, 'time/refit_pause')}")
-    whole = sum(tensor.nbytes for _, tensor in named_weights(workload.random_model()))
-    for name, rows in ("steps 1-19", collective[:19]), ("from step 20", collective[19:]):
-        ratios = [whole / row["refit/bytes"] for row in rows]
-        print(
-            f"deltas at lr {workload.LR}, {name}: {min(ratios):.1f}x to {max(ratios):.1f}x smaller"
-        )
+
+def deltas(config):
+    """Completions are cut short to save time. The headline reports deltas at full length."""
+    length = workload.MEAN_LENGTH // 8
+    rows = harness.train(config, "delta", "grpo.steps=25", f"sampling.max_new_tokens={length}")
+    for name, part in ("steps 1-19", rows[:19]), ("from step 20", rows[19:]):
+        sizes = [row["refit/bytes"] for row in part if row["refit/bytes"]]
+        least, most = workload.weight_bytes() / max(sizes), workload.weight_bytes() / min(sizes)
+        print(f"deltas, {name}: {least:.1f}x to {most:.1f}x smaller, {spread(part, 'time/refit')}")
+
+
+def main():
+    config = workload.prepare(workload.arguments(__doc__).parse_args())
+    subprocess.run([sys.executable, "-m", "benchmarks.transfer"], check=True)
+    shared_gpu(config)
+    deltas(config)
 
 
 if __name__ == "__main__":

@@ -138,9 +138,8 @@ async def send(pipe, rendezvous, options):
     print(f"{plan.size / 1e9:.2f} GB on {harness.hardware()}, buckets of {options.bucket_mib} MiB")
     for name, (_, *seconds) in times.items():
         median = statistics.median(seconds)
-        print(
-            f"{name:<24} {median:.3f} s ({min(seconds):.3f}-{max(seconds):.3f}), {flat / median:.0%} of flat"
-        )
+        spread = f"{min(seconds):.3f}-{max(seconds):.3f}"
+        print(f"{name:<24} {median:.3f} s ({spread}), {flat / median:.0%} of flat")
 
 
 def main():

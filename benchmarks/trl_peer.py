@@ -28,9 +28,8 @@ class Meter(transformers.TrainerCallback):
         if workload.ON_GPU:
             torch.cuda.synchronize()
         self.marks.append((time.monotonic(), self.tokens))
-        print(
-            f"TRL step {len(self.marks)}: {time.monotonic() - self.marks[0][0]:.1f} s, {self.tokens} tokens"
-        )
+        elapsed = self.marks[-1][0] - self.marks[0][0]
+        print(f"TRL step {len(self.marks)}: {elapsed:.1f} s, {self.tokens} tokens")
 
 
 def main(work, steps, micro_batch):

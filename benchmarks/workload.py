@@ -77,3 +77,8 @@ def random_model() -> transformers.PreTrainedModel:
     torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
         return transformers.AutoModelForCausalLM.from_config(MODEL, dtype=torch.bfloat16)
+
+
+def weight_bytes() -> int:
+    with torch.device("meta"):
+        return 2 * transformers.AutoModelForCausalLM.from_config(MODEL).num_parameters()

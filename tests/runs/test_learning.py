@@ -1,7 +1,7 @@
 """Whole runs raise held-out reward, with or without lag, and only if rewards mean something.
 
-The prompt is three letters. The model is pre-trained to repeat any one of them, and is then
-rewarded for repeating the first.
+A prompt is a letter, a digit and a sign, in any order. The model is pre-trained to repeat any one
+of the three, and is then rewarded for repeating the letter.
 """
 
 import itertools
@@ -20,16 +20,17 @@ pytestmark = pytest.mark.slow
 REWARD = """
 import random
 
-def first_letter(completions, answer, **columns):
+def letter(completions, answer, **columns):
     return [float(text == truth) for text, truth in zip(completions, answer)]
 
 def shuffled(completions, answer, held_out, prompts, **columns):
-    scores = first_letter(completions, answer)
+    scores = letter(completions, answer)
     if not held_out[0]:
         random.Random(prompts[0]).shuffle(scores)
     return scores
 """
-WORDS = ["".join(word) for word in itertools.permutations(string.ascii_lowercase[2:18], 3)]
+TRIPLES = itertools.product(string.ascii_lowercase, string.digits, "+-?:.")
+WORDS = ["".join(word) for triple in TRIPLES for word in itertools.permutations(triple)]
 random.Random(0).shuffle(WORDS)
 HELD_OUT, TRAIN = WORDS[:128], WORDS[128:]
 
@@ -53,7 +54,7 @@ def pretrained(tmp_path_factory):
 
 def gain(project, model, reward, max_lag):
     for name, words in ("train", TRAIN), ("eval", HELD_OUT):
-        rows = [{"prompt": w, "answer": w[0], "held_out": name == "eval"} for w in words]
+        rows = [{"prompt": w, "answer": max(w), "held_out": name == "eval"} for w in words]
         write_rows(project.root / f"{name}.jsonl", rows)
     (project.root / "reward.py").write_text(REWARD)
     project.set(
@@ -61,10 +62,10 @@ def gain(project, model, reward, max_lag):
             "model.name": str(model),
             "data.eval": "eval.jsonl",
             "reward": f"reward.py:{reward}",
-            "grpo": {"steps": 30, "prompts_per_step": 16, "group_size": 8, "max_lag": max_lag},
+            "grpo": {"steps": 40, "prompts_per_step": 16, "group_size": 8, "max_lag": max_lag},
             "sampling": {"max_new_tokens": 3},
             "eval.samples": 8,
-            "trainer.lr": 3e-5,
+            "trainer.lr": 1e-4,
         }
     )
     if DEVICE.type == "cuda":
@@ -82,7 +83,7 @@ def gain(project, model, reward, max_lag):
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_held_out_reward_rises(project, pretrained, max_lag):
-    assert gain(project, pretrained, "first_letter", max_lag) >= 0.2
+    assert gain(project, pretrained, "letter", max_lag) >= 0.2
 
 
 def test_shuffled_rewards_teach_nothing(project, pretrained):

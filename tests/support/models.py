@@ -16,7 +16,8 @@ BOS, EOS, OTHER_EOS = 1, 2, 9
 VOCABULARY = ["<unk>", "<s>", "</s>", *"+-=?:.", "<end>", *string.digits, *string.ascii_lowercase]
 VOCABULARY += [" ", "\n", "ab"]
 VOCABULARY += [f"<spare{index}>" for index in range(64 - len(VOCABULARY))]
-TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ '=' if add_generation_prompt }}"
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+TEMPLATE += "{{ '=' if add_generation_prompt }}"
 
 SHAPE = {
     "vocab_size": len(VOCABULARY),

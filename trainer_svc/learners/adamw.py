@@ -26,7 +26,7 @@ class AdamW(torch.optim.AdamW):
             self.state[master]["step"] = master.new_zeros(())
 
     def average_and_clip(self, summed_norm: float, tokens: int) -> float:
-        """Turns summed gradients into their clipped token mean. Returns the norm before clipping."""
+        """Turns summed gradients into their clipped token mean. Returns the unclipped norm."""
         norm = summed_norm / max(tokens, 1)
         scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(tokens, 1)
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
