@@ -14,19 +14,21 @@ from torch import Tensor
 from refit.plan import BUCKET_ALIGNMENT, Plan
 
 _ODD = 0x2545F4914F6CDD1D
+# Every torch call must win the interpreter back from a busy engine, so few calls are made.
+_BUCKETS_AT_ONCE = 16
 
 
 class Checksum:
     def __init__(self) -> None:
         self._sums: list[Tensor] = []
 
-    def update(self, bucket: Tensor) -> None:
-        """Does not wait for the device."""
-        words = bucket.view(torch.int64).view(-1, BUCKET_ALIGNMENT // 8)
-        rows = words.sum(1) + torch.arange(len(words), device=words.device) * _ODD
+    def update(self, data: Tensor, buckets: int = 1) -> None:
+        """`data` holds that many buckets of one size. Does not wait for the device."""
+        words = data.view(torch.int64).view(buckets, -1, BUCKET_ALIGNMENT // 8)
+        rows = words.sum(2).add_(torch.arange(words.shape[1], device=words.device), alpha=_ODD)
         for _ in range(2):
-            rows = (rows ^ (rows >> 32)) * _ODD
-        self._sums += [words.sum(0), rows.sum(0, keepdim=True)]
+            rows.bitwise_xor_(rows >> 32).mul_(_ODD)
+        self._sums.append(torch.cat([words.sum(1), rows.sum(1, keepdim=True)], 1))
 
     def hexdigest(self) -> str:
         sums = torch.cat(self._sums).cpu().numpy()
@@ -34,7 +36,9 @@ class Checksum:
 
 
 def checksum(plan: Plan, flat: Tensor) -> str:
-    total = Checksum()
-    for bucket in flat.split(plan.bucket_size):
-        total.update(bucket)
+    total, whole = Checksum(), len(flat) - len(flat) % plan.bucket_size
+    for run in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size):
+        total.update(run, len(run) // plan.bucket_size)
+    if whole < len(flat):
+        total.update(flat[whole:])
     return total.hexdigest()

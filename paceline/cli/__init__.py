@@ -104,7 +104,7 @@ def _become_service() -> None:
     logs.log_to_stderr()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The event loop shares the interpreter with a busy model thread, and must not wait long.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.0005)
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from paceline.devices import side_stream
 from paceline.errors import PacelineError
 from refit.transports import bucket_sizes
 
-CHUNK_SIZE = 2 << 20
-_GULP_SIZE = 16 * CHUNK_SIZE
+CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
+_GULP_SIZE = 64 * CHUNK_SIZE
 
 
 async def send(payload: Tensor, write: Callable[[bytes], Awaitable[None]]) -> None:

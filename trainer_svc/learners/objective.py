@@ -55,8 +55,13 @@ def _logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float)
     return pick(F.linear(hidden, head), targets, temperature)
 
 
-@fused_on_gpu
 def pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    # A Python float would enter the compiled graph as a CPU tensor.
+    return _pick(logits, targets, logits.new_full((), temperature, dtype=torch.float32))
+
+
+@fused_on_gpu
+def _pick(logits: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
     return -F.cross_entropy(logits.float() / temperature, targets, reduction="none")
 
 
