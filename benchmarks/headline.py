@@ -8,7 +8,7 @@ from benchmarks import harness, workload
 
 # Sampling runs ahead while the first step compiles, and admits nothing during the last steps.
 # Either would flatter an asynchronous system, so the steps measured lie between the two.
-WARM_UP, COOL_DOWN = 6, 3
+WARM_UP, COOL_DOWN = 5, 2
 
 
 def paceline(config, options):

@@ -12,9 +12,13 @@ def spread(rows, key):
     return f"{key} median {statistics.median(values):.3f} s ({min(values):.3f}-{max(values):.3f})"
 
 
+def transfer(config):
+    subprocess.run([sys.executable, "-m", "benchmarks.transfer"], check=True)
+
+
 def shared_gpu(config):
-    rows = harness.train(config, "ipc", "grpo.steps=12", "refit.transport=auto")
-    rows = rows[2:-3]  # The first steps warm up, and the last have little decoding to compete with.
+    rows = harness.train(config, "ipc", "grpo.steps=10", "refit.transport=auto")
+    rows = rows[1:-2]  # The first step warms up, and the last have little decoding to compete with.
     print(f"a shared GPU: {spread(rows, 'time/refit')}, {spread(rows, 'time/refit_pause')}")
 
 
@@ -29,10 +33,13 @@ def deltas(config):
 
 
 def main():
-    config = workload.prepare(workload.arguments(__doc__).parse_args())
-    subprocess.run([sys.executable, "-m", "benchmarks.transfer"], check=True)
-    shared_gpu(config)
-    deltas(config)
+    parts = {part.__name__: part for part in (transfer, shared_gpu, deltas)}
+    parser = workload.arguments(__doc__)
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
+    config = workload.prepare(options)
+    for name in [options.only] if options.only else parts:
+        parts[name](config)
 
 
 if __name__ == "__main__":

@@ -45,11 +45,13 @@ class Broadcaster:
         self._failures_in_a_row = 0
         self._members: set[str] = set()
 
+    @property
+    def works(self) -> bool:
+        return self._failures_in_a_row < MAX_FAILURES_IN_A_ROW
+
     def takes(self, version: int) -> bool:
         """False for a receiver that has missed this version's broadcast."""
-        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
-            return False
-        return bool(self._gathering) or version > self._version or self._may_retry
+        return self.works and (bool(self._gathering) or version > self._version or self._may_retry)
 
     async def send(self, delivery: Delivery, host: str) -> Payload:
         """Returns when the payload has left. `host` is our address as the receiver sees it."""

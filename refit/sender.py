@@ -1,6 +1,7 @@
 """Keeps every receiver on the newest version, each at its own pace."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -43,6 +44,8 @@ class Peer:
     version: int | None = None
     is_late: bool = True
     """It is busy with a transfer of its own, so no broadcast waits for it."""
+    stream_seconds: float = 0.0
+    """How long its last transfer took, if that was a stream."""
 
 
 @dataclass
@@ -178,20 +181,36 @@ class Sender:
 
     async def _deliver(self, peer: Peer, delivery: Delivery) -> None:
         await delivery.offer(self._offer)
-        assert self.report
+        streaming_since = None
         is_member = peer.route == self._collective and peer.version is not None
-        if is_member and self._broadcaster.takes(self.report.version):
+        if is_member and await self._catches_a_broadcast(peer):
             payload = await self._broadcaster.send(delivery, peer.local_host)
         elif peer.route == "ipc":
             payload = await self._payload([delivery], "ipc")
             await delivery.start(payload, ipc=payload.snapshot.buffer.ipc_route)
         else:
-            peer.is_late = True
+            peer.is_late, streaming_since = True, time.monotonic()
             payload = await self._payload([delivery], "grpc")
             await delivery.start(payload, stream=pb.StreamRoute())
             await stream.send(payload.data, delivery.chunk)
         committed = await delivery.committed(payload, self._plan.size / _SLOWEST_LOAD)
+        peer.stream_seconds = time.monotonic() - streaming_since if streaming_since else 0.0
         self._record(peer, payload, committed)
+
+    async def _catches_a_broadcast(self, peer: Peer) -> bool:
+        """Where steps are quicker than a stream, a joiner that always streamed would never catch
+        up. So it waits for the next broadcast for as long as its last stream took."""
+        assert self.report
+        patience, peer.stream_seconds = min(peer.stream_seconds, self._settings.timeout), 0.0
+        if (
+            patience
+            and self._broadcaster.works
+            and not self._broadcaster.takes(self.report.version)
+        ):
+            peer.is_late = False
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._published.wait(), patience)
+        return self._broadcaster.takes(self.report.version)
 
     async def _payload(self, deliveries: list[Delivery], route: Route) -> Payload:
         # A step changes nearly every fp32 weight, and a CPU encodes more slowly than NCCL sends.

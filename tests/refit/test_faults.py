@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+import time
 
 import pytest
 import torch
@@ -167,6 +168,21 @@ async def test_a_slow_joiner_holds_nobody_finishes_its_version_and_then_takes_a_
     assert joiner.versions == [1, 4]
     assert joiner.sizes[-1] < rig.plan.size / 8
     assert_identical(joiner.weights, rig.weights)
+
+
+async def test_a_joiner_enters_the_group_though_versions_come_faster_than_it_can_stream(rig):
+    def slow_stream(buckets):
+        time.sleep(1.5 if joiner.routes[-1] == "stream" else 0)
+        return buckets
+
+    await group_of(rig, "quick")
+    joiner = await rig.add("joiner")
+    joiner.meddle = slow_stream
+    while len(joiner.versions) < 2:
+        await rig.publish()
+        await rig.reach("quick")
+        await asyncio.sleep(0.05)
+    assert joiner.routes[:2] == ["stream", "collective"]
 
 
 async def test_a_member_that_is_slow_to_load_misses_the_broadcast_and_gets_the_stream(rig):
