@@ -70,7 +70,11 @@ class Group:
         self.name, self._device, self._timeout = name, device, timeout
         self._aborted = threading.Event()
         self._buffers: list[Tensor] = []
-        self._formed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._formed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        # gloo's destructor waits for abandoned work, so it must run on the group's own thread.
+        # Others reach the backend under this lock alone, and keep no reference to it.
+        self._backend: Any = None
+        self._using = threading.Lock()
         # Forming blocks and cannot be interrupted, so it gets a thread that can be left behind.
         arguments = store, rank, size, host
         threading.Thread(target=self._live, args=arguments, name=name, daemon=True).start()
@@ -111,7 +115,11 @@ class Group:
 
     def _broadcast(self, buffer: Tensor) -> Any:
         self._poll(self._formed.done, "forming the group")
-        return self._formed.result().broadcast(buffer, 0)
+        self._formed.result()
+        with self._using:
+            if self._backend is None:
+                raise PacelineError("the broadcast was aborted")
+            return self._backend.broadcast(buffer, 0)
 
     def _arrived(self, work: Any, buffer: Tensor) -> Tensor:
         self._finish(work)
@@ -143,17 +151,16 @@ class Group:
     def _live(self, open_store: Callable[[], dist.Store], rank: int, size: int, host: str) -> None:
         try:
             store = open_store()
-            group = self._form(store, rank, size, host)
+            self._backend = backend = self._form(store, rank, size, host)
         except Exception as error:
             self._formed.set_exception(error)
             return
-        self._formed.set_result(group)
+        self._formed.set_result(None)
         self._aborted.wait()
         # Abort, never destroy: destroying waits for peers that may be dead.
-        group.abort()
-        # gloo's destructor waits for abandoned work, so the last reference must die on this thread.
-        self._formed = concurrent.futures.Future()
-        self._formed.set_exception(PacelineError("the broadcast was aborted"))
+        backend.abort()
+        with self._using:
+            self._backend = None
 
     def _form(self, store: dist.Store, rank: int, size: int, host: str) -> Any:
         backends: Any = dist
