@@ -1,5 +1,6 @@
 import queue
 import threading
+import time
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives
             return False
 
     def form_and_be_aborted(group, *_):
+        time.sleep(0.05)  # The sender is waiting by now.
         group.abort()
         return Stuck()
 
