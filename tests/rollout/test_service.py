@@ -1,0 +1,107 @@
+"""The Rollout call, from the trainer's sampler to a real engine and a real reward process."""
+
+import json
+
+import grpc
+import numpy as np
+import pytest
+
+from paceline import wire
+from paceline.models.hf import named_weights
+from paceline.rewards.function import Reward
+from paceline.types import Prompt, Version
+from paceline.v1 import rollout_pb2 as pb
+from paceline.v1 import rollout_pb2_grpc
+from rollout_svc.engines import make_engine, transformers
+from rollout_svc.runner import Runner
+from rollout_svc.scoring import Scorer
+from rollout_svc.service import RolloutService
+from tests.support.groups import packs
+from tests.support.models import DEVICE, VOCABULARY, configure, random_model
+from trainer_svc.fleet import Fleet, Replica
+from trainer_svc.sampler import Sampler
+
+ROW = {"prompt": "1+1", "answer": 2}
+
+
+class Served:
+    async def start(self, folder):
+        config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
+        runner = Runner(lambda: make_engine(config, self.spec, DEVICE, shared=True))
+        runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
+        self.service = RolloutService(runner, self.spec, Scorer(*math_reward(config)))
+        self.server = wire.Server("127.0.0.1:0")
+        descriptor = pb.DESCRIPTOR.services_by_name["RolloutService"]
+        register = rollout_pb2_grpc.add_RolloutServiceServicer_to_server
+        self.server.add(descriptor, register, self.service)
+        await self.server.start()
+        self.stub, fleet = (
+            rollout_pb2_grpc.RolloutServiceStub(wire.connect(self.server.address)),
+            Fleet(),
+        )
+        fleet.add(Replica("only", self.server.address, self.stub, capacity=1))
+        fleet.committed(fleet.replicas["only"], 0, "")
+        self.sampler = Sampler(config, self.spec, fleet, "run")
+
+    async def call(self, **changes):
+        fields = {
+            "prompt_tokens": np.int32([1, 20]).tobytes(),
+            "seeds": [1, 2],
+            "max_new_tokens": 2,
+            "temperature": 1.0,
+            "row_json": json.dumps(ROW),
+            "incarnation": "run",
+        }
+        call = self.stub.Rollout(pb.RolloutRequest(**fields | changes), timeout=120)
+        return [response async for response in call][-1].group
+
+
+def math_reward(config):
+    return "math", Reward("math").sha256, config.scoring
+
+
+@pytest.fixture
+async def served(models):
+    served = Served()
+    await served.start(models())
+    yield served
+    served.service.scorer.close()
+    await served.server.stop()
+
+
+async def test_g6_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised(
+    served, monkeypatch
+):
+    a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
+    script = iter([a, b])
+    monkeypatch.setattr(transformers, "_draw", lambda _, ts, *__: [(next(script), -1.0)] * len(ts))
+    group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
+    assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
+    assert group.completions[0].text == "ab"
+    assert packs([group])[0].targets().tolist() == [a, b] * 8
+
+
+async def test_p5_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
+    text = "x" * (5 << 20)
+    monkeypatch.setattr(served.spec.tokenizer, "batch_decode", lambda ids, **_: [text + " 2"])
+    group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
+    assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
+
+
+async def test_a_request_that_could_never_run_is_refused_and_the_next_is_served(served):
+    for changes in [
+        {"prompt_tokens": b""},
+        {"prompt_tokens": b"odd"},
+        {"prompt_tokens": np.int32([64]).tobytes()},
+        {"seeds": []},
+        {"max_new_tokens": 511},
+        {"temperature": float("nan")},
+        {"row_json": "["},
+    ]:
+        with pytest.raises(grpc.aio.AioRpcError) as error:
+            await served.call(**changes)
+        assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT, changes
+    with pytest.raises(grpc.aio.AioRpcError) as error:
+        await served.call(min_version=1)
+    assert error.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+    assert len((await served.call()).completions) == 2
