@@ -59,5 +59,5 @@ $(UV):
 
 .venv-all/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-all
-	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron]"
+	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron,bench]"
 	touch $@

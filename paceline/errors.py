@@ -11,6 +11,14 @@ class RefusedError(PacelineError):
     """This replica can never serve this run, so it need not try again."""
 
 
+class LineError(Exception):
+    """What is wrong with a line of a file. Whoever knows the file's name reports it."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
 class Stopped(Exception):
     """A signal has asked this process to stop."""
 

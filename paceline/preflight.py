@@ -4,35 +4,41 @@ import importlib.util
 from dataclasses import dataclass
 
 from paceline.config import Config
-from paceline.data import Row, read_rows
+from paceline.data import Rows, read_rows
 from paceline.errors import PacelineError
+from paceline.losses import load_loss
 from paceline.models.hub import check_model
-from paceline.rewards.function import Reward
+from paceline.rewards.weighted import WeightedReward
 from paceline.run_folder import RunFolder
 from paceline.wire import check_exposure
 
 
 @dataclass(frozen=True)
 class Inputs:
-    train: list[Row]
-    eval: list[Row]
+    train: Rows
+    eval: Rows | None
     reward_sha256: str
 
 
-def preflight(config: Config) -> Inputs:
+def preflight(config: Config, first_rows: int | None = None) -> Inputs:
     """Raises a PacelineError for the first thing that would stop this run."""
     check_exposure(config.trainer.listen)
     if not config.run.resume:
         RunFolder(config.run.dir).check_unused()
     if config.trainer.backend == "megatron":
         require_installed("megatron", "trainer.backend")
-    reward = Reward(config.reward)
-    train = read_rows(config.data.train, reward.required_columns)
-    held_out = read_rows(config.data.eval, reward.required_columns) if config.data.eval else []
+    reward, data = WeightedReward(config.reward), config.data
+    train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
+    limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
+    held_out = data.eval and read_rows(
+        data.eval, data, reward.required_columns, "test", limit=limit
+    )
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
     check_model(config.model.name)
-    return Inputs(train, held_out[: config.eval.max_prompts], reward.sha256)
+    if config.algorithm.loss:
+        load_loss(config.algorithm.loss)
+    return Inputs(train, held_out or None, reward.sha256)
 
 
 def is_installed(package: str) -> bool:

@@ -40,10 +40,15 @@ class RunFolder:
     def log(self, process: str) -> Path:
         return self.root / "logs" / f"{process}.log"
 
+    def steps_saved(self) -> list[Path]:
+        """The checkpoints, oldest first."""
+        found = (p for p in self.checkpoints.glob("step_*") if p.name[5:].isdecimal())
+        return sorted(found, key=lambda path: int(path.name[5:]))
+
     def check_unused(self) -> None:
         """A folder counts as used once it holds results: a failed start leaves none."""
         has_rows = any(p.exists() and p.stat().st_size for p in (self.metrics, self.rollouts))
-        if has_rows or self.model.exists() or any(self.checkpoints.glob("step_*")):
+        if has_rows or self.model.exists() or self.steps_saved():
             raise PacelineError(
                 f"{self.root} holds a run: continue it with run.resume=true, or set another run.dir"
             )

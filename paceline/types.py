@@ -1,6 +1,6 @@
 """The vocabulary: a prompt is sampled into a group of completions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +40,12 @@ class Completion:
     text: str
     reward: float | None
     finish_reason: str
+    scores: dict[str, float] = field(default_factory=dict)
+    """By name, what went into the reward or was logged with it."""
+    kept_counts: Ids = field(default_factory=lambda: np.empty(0, np.int32))
+    """Under top-k or top-p, one a token: how many ids it was drawn from."""
+    kept_ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
+    """Those ids, token after token."""
 
     def to_proto(self) -> rollout_pb2.Completion:
         return rollout_pb2.Completion(
@@ -49,6 +55,9 @@ class Completion:
             text=self.text,
             reward=self.reward,
             finish_reason=self.finish_reason,
+            scores=self.scores,
+            kept_counts=self.kept_counts.tobytes(),
+            kept_ids=self.kept_ids.tobytes(),
         )
 
     @classmethod
@@ -60,6 +69,9 @@ class Completion:
             text=message.text,
             reward=message.reward if message.HasField("reward") else None,
             finish_reason=message.finish_reason,
+            scores=dict(sorted(message.scores.items())),
+            kept_counts=np.frombuffer(message.kept_counts, np.int32),
+            kept_ids=np.frombuffer(message.kept_ids, np.int32),
         )
 
 
@@ -68,6 +80,16 @@ class Group:
     prompt: Prompt
     completions: list[Completion]
     reward_error: str = ""
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the completions that have one."""
+        return [c.reward for c in self.completions if c.reward is not None]
+
+    @property
+    def is_flat(self) -> bool:
+        """No completion is better than another, so there is nothing to learn."""
+        return len(set(self.rewards)) < 2
 
     @property
     def oldest_version(self) -> int:

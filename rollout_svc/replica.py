@@ -95,7 +95,7 @@ class Replica:
         config = Config.model_validate_json(run.config_json)
         self._host = local_host_towards(self._options.trainer)
         self._server = wire.Server(self._options.listen or join_address(self._host, 0))
-        scorer = Scorer(config.reward, run.reward_sha256, config.scoring)
+        scorer = Scorer(config, run.reward_sha256)
         await scorer.start()
         shared = run.gpu_is_shared or self._options.shared_gpu
         if self._gpu:
@@ -132,7 +132,7 @@ class Replica:
             if run.incarnation != before.incarnation:  # The reward may have changed.
                 config = Config.model_validate_json(run.config_json)
                 self._rollouts.scorer.close()
-                self._rollouts.scorer = Scorer(config.reward, run.reward_sha256, config.scoring)
+                self._rollouts.scorer = Scorer(config, run.reward_sha256)
                 await self._rollouts.scorer.start()
 
     async def _attend(self, run: trainer_pb2.RegisterResponse) -> bool:

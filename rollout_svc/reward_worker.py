@@ -2,16 +2,18 @@
 
 import json
 import os
-import sys
 import traceback
 from typing import Any
 
+from paceline.config import schema
 from paceline.errors import describe
 from paceline.processes import die_with_parent
-from paceline.rewards.function import Reward
+from paceline.rewards.function import Sampled
+from paceline.rewards.weighted import WeightedReward
 
 
-def main(spec: str) -> None:
+def main() -> None:
+    """The first line lists the rewards. Their arguments may be secret, so not the command line."""
     die_with_parent()
     # The pipes move aside, so that a reward may print, or read its input, without harm.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -22,17 +24,17 @@ def main(spec: str) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     try:
-        reward = Reward(spec)
+        reward = WeightedReward([schema.Reward(**one) for one in json.loads(next(requests))])
     except Exception as error:
         reply(error=describe(error))
         return
     reply(sha256=reward.sha256)
     for line in requests:
         try:
-            reply(scores=reward(**json.loads(line)))
+            reply(scores=reward(Sampled(**json.loads(line))))
         except Exception:
             reply(error=traceback.format_exc()[-8000:])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -7,10 +7,12 @@ import sys
 from typing import Any
 
 from paceline import wire
-from paceline.config import schema
+from paceline.config import Config
 from paceline.data import Row
 from paceline.errors import PacelineError
 from paceline.processes import kill_tree, tied_to_this_process
+from paceline.rewards.function import Sampled
+from paceline.rewards.weighted import Score
 
 _START_SECONDS = 300
 
@@ -20,47 +22,49 @@ class RewardError(PacelineError):
 
 
 class _Worker:
-    def __init__(self, spec: str) -> None:
-        command = [sys.executable, "-P", "-m", "rollout_svc.reward_worker", spec]
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", "-m", "rollout_svc.reward_worker"]
         # Not asyncio's subprocesses: uvloop forks for them, which a process with threads must not.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tied_to_this_process()
         )
 
-    async def ask(self, question: dict[str, Any] | None) -> dict[str, Any]:
+    async def ask(self, question: Any) -> dict[str, Any]:
         return await asyncio.to_thread(self._ask, question)
 
     def kill(self) -> None:
         kill_tree(self._process.pid)
         self._process.wait()
 
-    def _ask(self, question: dict[str, Any] | None) -> dict[str, Any]:
+    def _ask(self, question: Any) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
         try:
-            if question:
-                self._process.stdin.write(json.dumps(question).encode() + b"\n")
-                self._process.stdin.flush()
+            self._process.stdin.write(json.dumps(question).encode() + b"\n")
+            self._process.stdin.flush()
             return json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
             raise RewardError("the reward's process died") from None
 
 
 class Scorer:
-    def __init__(self, spec: str, sha256: str, settings: schema.Scoring) -> None:
-        self._spec, self._sha256, self._timeout = spec, sha256, settings.timeout
-        self._room = asyncio.Semaphore(settings.workers)
+    def __init__(self, config: Config, sha256: str) -> None:
+        self._rewards, self._sha256, self._timeout = config.reward, sha256, config.scoring.timeout
+        self._steps, self._room = config.grpo.steps, asyncio.Semaphore(config.scoring.workers)
         self._idle: list[_Worker] = []
 
     async def start(self) -> None:
         """Fails unless this machine has the same reward as the trainer."""
         self._idle.append(await self._spawn())
 
-    async def score(self, row: Row, texts: list[str], ids: list[list[int]]) -> list[float | None]:
+    async def score(
+        self, row: Row, texts: list[str], ids: list[list[int]], step: int
+    ) -> list[Score]:
+        group = Sampled(row, texts, ids, step, self._steps)
         async with self._room:
             worker = self._idle.pop() if self._idle else await self._spawn()
             try:
                 async with asyncio.timeout(self._timeout):
-                    reply = await worker.ask({"row": row, "texts": texts, "ids": ids})
+                    reply = await worker.ask(vars(group))
             except BaseException as error:
                 worker.kill()
                 if isinstance(error, TimeoutError):
@@ -76,14 +80,17 @@ class Scorer:
             self._idle.pop().kill()
 
     async def _spawn(self) -> _Worker:
-        worker = _Worker(self._spec)
+        worker = _Worker()
         try:
             async with wire.deadline(_START_SECONDS, "import of the reward"):
-                hello = await worker.ask(None)
+                hello = await worker.ask([reward.model_dump() for reward in self._rewards])
             if "error" in hello:
                 raise RewardError(hello["error"])
             if hello["sha256"] != self._sha256:
-                raise RewardError(f"the reward {self._spec} here differs from the trainer's")
+                names = ", ".join(reward.name for reward in self._rewards)
+                raise RewardError(
+                    f"the code of the reward here differs from the trainer's: {names}"
+                )
         except BaseException:
             worker.kill()
             raise

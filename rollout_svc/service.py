@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import grpc
 import numpy as np
 
-from paceline.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
+from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
 from paceline.data import Row
 from paceline.errors import describe
 from paceline.models.spec import ModelSpec
+from paceline.rewards.weighted import Score
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc.engines import Request, Sample
@@ -64,6 +65,11 @@ class RolloutService:
             raise ValueError(f"there must be from 1 to {MAX_GROUP_SIZE} seeds")
         if not MIN_TEMPERATURE <= message.temperature <= MAX_TEMPERATURE:
             raise ValueError(f"the temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
+        kept = len(message.seeds) * message.max_new_tokens * message.top_k
+        if message.top_k > MAX_TOP_K or kept > MAX_KEPT_IDS:
+            raise ValueError(f"top_k may be {MAX_TOP_K} at most, and {MAX_KEPT_IDS} over a group")
+        if not 0 < (top_p := message.top_p or 1) <= 1 or (top_p < 1 and not message.top_k):
+            raise ValueError("top_p must be from 0 to 1, and needs top_k")
         if not isinstance(row, dict) or "prompt" not in row:
             raise ValueError("row_json must be an object with a prompt")
         request = Request(
@@ -72,6 +78,8 @@ class RolloutService:
             max_new_tokens=message.max_new_tokens,
             temperature=message.temperature,
             stop_ids=frozenset(message.stop_token_ids),
+            top_k=message.top_k,
+            top_p=top_p,
         )
         return request, row
 
@@ -80,19 +88,22 @@ class RolloutService:
         ids = [sample.tokens for sample in samples]
         texts = self.spec.tokenizer.batch_decode(ids, skip_special_tokens=True)
         try:
-            rewards, error = await self.scorer.score(row, texts, ids), ""
+            scores, error = await self.scorer.score(row, texts, ids, oldest.number), ""
         except RewardError as failure:
-            rewards, error = [None] * len(samples), str(failure)
-        completions = [_completion(*parts) for parts in zip(samples, texts, rewards, strict=True)]
+            scores, error = [(None, {})] * len(samples), str(failure)
+        completions = [_completion(*parts) for parts in zip(samples, texts, scores, strict=True)]
         return pb.Group(completions=completions, reward_error=error)
 
 
-def _completion(sample: Sample, text: str, reward: float | None) -> pb.Completion:
+def _completion(sample: Sample, text: str, score: Score) -> pb.Completion:
     return Completion(
         tokens=np.array(sample.tokens, np.int32),
         logprobs=np.array(sample.logprobs, np.float32),
         versions=np.array(sample.versions, np.int32),
         text=text,
-        reward=reward,
+        reward=score[0],
         finish_reason=sample.finish_reason,
+        scores=score[1],
+        kept_counts=np.array([len(ids) for ids in sample.kept], np.int32),
+        kept_ids=np.concatenate([np.empty(0, np.int32), *sample.kept]),
     ).to_proto()

@@ -52,13 +52,15 @@ async def assemble(
 
     folder, device = RunFolder(config.run.dir), default_device()
     spec = await on_learner(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
-    prompts, held_out = _prompts(config, inputs, spec)
+    prompts = Prompts(inputs.train, spec, config.data)
+    prompts.check()
+    held_out = Prompts(inputs.eval, spec, config.data).all() if inputs.eval else []
     checkpoints = Checkpoints(folder, config.run.keep_checkpoints)
     identity = await on_learner(_identity, config, inputs, spec)
     resumed: Progress | None = await on_learner(checkpoints.newest)
     _check_resumable(config, folder, resumed, identity)
 
-    members = _open_to_replicas(config, inputs, spec, device, service)
+    members = open_to_replicas(config, inputs, spec, device, service)
     learner = await on_learner(_learner, config, spec, device, checkpoints, resumed)
     plan = await on_learner(lambda: Plan.of(learner.weights(), config.refit.bucket_mib << 20))
     sender = Sender(service.incarnation, plan, device, config.refit)
@@ -75,17 +77,18 @@ async def assemble(
     ledger = Ledger(
         len(inputs.train), config.run.seed, config.data.shuffle, resumed and resumed.ledger
     )
+    refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
     reminder = asyncio.create_task(members.remind(address))
     try:
         yield Loop(
             config=config,
             learner=learner,
             on_learner=on_learner,
-            rollouts=Rollouts(scheduler, ledger, prompts, sampler),
+            rollouts=Rollouts(scheduler, ledger, prompts, sampler, refills * grpo.prompts_per_step),
             sender=sender,
             fleet=service.fleet,
             sampler=sampler,
-            held_out=list(held_out),
+            held_out=held_out,
             records=await asyncio.to_thread(Records, folder, resumed.step if resumed else None),
             checkpoints=checkpoints,
             identity=identity,
@@ -99,24 +102,13 @@ async def assemble(
         sender.close()
 
 
-def _prompts(config: Config, inputs: Inputs, spec: ModelSpec) -> tuple[Prompts, Prompts]:
-    train = Prompts(inputs.train, config.data.train, spec, config.data.chat)
-    held_out = Prompts(inputs.eval, config.data.eval or config.data.train, spec, config.data.chat)
-    train.check()
-    if inputs.eval:
-        held_out.check()
-    return train, held_out
-
-
 def _identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, Any]:
     """The ledger names prompts by their place in a seeded order, so neither may change."""
-    prompts = hashlib.sha256()
-    for row in inputs.train:
-        prompts.update(json.dumps(row["prompt"], sort_keys=True).encode())
     shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
     return {
         "model.name": shapes.hexdigest(),
-        "data.train": prompts.hexdigest(),
+        "lora": config.lora.model_dump(mode="json"),
+        "data.train": inputs.train.digest,
         "data.shuffle": config.data.shuffle,
         "run.seed": config.run.seed,
     }
@@ -137,7 +129,7 @@ def _check_resumable(
     log.info("Resuming from step %d", resumed.step)
 
 
-def _open_to_replicas(
+def open_to_replicas(
     config: Config, inputs: Inputs, spec: ModelSpec, device: torch.device, service: TrainerService
 ) -> Members:
     if device.type == "cuda":

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 import shutil
 import time
 import zlib
@@ -38,6 +37,8 @@ class Progress:
     """Of the version that this step published."""
     identity: dict[str, Any]
     """What must not change between a run and its resume, by the setting that decides it."""
+    config: dict[str, Any]
+    """The run's settings, so that a checkpoint can be exported wherever it is moved."""
 
 
 class Checkpoints:
@@ -48,9 +49,9 @@ class Checkpoints:
     def newest(self) -> Progress | None:
         """The newest checkpoint that is whole. Newer, damaged ones are set aside."""
         damaged = []
-        for path in reversed(self._paths()):
+        for path in reversed(self._folder.steps_saved()):
             try:
-                progress = _verify(path)
+                progress = verified(path)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 log.warning("The checkpoint %s is damaged: %s", path, describe(error))
                 damaged.append(path)
@@ -99,19 +100,15 @@ class Checkpoints:
             storage.sync(self._folder.metrics)
             storage.sync(self._folder.rollouts)
         log.info("Wrote the checkpoint of step %d", progress.step)
-        for old in self._paths()[: -self._keep]:
+        for old in self._folder.steps_saved()[: -self._keep]:
             with storage.writing(old):
                 storage.remove_folder(old)
 
     def _path(self, step: int) -> Path:
         return self._folder.checkpoints / f"step_{step}"
 
-    def _paths(self) -> list[Path]:
-        names = (re.fullmatch(r"step_(\d+)", p.name) for p in self._folder.checkpoints.glob("*"))
-        return [self._path(step) for step in sorted(int(name[1]) for name in names if name)]
 
-
-def _verify(path: Path) -> Progress:
+def verified(path: Path) -> Progress:
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:
         raise PacelineError(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Outcome = Literal["trained", "skipped", "failed"]
+Outcome = Literal["trained", "filtered", "skipped", "failed"]
 
 
 class Ledger:

@@ -22,8 +22,11 @@ from trainer_svc.service import TrainerService
 log = logging.getLogger(__name__)
 
 
-async def serve(config: Config) -> None:
-    """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed."""
+async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
+    """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed.
+
+    `job` is the module whose `assemble` builds what is run.
+    """
     inputs, folder = preflight(config), RunFolder(config.run.dir)
     folder.create()
     _lock(folder)
@@ -42,7 +45,7 @@ async def serve(config: Config) -> None:
     log.info("Listening on %s", address)
     try:
         # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
-        assembly = await asyncio.to_thread(importlib.import_module, "trainer_svc.assembly")
+        assembly = await asyncio.to_thread(importlib.import_module, job)
         async with assembly.assemble(config, inputs, service, address) as loop:
             write_atomically(
                 folder.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)

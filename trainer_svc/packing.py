@@ -1,10 +1,11 @@
 """Packs completions into micro-batches without padding, each prompt once a group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from paceline.config import Config
 from paceline.types import Completion, Floats, Group, Ids, Prompt
 from trainer_svc import grpo
 
@@ -18,6 +19,8 @@ class Pack:
     """One a completion."""
     size: int = 0
     """Tokens that the model reads."""
+    start_logprobs: Floats | None = None
+    """Of the targets, under the weights with which the step began, once they are known."""
 
     @property
     def completions(self) -> list[Completion]:
@@ -57,20 +60,33 @@ class Pack:
     def sampler_logprobs(self) -> Floats:
         return np.concatenate([completion.logprobs for completion in self.completions])
 
-    def per_target(self, values: list[float]) -> Floats:
+    def kept(self) -> Ids | None:
+        """[targets, most kept]: the ids that each was drawn from, padded with -1. None for all."""
+        counts = np.concatenate([completion.kept_counts for completion in self.completions])
+        if not len(counts):
+            return None
+        table = np.full((len(counts), counts.max()), -1, np.int32)
+        ids = np.concatenate([completion.kept_ids for completion in self.completions])
+        table[np.arange(counts.max()) < counts[:, None]] = ids
+        return table
+
+    def per_target(self, values: Sequence[float], dtype: type = np.float32) -> np.ndarray:
         """Spreads one value a completion over its targets."""
-        return np.repeat(np.array(values, np.float32), [len(c.tokens) for c in self.completions])
+        return np.repeat(np.array(values, dtype), [len(c.tokens) for c in self.completions])
 
 
 class Packer:
-    def __init__(self, budget: int) -> None:
-        self._budget, self._pack = budget, Pack()
+    def __init__(self, config: Config) -> None:
+        self._config, self._budget, self._pack = config, config.trainer.micro_batch_tokens, Pack()
 
     def add(self, group: Group) -> Iterator[Pack]:
         """Yields the packs that this group fills. A sequence over the budget goes alone."""
-        advantages = grpo.advantages([completion.reward for completion in group.completions])
+        settings = self._config.algorithm
+        rewards = [grpo.shaped_reward(self._config, completion) for completion in group.completions]
+        advantages = grpo.advantages(rewards, settings.advantage)
         for completion, advantage in zip(group.completions, advantages, strict=True):
-            if completion.reward is not None:
+            is_masked = settings.mask_truncated and completion.finish_reason == "length"
+            if completion.reward is not None and not is_masked:
                 if self._pack.size + self._pack.cost(group.prompt, completion) > self._budget:
                     yield from self.flush()
                 self._pack.add(group.prompt, completion, advantage)

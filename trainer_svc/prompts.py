@@ -1,60 +1,77 @@
 """Turns data rows into token ids."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from paceline.data import Row
+from paceline.config import schema
+from paceline.data import Row, Rows
 from paceline.errors import PacelineError, describe
 from paceline.models.spec import ModelSpec
 from paceline.types import Prompt
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Prompts:
     """Rows are tokenised when they are drawn, so a large file costs nothing up front."""
 
-    rows: list[Row]
-    path: Path
+    rows: Rows
     spec: ModelSpec
-    chat: bool | None
+    settings: schema.Data
 
     def check(self) -> None:
         """Fails now on what would otherwise fail once the model has loaded."""
-        has_chats = self.chat or any(not isinstance(row["prompt"], str) for row in self.rows)
+        has_chats = self.settings.chat or self.settings.system_prompt or self.rows.has_chats
         if has_chats and not self.spec.tokenizer.chat_template:
             raise PacelineError(
-                f"{self.path} is read as chats, but the tokenizer has no chat template: "
+                f"{self.rows.name} is read as chats, but the tokenizer has no chat template: "
                 "name a Jinja file in model.chat_template"
             )
         if next(iter(self), None) is None:
             raise PacelineError(
-                f"no prompt in {self.path} is shorter than model.max_length, "
+                f"no prompt in {self.rows.name} is shorter than model.max_length, "
                 f"{self.spec.max_length} tokens"
             )
+
+    def all(self) -> list[Prompt]:
+        """Those that fit."""
+        self.check()
+        prompts = list(self)
+        if skipped := len(self.rows) - len(prompts):
+            log.warning("%d prompts in %s do not fit in model.max_length", skipped, self.rows.name)
+        return prompts
 
     def __iter__(self) -> Iterator[Prompt]:
         return filter(None, (self.get(0, row) for row in range(len(self.rows))))
 
     def get(self, epoch: int, row: int) -> Prompt | None:
         """None if the prompt leaves no room for a completion."""
+        columns = self.rows[row]
         try:
-            tokens = self._encode(self.rows[row]["prompt"])
+            tokens = self._encode(columns["prompt"])
         except Exception as error:
-            raise PacelineError(f"{self.path}: prompt {row}: {describe(error)}") from None
+            raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None
         if not 0 < len(tokens) < self.spec.max_length:
             return None
-        return Prompt(row, epoch, np.array(tokens, np.int32), self.rows[row])
+        return Prompt(row, epoch, np.array(tokens, np.int32), columns)
 
     def _encode(self, prompt: str | list[Row]) -> list[int]:
-        tokenizer = self.spec.tokenizer
+        tokenizer, chat, system = (
+            self.spec.tokenizer,
+            self.settings.chat,
+            self.settings.system_prompt,
+        )
         if isinstance(prompt, str):
-            if self.chat or (self.chat is None and tokenizer.chat_template):
+            if chat or (chat is None and tokenizer.chat_template):
                 return self._encode([{"role": "user", "content": prompt}])
             has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
             return tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        if system and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
         # The template writes the BOS itself. A last assistant message is one to be continued.
         resumes = prompt[-1]["role"] == "assistant"
         text = tokenizer.apply_chat_template(

@@ -5,11 +5,12 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from paceline.run_folder import RunFolder
+from paceline.types import Group
 from refit.sender import Report
 from trainer_svc import storage
 from trainer_svc.batch import Batch
@@ -31,7 +32,9 @@ class Records:
         self._pending: asyncio.Task[None] | None = None
 
     async def add_rollouts(self, batch: Batch) -> None:
-        await asyncio.to_thread(_append, self._folder.rollouts, _rollout_rows(batch))
+        await asyncio.to_thread(
+            append_rows, self._folder.rollouts, rollout_rows(batch.step, batch.groups)
+        )
 
     async def add_metrics(self, metrics: Metrics, refit: Report) -> None:
         """The row is written when the step's refit has ended. Training does not wait for that."""
@@ -52,18 +55,18 @@ class Records:
             }
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        _append(self._folder.metrics, iter([row]))
+        append_rows(self._folder.metrics, [row])
         shown = ("reward/mean", "eval/reward", "lag/max", "time/step")
         log.info(
             "Step %d: %s", row["step"], ", ".join(f"{k} {row[k]:.3g}" for k in shown if k in row)
         )
 
 
-def _rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
-    for group in batch.groups:
+def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
+    for group in groups:
         for completion in group.completions:
             yield {
-                "step": batch.step,
+                "step": step,
                 "prompt_id": group.prompt.id,
                 "epoch": group.prompt.epoch,
                 "prompt_tokens": group.prompt.tokens.tolist(),
@@ -72,11 +75,12 @@ def _rollout_rows(batch: Batch) -> Iterator[dict[str, Any]]:
                 "versions": completion.versions.tolist(),
                 "completion": completion.text,
                 "reward": completion.reward,
+                "rewards": completion.scores,
                 "finish_reason": completion.finish_reason,
             }
 
 
-def _append(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with storage.writing(path), path.open("a", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from paceline.errors import PacelineError
 from paceline.types import Group, Prompt
-from trainer_svc.ledger import Ledger
+from trainer_svc.ledger import Ledger, Outcome
 from trainer_svc.prompts import Prompts
 from trainer_svc.sampler import PromptFailedError, Sampler
 from trainer_svc.scheduler import Scheduler, Ticket
@@ -18,8 +18,18 @@ MAX_FAILED_PROMPTS_A_STEP = 16
 
 
 class Rollouts:
-    def __init__(self, scheduler: Scheduler, ledger: Ledger, prompts: Prompts, sampler: Sampler):
-        self.ledger = ledger
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        ledger: Ledger,
+        prompts: Prompts,
+        sampler: Sampler,
+        refills: int = 0,
+    ) -> None:
+        """`refills` is how many flat groups one step may replace."""
+        self.ledger, self._refills, self._has_warned = ledger, refills, False
+        self.filtered: list[Group] = []
+        """What the current step has replaced."""
         self._scheduler, self._prompts, self._sampler = scheduler, prompts, sampler
         self._flying: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
         self._landed: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
@@ -38,7 +48,7 @@ class Rollouts:
 
     async def batch(self) -> AsyncIterator[Group]:
         """The groups of the current step, as they become available."""
-        self.waited = 0.0
+        self.waited, self.filtered = 0.0, []
         while not self._scheduler.batch_is_full:
             while not self._landed.empty():
                 self._land(self._landed.get_nowait())
@@ -73,14 +83,25 @@ class Rollouts:
     def _land(self, task: asyncio.Task[Group]) -> None:
         ticket, prompt = self._flying.pop(task)
         try:
-            group = self._finished[ticket] = task.result()
+            group = task.result()
         except PromptFailedError as error:
             self._failures += 1
             if self._failures > MAX_FAILED_PROMPTS_A_STEP:
                 raise PacelineError(f"too many prompts failed in one step; {error}") from None
             log.warning("Giving up: %s", error)
-            self.ledger.settle(prompt.epoch, prompt.id, "failed")
-            self._scheduler.refund(ticket)
-            self.admit()
-        else:
-            self._scheduler.finish(ticket, group.oldest_version)
+            self._replace(ticket, prompt, "failed")
+            return
+        if group.is_flat and len(self.filtered) < self._refills:
+            self.filtered.append(group)
+            self._replace(ticket, prompt, "filtered")
+            return
+        if group.is_flat and self._refills and not self._has_warned:
+            log.warning("Too few groups have unequal rewards to fill a step within its refills")
+            self._has_warned = True
+        self._finished[ticket] = group
+        self._scheduler.finish(ticket, group.oldest_version)
+
+    def _replace(self, ticket: Ticket, prompt: Prompt, outcome: Outcome) -> None:
+        self.ledger.settle(prompt.epoch, prompt.id, outcome)
+        self._scheduler.refund(ticket)
+        self.admit()

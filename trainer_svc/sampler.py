@@ -60,6 +60,8 @@ class Sampler:
             row_json=json.dumps(prompt.row),
             incarnation=self._incarnation,
             min_version=min_version,
+            top_k=config.sampling.most_kept,
+            top_p=config.sampling.top_p,
         )
 
     async def _ask(self, replica: Replica, request: pb.RolloutRequest, prompt: Prompt) -> Group:
@@ -86,10 +88,20 @@ class Sampler:
             raise PacelineError("a completion's lengths are wrong")
         if tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
             raise PacelineError("a token is outside the vocabulary")
-        if not np.isfinite(logprobs).all() or not np.isfinite(completion.reward or 0):
+        scores = [completion.reward or 0, *completion.scores.values()]
+        if not np.isfinite(logprobs).all() or not np.isfinite(scores).all():
             raise PacelineError("a logprob or a reward is not finite")
         if versions.min() < request.min_version:
             raise PacelineError(f"a token is older than version {request.min_version}")
+        counts, kept = completion.kept_counts, completion.kept_ids
+        if len(counts) != len(tokens) * bool(request.top_k) or counts.sum() != len(kept):
+            raise PacelineError("the kept ids do not match the tokens")
+        if request.top_k and (
+            min(counts.min() - 1, kept.min(initial=0)) < 0
+            or kept.max() >= self._spec.vocab_size
+            or np.count_nonzero(kept == tokens.repeat(counts)) != len(tokens)
+        ):
+            raise PacelineError("a token is not among the ids that were kept for it")
 
     def _watch_reward(self, group: Group) -> None:
         self._reward_errors = self._reward_errors + 1 if group.reward_error else 0

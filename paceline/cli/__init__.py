@@ -1,5 +1,7 @@
 """The `paceline` command. Each subcommand imports what it needs when it runs."""
 
+import itertools
+import json
 import os
 import signal
 import socket
@@ -38,13 +40,13 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run the trainer service alone. It waits for replicas."""
-    import uvloop
+    _serve_as_trainer(config, overrides or [], "trainer_svc.assembly")
 
-    from paceline.config import load_config
-    from trainer_svc.main import serve
 
-    _become_service()
-    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides or [])))
+@app.command(hidden=True)
+def evaluator(config: ConfigFile) -> None:
+    """The service behind `paceline eval`."""
+    _serve_as_trainer(config, [], "trainer_svc.evaluator")
 
 
 @app.command()
@@ -94,7 +96,84 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from paceline.preflight import preflight
 
     inputs = preflight(load_config(config, overrides or []))
-    print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval)} held out")
+    print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval or ())} held out")
+
+
+@app.command()
+def data(
+    file: Annotated[str, typer.Argument(help="A file, a pattern, hf:owner/name, or a config.")],
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Show only this many.")] = None,
+) -> None:
+    """Show the rows as they will be read, as JSON lines."""
+    from paceline.config.load import read_settings, validated
+    from paceline.config.schema import Data
+    from paceline.data import each_row
+
+    is_config = file.endswith((".yaml", ".yml"))
+    own = [] if is_config else [f"data.train={json.dumps([file], ensure_ascii=False)}"]
+    settings = read_settings(Path(file) if is_config else None, [*own, *(overrides or [])])
+    own_keys = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
+    reading = validated(Data, own_keys, "data.")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
+    for row in itertools.islice(each_row(reading.train, reading), limit):
+        sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+
+
+@app.command("eval")
+def evaluate(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SOURCE] [a.b=value]...",
+            help="A config, a run folder or a checkpoint, and settings that replace its own.",
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A name, a folder or a checkpoint.")] = None,
+    data: Annotated[str | None, typer.Option(help="The prompts: data.eval.")] = None,
+    reward: Annotated[str | None, typer.Option(help="As in a config.")] = None,
+    samples: Annotated[int | None, typer.Option(help="For each prompt: eval.samples.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Gets every completion, as JSONL.")] = None,
+) -> None:
+    """Score a model on held-out prompts: mean reward and pass@k, as JSON."""
+    from paceline.cli.evaluate import evaluate
+
+    rest = list(arguments or [])
+    source = Path(rest.pop(0)) if rest and ("=" not in rest[0] or Path(rest[0]).exists()) else None
+    flags = {"model.name": model, "data.eval": data, "reward": reward, "eval.samples": samples}
+    evaluate(source, rest + [f"{k}={v}" for k, v in flags.items() if v is not None], output)
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="Or a run folder, for its newest.")],
+    out: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None,
+        typer.Option(help="Default: the run's model.dtype, or float32 if that was auto."),
+    ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Of a LoRA run: write the adapter alone, for peft.")
+    ] = False,
+    base: Annotated[str | None, typer.Option(help="The run's initial model, if it moved.")] = None,
+) -> None:
+    """Write a checkpoint's weights as a folder that Transformers and vLLM load."""
+    from paceline.config.load import read_settings
+    from trainer_svc.export import export
+
+    name = base and read_settings(None, [f"model.name={base}"])["model.name"]
+    changes = {key: value for key, value in (("dtype", dtype), ("name", name)) if value}
+    print(f"Exported {export(checkpoint, out, adapter=adapter, **changes)} to {out}")
+
+
+def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
+    import uvloop
+
+    from paceline.config import load_config
+    from trainer_svc.main import serve
+
+    _become_service()
+    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), job))
 
 
 def _become_service() -> None:
@@ -110,6 +189,8 @@ def _become_service() -> None:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Fewer page faults for large CPU tensors.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         app()

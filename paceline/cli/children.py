@@ -78,13 +78,16 @@ class Child:
         return f"{self.name} {self.ending()}. Its log, {self.log}, ends:\n{end}".rstrip()
 
 
-def place(replicas: int) -> list[dict[str, str]]:
+def place(replicas: int, trains: bool) -> list[dict[str, str]]:
     """The environment of the trainer, then of each replica."""
-    threads = {"OMP_NUM_THREADS": str(max(1, _cores() // (1 + replicas)))}
+    threads = {"OMP_NUM_THREADS": str(_cores() // (1 + replicas))}
+    if _cores() < 2 * (1 + replicas):
+        # One side often waits for the other, which can then use its core if no thread spins on it.
+        threads = {"OMP_NUM_THREADS": str(min(2, _cores())), "OMP_WAIT_POLICY": "PASSIVE"}
     shared = {name: value for name, value in threads.items() if name not in os.environ}
     if not (gpus := _gpus()):
         return [shared] * (1 + replicas)
-    others = gpus[1:] or gpus
+    others = (gpus[1:] or gpus) if trains else gpus
     chosen = [gpus[0], *(others[index % len(others)] for index in range(replicas))]
     return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in chosen]
 

@@ -3,7 +3,7 @@
 import signal
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
@@ -17,37 +17,51 @@ from paceline.preflight import preflight, require_installed
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 
+_ROWS_CHECKED = 20_000  # The trainer reads them all, before it loads a model.
 _TICK_SECONDS = 0.1
 _CHECKPOINT_SECONDS = 1800
 
 
 def launch(path: Path, overrides: list[str]) -> None:
     config = load_config(path, overrides)
-    if config.rollout.engine == "vllm":
-        require_installed("vllm", "rollout.engine")
-    preflight(config)
-    folder = RunFolder(config.run.dir)
-    folder.create()
+    folder = prepare(config)
     with Display(config, folder) as display:
-        Launcher(config, folder, display).run(["--", str(path), *overrides])
+        Launcher(config, folder, display).run("trainer", [str(path), *overrides])
     display.summarise()
 
 
+def prepare(config: Config) -> RunFolder:
+    if config.rollout.engine == "vllm":
+        require_installed("vllm", "rollout.engine")
+    preflight(config, _ROWS_CHECKED)
+    folder = RunFolder(config.run.dir)
+    folder.create()
+    return folder
+
+
+class Screen(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None: ...
+
+
 class Launcher:
-    def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
+    def __init__(self, config: Config, folder: RunFolder, display: Screen) -> None:
         self._config, self._folder, self._display = config, folder, display
         self._replicas: list[Child] = []
         self._stub: Any = None
         self._has_served: set[str] = set()
         self._signals = 0
 
-    def run(self, arguments: list[str]) -> None:
+    def run(self, command: str, arguments: list[str]) -> None:
+        """`command` is `trainer`, or `evaluator` to train nothing."""
+        self._trains = command == "trainer"
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, self._count_signal)
-        trainer_env, *replica_envs = place(self._config.rollout.replicas)
+        trainer_env, *replica_envs = place(self._config.rollout.replicas, self._trains)
         old_address = self._address_stamp()
         self._trainer = Child(
-            "trainer", ["trainer", *arguments], trainer_env, self._folder.log("trainer")
+            command, [command, "--", *arguments], trainer_env, self._folder.log("trainer")
         )
         try:
             while self._trainer.status is None and not self._signals:
@@ -120,7 +134,7 @@ class Launcher:
     def _stop_trainer(self) -> None:
         """Lets it checkpoint, unless another signal comes."""
         if self._trainer.status is None:
-            if self._has_served:
+            if self._has_served and self._trains:
                 self._display.say("Writing a checkpoint. Interrupt again to stop without one.")
             self._trainer.terminate()
         deadline, signals = time.monotonic() + _CHECKPOINT_SECONDS, self._signals

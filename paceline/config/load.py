@@ -4,28 +4,40 @@ import difflib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from paceline.config.schema import Config
+from paceline.config.schema import HUB_PREFIX, Config
 from paceline.errors import PacelineError, first_line
+
+S = TypeVar("S", bound=BaseModel)
 
 PATH_KEYS = {"data.train", "data.eval", "model.chat_template", "run.dir"}
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it; paths in overrides, to the working directory."""
-    path = Path(path)
-    settings: dict[str, Any] = {"run.dir": os.path.abspath(f"runs/{path.stem}")}
-    for source, base in (_read(path), path.parent), (_parse(overrides), Path()):
-        settings |= {key: _anchored(key, value, base) for key, value in _flatten(source)}
+    defaults = {"run.dir": os.path.abspath(f"runs/{Path(path).stem}")}
+    return validated(Config, defaults | read_settings(Path(path), overrides), f"{path}: ")
+
+
+def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """By dotted key, with paths made absolute, and not yet validated."""
+    return (flattened(_read(path), path.parent) if path else {}) | flattened(_parse(overrides))
+
+
+def flattened(nested: dict[str, Any], base: Path = Path()) -> dict[str, Any]:
+    return {key: _anchored(key, value, base) for key, value in _flatten(nested)}
+
+
+def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S:
     try:
-        return Config.model_validate(_nest(settings))
+        return section.model_validate(_nest(settings) if section is Config else settings)
     except ValidationError as error:
-        raise PacelineError(f"{path}: " + "; ".join(map(_explain, error.errors()))) from None
+        raise PacelineError(prefix + "; ".join(map(_explain, error.errors()))) from None
 
 
 def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -78,7 +90,8 @@ def _parse(overrides: Sequence[str]) -> dict[str, Any]:
         except (yaml.YAMLError, ValueError):
             value = text
         # A scalar stays as typed, for its field to read: run.dir=007 is not the number 7.
-        is_structure = text.startswith(("[", "{")) or text in ("", "null")
+        is_text = key in ("data.template", "data.system_prompt")
+        is_structure = (text.startswith(("[", "{")) and not is_text) or text in ("", "null")
         settings[key] = value if is_structure else text
     return settings
 
@@ -107,14 +120,24 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     def absolute(path: str) -> str:
         return os.path.abspath(base / os.path.expanduser(path))
 
+    if isinstance(value, list) and key in ("data.train", "data.eval", "reward"):
+        return [_anchored(key, item, base) for item in value]
+    if isinstance(value, dict) and key == "reward" and "name" in value:
+        return value | {"name": _anchored(key, value["name"], base)}
     if not isinstance(value, str):
         return value
+    if key in PATH_KEYS and value.startswith(HUB_PREFIX):
+        name = value.removeprefix(HUB_PREFIX)
+        is_folder = name.startswith((".", "~")) or os.path.isdir(absolute(name))
+        return HUB_PREFIX + absolute(name) if is_folder else value
     if key in PATH_KEYS:
         return absolute(value) if value else None
     if key == "model.name" and value:
         is_folder = value.startswith((".", "~")) or os.path.isdir(absolute(value))
         return absolute(value) if is_folder else value
-    if key == "reward":
+    if key in ("reward", "algorithm.loss"):
+        if value.endswith(".py"):
+            return absolute(value)
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}" if file.endswith(".py") else value
     return value

@@ -1,19 +1,22 @@
 """Every setting of a run. The docstrings here are the source of docs/config.md."""
 
 import math
+import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from paceline.address import split_address
+from paceline.config.algorithm import Algorithm
+from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
+DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
+MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
+HUB_PREFIX = "hf:"
+PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")
 
-Count = Annotated[int, Field(ge=1)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Transport = Literal["auto", "nccl", "gloo", "ipc", "grpc"]
 
@@ -23,14 +26,41 @@ def _checked_address(address: str) -> str:
     return address
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+def _checked_template(template: str) -> str:
+    if not PLACEHOLDER.search(template):
+        raise ValueError("it needs a placeholder, such as {{prompt}}")
+    return template
+
+
+def _checked_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is no text encoding") from None
+    return encoding
+
+
+def _checked_sources(sources: Any) -> str | tuple[str, ...]:
+    items = sources if isinstance(sources, list | tuple) else [sources]
+    if not items or not all(isinstance(item, str | Path) and item != "" for item in items):
+        raise ValueError("expected a file, or a list of files")
+    return tuple(map(str, items)) if items is sources else str(sources)
+
+
+def _as_rewards(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [{"name": item} if isinstance(item, str) else item for item in items]
+
+
+def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (sources,) if isinstance(sources, str) else sources
+
+
+Sources = Annotated[str | tuple[str, ...], BeforeValidator(_checked_sources)]
 
 
 class Model(Section):
-    name: Annotated[str, Field(min_length=1)]
+    name: Name
     """A Hugging Face name, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For compute and refit; `auto` is bfloat16 on a GPU. Master weights are always float32."""
@@ -42,14 +72,30 @@ class Model(Section):
 
 
 class Data(Section):
-    train: Path
-    """The prompts to train on."""
-    eval: Path | None = None
+    train: Sources
+    """The prompts to train on: a file, a pattern, `hf:owner/name[:subset][@split]`, or a list."""
+    eval: Sources | None = None
     """Held-out prompts, scored before the first step and after the last."""
+    prompt_column: Name | None = None
+    """Default: the first of `prompt`, `question`, `problem` and `messages`, in any case."""
+    answer_column: Name | None = None
+    """Default: verl's `reward_model.ground_truth`, or `answer`, `solution` or `ground_truth`."""
+    template: Annotated[str, AfterValidator(_checked_template)] | None = None
+    """Builds the prompt. `{{prompt}}` and any other `{{column}}` stand for the row's values."""
+    encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = None
+    """Of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever the file is."""
+    system_prompt: Name | None = None
+    """Put before every prompt that has no system message."""
     chat: bool | None = None
     """Whether a plain prompt becomes a user message. Default: yes, if there is a chat template."""
     shuffle: bool = True
     """Take each epoch in a new seeded order."""
+
+
+class Reward(Section):
+    name: Name
+    weight: float = 1.0
+    args: dict[str, JsonValue] = Field(default_factory=dict)
 
 
 class Scoring(Section):
@@ -70,14 +116,6 @@ class Grpo(Section):
     """No token older than this many versions is trained on. 0 is on-policy."""
     lead: Natural | None = None
     """Batches admitted ahead of the current step. Default: half of `max_lag`, rounded up."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The importance ratio is clipped below at 1 minus this."""
-    clip_high: NonNegative = 0.2
-    """The importance ratio is clipped above at 1 plus this."""
-    ratio_cap: Annotated[float, Field(gt=1)] = 3.0
-    """Caps the importance ratio where the advantage is negative."""
-    kl: NonNegative = 0.0
-    """Weight of the KL penalty to the initial model. Above 0, a frozen copy is kept in memory."""
 
     @property
     def batches_ahead(self) -> int:
@@ -97,6 +135,15 @@ class Sampling(Section):
     """Divides the logits, in sampling and in training alike."""
     stop_token_ids: tuple[Natural, ...] = ()
     """Ids that end a completion, besides the model's own end-of-sequence ids."""
+    top_k: Annotated[int, Field(ge=2, le=MAX_TOP_K)] | None = None
+    """Draw from this many likeliest tokens. Default: all, or 256 when `top_p` is set."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Of those, draw from the fewest that hold this much of their probability."""
+
+    @property
+    def most_kept(self) -> int:
+        """How many ids an engine keeps for a draw, and reports. 0 stands for all."""
+        return self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0)
 
 
 class Eval(Section):
@@ -106,6 +153,17 @@ class Eval(Section):
     """Completions sampled for each held-out prompt."""
     max_prompts: Count | None = None
     """Use only the first this many held-out prompts."""
+    pass_reward: float = 1.0
+    """A completion with this reward or more counts as passed, for pass@k."""
+
+
+class Lora(Section):
+    rank: Count | None = None
+    """Train adapters of this rank, and leave the model's own weights frozen."""
+    alpha: Positive | None = None
+    """The adapters are scaled by this over `rank`. Default: twice `rank`."""
+    targets: tuple[Name, ...] = ()
+    """The linear layers that get adapters, such as `q_proj`. Default: all but the output head."""
 
 
 class Trainer(Section):
@@ -113,6 +171,12 @@ class Trainer(Section):
     """`auto` takes Megatron-Core on a GPU, if it is installed and knows the model."""
     lr: NonNegative = 1e-6
     """AdamW's learning rate."""
+    warmup_steps: Natural = 0
+    """The learning rate rises in a line over this many steps."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How it then falls towards `min_lr`, by the end of the run."""
+    min_lr: NonNegative = 0.0
+    """Where a decay ends."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.0
@@ -176,25 +240,44 @@ class Run(Section):
 class Config(Section):
     model: Model
     data: Data
-    reward: str
-    """`math`, `file.py:function` or `module:function`."""
+    reward: Annotated[tuple[Reward, ...], BeforeValidator(_as_rewards), Field(min_length=1)]
+    """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
+    with one of those as its name; or a list of them."""
     scoring: Scoring = Scoring()
     grpo: Grpo = Grpo()
+    algorithm: Algorithm = Algorithm()
     sampling: Sampling = Sampling()
     eval: Eval = Eval()
     trainer: Trainer = Trainer()
+    lora: Lora = Lora()
     rollout: Rollout = Rollout()
     refit: Refit = Refit()
     run: Run = Run()
 
     @model_validator(mode="after")
     def _every_setting_can_apply(self) -> Self:
-        if self.data.eval is None and self.eval != Eval():
-            raise ValueError("the eval settings need data.eval")
-        if self.rollout.kv_cache_gib and self.rollout.engine != "vllm":
-            raise ValueError("rollout.kv_cache_gib needs rollout.engine=vllm")
-        if self.run.deterministic and (self.grpo.max_lag or self.rollout.replicas > 1):
-            raise ValueError("run.deterministic needs grpo.max_lag=0 and rollout.replicas=1")
-        if self.model.max_length and self.sampling.max_new_tokens >= self.model.max_length:
-            raise ValueError("sampling.max_new_tokens must be below model.max_length")
+        grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
+        kept = (
+            max(grpo.group_size, self.eval.samples) * sampling.max_new_tokens * sampling.most_kept
+        )
+        refuse_if({
+            "the eval settings need data.eval": self.data.eval is None and self.eval != Eval(),
+            "data.system_prompt needs chats, but data.chat is false":
+                self.data.system_prompt and self.data.chat is False,
+            "rollout.kv_cache_gib needs rollout.engine=vllm":
+                rollout.kv_cache_gib and rollout.engine != "vllm",
+            "run.deterministic needs grpo.max_lag=0 and rollout.replicas=1":
+                self.run.deterministic and (grpo.max_lag or rollout.replicas > 1),
+            "sampling.max_new_tokens must be below model.max_length":
+                self.model.max_length and sampling.max_new_tokens >= self.model.max_length,
+            f"a group could report {kept:,} kept ids, over the limit of {MAX_KEPT_IDS:,}: "
+            "lower sampling.top_k": kept > MAX_KEPT_IDS,
+            "algorithm.minibatches must divide grpo.prompts_per_step":
+                grpo.prompts_per_step % self.algorithm.minibatches,
+            "trainer.min_lr needs trainer.decay, and cannot be above trainer.lr":
+                trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
+            "the lora settings need lora.rank": not self.lora.rank and self.lora != Lora(),
+            "lora.rank needs trainer.backend=transformers":
+                self.lora.rank and trainer.backend == "megatron",
+        })  # fmt: skip
         return self

@@ -24,6 +24,8 @@ class RolloutRequest(google.protobuf.message.Message):
     ROW_JSON_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     MIN_VERSION_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    TOP_P_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.bytes
     """int32 token ids."""
     max_new_tokens: builtins.int
@@ -34,6 +36,10 @@ class RolloutRequest(google.protobuf.message.Message):
     """Only this trainer's weights may sample."""
     min_version: builtins.int
     """No token may come from an older version than this."""
+    top_k: builtins.int
+    """Draw from this many likeliest tokens, and report which they were. 0 keeps all."""
+    top_p: builtins.float
+    """Of those, keep the fewest that hold this much of their probability. Needs top_k. 0 means 1."""
     @property
     def seeds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One completion is sampled for each seed."""
@@ -53,8 +59,10 @@ class RolloutRequest(google.protobuf.message.Message):
         row_json: builtins.str = ...,
         incarnation: builtins.str = ...,
         min_version: builtins.int = ...,
+        top_k: builtins.int = ...,
+        top_p: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___RolloutRequest = RolloutRequest
 
@@ -124,12 +132,31 @@ global___Group = Group
 class Completion(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ScoresEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKENS_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     REWARD_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    KEPT_COUNTS_FIELD_NUMBER: builtins.int
+    KEPT_IDS_FIELD_NUMBER: builtins.int
     tokens: builtins.bytes
     """int32 token ids."""
     logprobs: builtins.bytes
@@ -142,6 +169,14 @@ class Completion(google.protobuf.message.Message):
     """Absent if the reward gave None, NaN or an infinity, or failed."""
     finish_reason: builtins.str
     """"stop" or "length"."""
+    kept_counts: builtins.bytes
+    """int32, only with top_k: for each token, how many ids it was drawn from."""
+    kept_ids: builtins.bytes
+    """int32: those ids, token after token. The logprobs are normalised over them."""
+    @property
+    def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """By name, each reward function's own score and whatever it logged. All are finite."""
+
     def __init__(
         self,
         *,
@@ -151,9 +186,12 @@ class Completion(google.protobuf.message.Message):
         text: builtins.str = ...,
         reward: builtins.float | None = ...,
         finish_reason: builtins.str = ...,
+        scores: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        kept_counts: builtins.bytes = ...,
+        kept_ids: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reward", b"reward", "text", b"text", "tokens", b"tokens", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Completion = Completion

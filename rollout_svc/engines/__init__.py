@@ -9,6 +9,7 @@ import torch
 from paceline.config import Config
 from paceline.models.spec import ModelSpec
 from paceline.preflight import is_installed, require_installed
+from paceline.types import Ids
 from refit.plan import Weights
 
 log = logging.getLogger(__name__)
@@ -26,10 +27,14 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """Filled in by the runner, at each swap and at the end."""
+    kept: list[Ids] = field(default_factory=list)
+    """Under top-k, for each token, the ids that it was drawn from."""
     finish_reason: str = ""
 
-    def append(self, token: int, logprob: float) -> bool:
+    def append(self, token: int, logprob: float, kept: Ids | None = None) -> bool:
         """Returns whether the sample is now finished."""
+        if kept is not None:
+            self.kept.append(kept)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if token in self.request.stop_ids:
@@ -48,6 +53,10 @@ class Request:
     max_new_tokens: int
     temperature: float
     stop_ids: frozenset[int]
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    """Applies within the top k, and only with it."""
 
     def __post_init__(self) -> None:
         self.samples = [Sample(self, seed) for seed in self.seeds]

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.config import schema
 from paceline.models import hf
 from paceline.models.spec import ModelSpec
+from paceline.types import Ids
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample
 from rollout_svc.engines.decoders import Decoder, PlainDecoder, PooledDecoder
@@ -46,9 +47,12 @@ class TransformersEngine:
             logits = self._decoder.decode(samples)
         else:
             return []
-        temperatures = [sample.request.temperature for sample in samples]
+        logits, requests = logits.float(), [sample.request for sample in samples]
+        kept = [_narrow(row, request) for row, request in zip(logits, requests, strict=True)]
+        temperatures = [request.temperature for request in requests]
         draws = _draw(logits, temperatures, [self._running[sample].random() for sample in samples])
-        finished = [s for s, draw in zip(samples, draws, strict=True) if s.append(*draw)]
+        outcomes = zip(samples, draws, kept, strict=True)
+        finished = [sample for sample, draw, ids in outcomes if sample.append(*draw, ids)]
         for sample in finished:
             self._retire(sample)
         return finished
@@ -74,6 +78,19 @@ class TransformersEngine:
     def _retire(self, sample: Sample) -> None:
         del self._running[sample]
         self._decoder.release(sample)
+
+
+def _narrow(logits: Tensor, request: Request) -> Ids | None:
+    """Applies top-k and top-p to one row, in place. Returns the ids that are left."""
+    if not request.top_k:
+        return None
+    top, ids = logits.topk(min(request.top_k, len(logits)))
+    if request.top_p < 1:
+        probabilities = (top / request.temperature).softmax(0)
+        count = int((probabilities.cumsum(0) - probabilities < request.top_p).sum())
+        top, ids = top[:count], ids[:count]
+    logits.fill_(-torch.inf)[ids] = top
+    return ids.int().cpu().numpy()
 
 
 def _draw(logits: Tensor, temperatures: list[float], dice: list[float]) -> list[tuple[int, float]]:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from paceline.config import schema
@@ -17,12 +18,14 @@ from paceline.devices import synchronize, total_memory
 from paceline.errors import PacelineError
 from paceline.models.megatron_names import head_size
 from paceline.models.spec import ModelSpec
+from paceline.types import Ids
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample
 
 log = logging.getLogger(__name__)
 
 _GIB = 1 << 30
+_ROOM_FOR_TIES = 64
 
 
 class VllmEngine:
@@ -33,6 +36,7 @@ class VllmEngine:
         self._core = _start_core(
             _engine_arguments(settings, spec, device, shared, self.max_running)
         )
+        self._vocab_size = spec.vocab_size
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
@@ -81,11 +85,15 @@ class VllmEngine:
         from vllm.v1.request import Request as CoreRequest
 
         request, name = sample.request, next(self._ids)
+        top_k = min(request.top_k, self._vocab_size)
         params = SamplingParams(
             max_tokens=request.max_new_tokens,
             temperature=request.temperature,
             seed=sample.seed % (1 << 63),
-            logprobs=0,
+            top_k=top_k,
+            top_p=request.top_p,
+            # vLLM also keeps whatever ties with the k-th token, which in bf16 is common.
+            logprobs=top_k and min(top_k + _ROOM_FOR_TIES, self._vocab_size),
             detokenize=False,
         )
         params.stop_token_ids = request.stop_ids  # Only ever searched, for each token: a set.
@@ -100,7 +108,7 @@ class VllmEngine:
             sample = self._samples[output.request_id]
             if output.new_token_ids:
                 (token,) = output.new_token_ids
-                if sample.append(token, output.new_logprobs.logprobs.item(0)):
+                if sample.append(token, *_drawn_from(output.new_logprobs, sample.request)):
                     self._forget(sample)
                     yield sample
                     continue
@@ -111,6 +119,19 @@ class VllmEngine:
         name = self._id_of.pop(sample)
         del self._samples[name]
         return name
+
+
+def _drawn_from(report: Any, request: Request) -> tuple[float, Ids | None]:
+    """The token's logprob, and under top-k the ids that were kept. The token's entry is first."""
+    if not request.top_k:
+        return report.logprobs.item(0), None
+    ids, logprobs = report.logprob_token_ids[0], report.logprobs[0]
+    is_kept = np.isfinite(logprobs) & (ids != ids[0])
+    is_kept[0] = True
+    # The sum is 1 unless ties overflowed the report. Then both sides normalise over the same ids.
+    return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept])), ids[is_kept].astype(
+        np.int32
+    )
 
 
 def _start_core(arguments: dict[str, Any]) -> Any:

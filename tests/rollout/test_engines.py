@@ -40,8 +40,8 @@ class Rig:
         self.runner.swap(self.weights(seed), Version("run", self.version))
         return self.version
 
-    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=()):
-        request = Request(prompt, list(seeds), length, temperature, frozenset(stop))
+    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=(), **top):
+        request = Request(prompt, list(seeds), length, temperature, frozenset(stop), **top)
         return request, self.runner.submit(request, Version("run", self.version))
 
     def sample(self, *args, **options):
@@ -120,6 +120,23 @@ def test_g5_draws_follow_the_request_and_not_generation_config(rig):
     found = torch.bincount(torch.tensor(draws), minlength=len(expected)) / len(draws)
     assert len(set(draws)) > 40
     assert (found - expected).abs().sum() / 2 < 0.13
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (20, 0.6), (256, 0.3)])
+def test_g4_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(rig, top_k, top_p):
+    rig.swap(0)
+    for sample in rig.sample(length=6, top_k=top_k, top_p=top_p):
+        ids = torch.tensor([PROMPT + sample.tokens[:-1]])
+        rows = rig.model(0)(ids).logits[0, len(PROMPT) - 1 :].detach() / 0.7
+        for row, token, logprob, kept in zip(
+            rows, sample.tokens, sample.logprobs, sample.kept, strict=True
+        ):
+            expected = row[token] - row[kept].logsumexp(0)
+            assert token in kept
+            assert logprob == pytest.approx(expected.item(), abs=1e-4 if rig.is_exact else 0.1)
+            top, order = row.topk(min(top_k, len(row)))
+            count = int((top.softmax(0).cumsum(0) < top_p - 1e-6).sum()) + 1
+            assert not rig.is_exact or sorted(kept) == sorted(order[:count].tolist())
 
 
 def test_a_seed_decides_its_completion_whatever_else_runs(rig):

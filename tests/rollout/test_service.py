@@ -8,7 +8,7 @@ import pytest
 
 from paceline import wire
 from paceline.models.hf import named_weights
-from paceline.rewards.function import Reward
+from paceline.rewards.weighted import WeightedReward
 from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
@@ -29,7 +29,9 @@ class Served:
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
         runner = Runner(lambda: make_engine(config, self.spec, DEVICE, shared=True))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
-        self.service = RolloutService(runner, self.spec, Scorer(*math_reward(config)))
+        self.service = RolloutService(
+            runner, self.spec, Scorer(config, WeightedReward(config.reward).sha256)
+        )
         self.server = wire.Server("127.0.0.1:0")
         descriptor = pb.DESCRIPTOR.services_by_name["RolloutService"]
         register = rollout_pb2_grpc.add_RolloutServiceServicer_to_server
@@ -54,10 +56,6 @@ class Served:
         }
         call = self.stub.Rollout(pb.RolloutRequest(**fields | changes), timeout=120)
         return [response async for response in call][-1].group
-
-
-def math_reward(config):
-    return "math", Reward("math").sha256, config.scoring
 
 
 @pytest.fixture
@@ -97,6 +95,8 @@ async def test_a_request_that_could_never_run_is_refused_and_the_next_is_served(
         {"max_new_tokens": 511},
         {"temperature": float("nan")},
         {"row_json": "["},
+        {"top_k": 5000},
+        {"top_p": 0.5},
     ]:
         with pytest.raises(grpc.aio.AioRpcError) as error:
             await served.call(**changes)

@@ -5,12 +5,14 @@ of the three, and is then rewarded for repeating the letter.
 """
 
 import itertools
+import os
 import random
 import string
 
 import pytest
 import torch
 
+from paceline.config.algorithm import PRESETS
 from tests.support.history import check_history
 from tests.support.models import DEVICE, EOS, random_model, save_tiny_model, tiny_tokenizer
 from tests.support.project import write_rows
@@ -52,7 +54,7 @@ def pretrained(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("pretrained"), "qwen3", model)
 
 
-def gain(project, model, reward, max_lag):
+def gain(project, model, reward, max_lag, **changes):
     for name, words in ("train", TRAIN), ("eval", HELD_OUT):
         rows = [{"prompt": w, "answer": max(w), "held_out": name == "eval"} for w in words]
         write_rows(project.root / f"{name}.jsonl", rows)
@@ -73,17 +75,31 @@ def gain(project, model, reward, max_lag):
         project.set({"rollout.engine": "vllm", "rollout.max_running": 128})
     if max_lag:
         project.set({"grpo.lead": max_lag})
+    project.set(changes)
     project.train().finish(seconds=400)
-    check_history(project)
     first, *_, last = rows = project.metrics()
     assert max(row["lag/max"] for row in rows[1:]) == max_lag
-    print(f"{reward}, lag {max_lag}: {first['eval/reward']:.3f} -> {last['eval/reward']:.3f}")
+    print(reward, max_lag, changes, f"{first['eval/reward']:.3f} -> {last['eval/reward']:.3f}")
     return last["eval/reward"] - first["eval/reward"]
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_held_out_reward_rises(project, pretrained, max_lag):
     assert gain(project, pretrained, "letter", max_lag) >= 0.2
+    check_history(project)
+
+
+@pytest.mark.parametrize("seed", range(int(os.getenv("PRESET_SEEDS", "1"))))
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"default"}))
+def test_each_preset_learns(project, pretrained, preset, seed):
+    changes = {"algorithm.preset": preset, "run.seed": seed, "grpo.steps": 30}
+    assert gain(project, pretrained, "letter", 1, **changes) >= 0.2
+
+
+def test_lora_learns_under_top_p_with_several_updates_a_batch(project, pretrained):
+    changes = {"lora.rank": 8, "trainer.lr": 1e-3, "sampling.top_p": 0.95, "grpo.steps": 30}
+    changes |= {"algorithm.minibatches": 2, "algorithm.correction": "truncated"}
+    assert gain(project, pretrained, "letter", 1, **changes) >= 0.2
 
 
 def test_shuffled_rewards_teach_nothing(project, pretrained):

@@ -7,6 +7,7 @@ from tests.support.probe import probe
 from tests.support.project import write_rows
 
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
+LIMIT = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32, and bf16.
 
 
 def hold_out(project, count):
@@ -32,9 +33,26 @@ async def test_the_probe_passes_and_fails_if_the_refit_is_skipped(
     )
     before, skipped, after = await probe(project)
     print(f"token_mult_prob_error {before:.6f}, skipped {skipped:.3f}, refitted {after:.6f}")
-    limit = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32 there, and bf16 here.
-    assert before < limit and after < limit
+    assert before < LIMIT and after < LIMIT
     assert skipped > 1.2
+
+
+@pytest.mark.parametrize(
+    ("backend", "engine", "lora"),
+    [
+        ("transformers", "transformers", 4),
+        pytest.param("transformers", "vllm", 4, marks=slow),
+        pytest.param("megatron", "transformers", None, marks=slow),
+    ],
+)
+async def test_g4_the_probe_passes_under_top_k_and_top_p_and_with_lora(
+    project, backend, engine, lora
+):
+    hold_out(project, 12)
+    project.set({"trainer.backend": backend, "rollout.engine": engine, "lora.rank": lora})
+    project.set({"sampling.top_k": 12, "sampling.top_p": 0.8})
+    before, skipped, after = await probe(project)
+    assert before < LIMIT and after < LIMIT and skipped > 1.1
 
 
 @gpu

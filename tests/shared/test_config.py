@@ -20,14 +20,14 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_the_examples_load(example):
-    assert load_config(example).data.train.is_relative_to(ROOT / "examples")
+    assert Path(load_config(example).data.train).is_relative_to(ROOT / "examples")
 
 
 def test_paths_are_relative_to_the_file_and_in_overrides_to_the_working_directory(load, tmp_path):
     config = load(LEAST.replace("math", "mine.py:score"), "data.eval=held.jsonl", "run.dir=007")
-    assert config.data.train == tmp_path / "rows.jsonl"
-    assert config.reward == f"{tmp_path}/mine.py:score"
-    assert (config.data.eval, config.run.dir) == (Path.cwd() / "held.jsonl", Path.cwd() / "007")
+    assert config.data.train == f"{tmp_path}/rows.jsonl"
+    assert config.reward[0].name == f"{tmp_path}/mine.py:score"
+    assert (config.data.eval, config.run.dir) == (f"{Path.cwd()}/held.jsonl", Path.cwd() / "007")
     assert load().run.dir == Path.cwd() / "runs/demo"
 
 
@@ -55,6 +55,21 @@ def test_overrides_are_read_by_their_field(load):
         (LEAST, "grpo.lead=2", "lead (2) cannot be above max_lag (1)"),
         (LEAST, "eval.samples=2", "the eval settings need data.eval"),
         (LEAST, "run.deterministic=true", "needs grpo.max_lag=0"),
+        (LEAST, "data.train=[]", "data.train: expected a file, or a list of files"),
+        (LEAST, "data.template=Solve {question}", "it needs a placeholder, such as {{prompt}}"),
+        (LEAST, "data.encoding=klingon", "'klingon' is no text encoding"),
+        (LEAST, "reward=[{name: math, wieght: 2}]", "reward.0.wieght"),
+        (LEAST, "algorithm.preset=ppo", "algorithm.preset: should be 'default', 'grpo'"),
+        (LEAST, "algorithm.correction_max=5", "need the correction truncated or masked"),
+        (LEAST, "algorithm.minibatches=3", "must divide grpo.prompts_per_step"),
+        (LEAST + "algorithm: {loss: 'my:f'}", "algorithm.clip_low=0", "loss takes the place of"),
+        (LEAST + "sampling: {top_k: 1024}", "sampling.max_new_tokens=9000", "lower sampling.top_k"),
+        (
+            LEAST + "lora: {rank: 8}",
+            "trainer.backend=megatron",
+            "needs trainer.backend=transformers",
+        ),
+        (LEAST, "lora.alpha=4", "the lora settings need lora.rank"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(load, text, override, message):

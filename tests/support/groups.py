@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paceline.config import Config
 from paceline.types import Completion, Group, Prompt
 from trainer_svc.packing import Packer
 
@@ -35,6 +36,17 @@ def uneven_groups(seed=0):
     ]
 
 
-def packs(groups, budget=10_000):
-    packer = Packer(budget)
+def settings(**sections):
+    return Config(
+        model={"name": "unused"}, data={"train": "unused"}, **{"reward": "math"} | sections
+    )
+
+
+def packs(groups, budget=10_000, **sections):
+    packer = Packer(settings(trainer={"micro_batch_tokens": budget}, **sections))
     return [*(pack for one in groups for pack in packer.add(one)), *packer.flush()]
+
+
+async def arriving(groups):
+    for one in groups:
+        yield one

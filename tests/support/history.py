@@ -1,6 +1,7 @@
 """What must hold of a finished run's folder, whatever happened on the way."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import torch
 import transformers
@@ -11,7 +12,7 @@ from tests.support.models import plain_logprobs
 
 def check_history(project, steps=None):
     config, rollouts = project.config(), project.rollouts()
-    grpo, rows = config.grpo, len(config.data.train.read_text().splitlines())
+    grpo, rows = config.grpo, len(Path(config.data.train).read_text().splitlines())
     numbers = list(range(1, (steps or grpo.steps) + 1))
     assert [row["step"] for row in project.metrics() if row["step"]] == numbers
     per_step = grpo.prompts_per_step * grpo.group_size

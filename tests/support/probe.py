@@ -57,7 +57,7 @@ def perturb(learner):
         if not name.startswith("weights/"):
             return tensor
         noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
-        return tensor + 0.3 * noise * tensor.std().clamp(min=0.02)
+        return tensor + 0.3 * noise * tensor.std().clamp(min=0.2 if "lora_" in name else 0.02)
 
     learner.load_state(read)
 
@@ -65,10 +65,11 @@ def perturb(learner):
 async def mismatch(loop, prompts, version):
     """token_mult_prob_error between the fleet, at `version` or later, and the learner."""
     groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
-    packer = Packer(loop.config.trainer.micro_batch_tokens)
-    batch = Batch(version + 1, groups)
-    for pack in [*(pack for group in groups for pack in packer.add(group)), *packer.flush()]:
-        batch.passes.append((pack, await loop.on_learner(loop.learner.accumulate, pack)))
+    packer = Packer(loop.config)
+    packs = [*(pack for group in groups for pack in packer.add(group)), *packer.flush()]
+    for pack in packs:
+        pack.start_logprobs = await loop.on_learner(loop.learner.logprobs, pack)
+    batch = Batch(version + 1, groups, [packs])
     return batch.metrics()["mismatch/token_mult_prob_error"]
 
 

@@ -36,7 +36,7 @@ def folder(tmp_path):
 
 async def save(checkpoints, *steps):
     for step in steps:
-        progress = Progress(step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {})
+        progress = Progress(step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {})
         checkpoints.write(progress, Checkpoints.capture(Tensors(step)))
         await checkpoints.flush()
 

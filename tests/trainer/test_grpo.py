@@ -1,15 +1,19 @@
+import asyncio
 import math
 
 import numpy as np
 import pytest
 import torch
 
-from paceline.config import schema
+from paceline.config.algorithm import Algorithm
+from paceline.losses import Tokens
 from paceline.models.megatron_names import from_hf, to_hf
-from tests.support.groups import completion, group, packs
+from tests.support.groups import arriving, completion, group, packs, settings
 from trainer_svc import grpo
 from trainer_svc.batch import Batch
-from trainer_svc.learners import Pass, objective
+from trainer_svc.learners import Pass
+from trainer_svc.learners.objective import Objective
+from trainer_svc.updates import Updates
 
 
 def test_g2_equal_rewards_give_exactly_zero_and_one_outlier_gives_sample_deviations():
@@ -23,7 +27,8 @@ def test_w3_unscored_completions_are_left_out_of_the_baseline():
 
 
 def test_g3_the_trainer_applies_the_temperature():
-    found = objective.pick(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]), 0.5)
+    objective = Objective(settings(sampling={"temperature": 0.5}))
+    found = objective.picks_from_logits(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]))
     assert found.item() == pytest.approx(-0.142932, abs=1e-6)
 
 
@@ -42,39 +47,53 @@ def test_g3_the_trainer_applies_the_temperature():
 )
 def test_the_ratio_is_clipped_and_capped(ratio, advantage, loss, gradient):
     logprob = torch.tensor([math.log(ratio)], requires_grad=True)
-    found = grpo.token_losses(
-        schema.Grpo(), logprob, torch.zeros(1), torch.tensor([advantage]), None
-    )
+    zero = torch.zeros(1)
+    tokens = Tokens(logprob, zero, zero, torch.tensor([advantage]), zero.long())
+    found = grpo.token_losses(Algorithm(), tokens)
     found.backward()
     assert (found.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-6)
 
 
-def batch_of(step, completions, losses, logprobs=None, budget=1):
+def batch_of(step, completions, logprobs):
     groups = [group([1], completions)]
-    passes = [
-        (pack, Pass(np.array(logprobs or pack.sampler_logprobs()), np.array(loss)))
-        for pack, loss in zip(packs(groups, budget), losses, strict=True)
-    ]
-    return Batch(step, groups, passes)
+    (pack,) = packs(groups)
+    pack.start_logprobs = np.array(logprobs)
+    return Batch(step, groups, [[pack]])
 
 
-def test_g1_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
-    batch = batch_of(1, [completion([5]), completion([5, 6, 7])], [[4.0], [0.0] * 3])
-    assert (batch.tokens, batch.metrics()["loss"]) == (4, 1.0)
+async def loss_of(completions, losses):
+    """The step's loss, and what the learner was told to divide by, given each pack's losses."""
+    coming, divisors = iter(losses), []
+
+    class Scripted:
+        def accumulate(self, pack):
+            return Pass(pack.sampler_logprobs(), np.array(next(coming)))
+
+        def step(self, divisor, lr):
+            divisors.append(divisor)
+            return 0.0
+
+    config = settings(grpo={"prompts_per_step": 1}, trainer={"micro_batch_tokens": 1})
+    updates = Updates(config, Scripted(), asyncio.to_thread)
+    batch = await updates.gather(1, arriving([group([1], completions)]))
+    return (await updates.apply(batch))["loss"], divisors
 
 
-def test_g9_masked_tokens_count_for_nothing():
+async def test_g1_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
+    assert await loss_of([completion([5]), completion([5, 6, 7])], [[4.0], [0.0] * 3]) == (1, [4])
+
+
+async def test_g9_masked_tokens_count_for_nothing():
     masked = completion([5] * 6, reward=None)
-    batch = batch_of(1, [completion([5, 6]), masked], [[1.0, 1.0]])
-    assert (batch.tokens, batch.metrics()["loss"], batch.metrics()["reward/unscored"]) == (2, 1, 1)
-    assert batch_of(1, [masked], []).tokens == 0
+    assert await loss_of([completion([5, 6]), masked], [[1.0, 1.0]]) == (1, [2])
+    assert await loss_of([masked], []) == (0, [])
 
 
 def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
     spanning = completion([5, 6], logprobs=[-1, -1], versions=[0, 1])
     fresh = completion([7], logprobs=[-1], versions=[1])
     assert group([1], [fresh, spanning]).oldest_version == 0
-    metrics = batch_of(2, [spanning, fresh], [[0] * 3], [-2.0, -0.5, -1.0], budget=99).metrics()
+    metrics = batch_of(2, [spanning, fresh], [-2.0, -0.5, -1.0]).metrics()
     error = "mismatch/token_mult_prob_error"
     assert metrics["lag/max"] == 1
     assert metrics[error] == pytest.approx((math.e + math.exp(0.5) + 1) / 3)
@@ -83,7 +102,7 @@ def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
     assert metrics[f"{error}/fresh"] == 1
     assert metrics["mismatch/gen_kl_error/lag_1"] == pytest.approx(1 / math.e)
     # Two more steps in the queue are two more of lag.
-    assert batch_of(4, [spanning], [[0] * 2]).metrics()["lag/max"] == 3
+    assert batch_of(4, [spanning], [0, 0]).metrics()["lag/max"] == 3
 
 
 def test_g12_two_rows_with_the_same_text_are_two_groups():

@@ -17,9 +17,9 @@ from paceline.models.files import host_copy, save_model
 from paceline.models.hf import PACKABLE, named_weights
 from tests.support.groups import completion, group, packs, uneven_groups
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
+from tests.support.steps import TEMPERATURE, distance, slot
 from trainer_svc.learners import make_learner, objective
 
-TEMPERATURE = 0.7
 MEGATRON = pytest.param("megatron", marks=pytest.mark.slow)
 
 
@@ -34,16 +34,11 @@ def build(folder, backend, dtype="float32", kl=0.0, **trainer):
     config, spec = configure(
         folder,
         model={"dtype": dtype},
-        grpo={"kl": kl, "clip_high": 0.28},
+        algorithm={"kl": kl, "clip_high": 0.28},
         sampling={"temperature": TEMPERATURE},
         trainer=trainer,
     )
     return make_learner(config, spec, DEVICE)
-
-
-def slot(learner, name):
-    state = host_copy(learner.state())
-    return {key.split("/", 1)[1]: t for key, t in state.items() if key.startswith(f"{name}/")}
 
 
 def train(learner, groups, budget=10_000):
@@ -78,13 +73,6 @@ def reference(model, groups, kl=0.0, initial=None):
         n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()
     }
     return loss.item(), gradients
-
-
-def distance(found, expected):
-    """The worst tensor's error, relative to its size. Some gradients are zero but for rounding."""
-    assert found.keys() == expected.keys()
-    floor = 1e-2 * max(tensor.norm() for tensor in expected.values())
-    return max((found[n] - t).norm() / max(t.norm(), floor) for n, t in expected.items())
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])

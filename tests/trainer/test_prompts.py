@@ -1,7 +1,7 @@
-from pathlib import Path
-
 import pytest
 
+from paceline.config import schema
+from paceline.data import Rows
 from paceline.errors import PacelineError
 from tests.support.models import BOS, EOS, OTHER_EOS, configure
 from trainer_svc.prompts import Prompts
@@ -9,9 +9,17 @@ from trainer_svc.prompts import Prompts
 CHAT = [{"role": "user", "content": "12"}]
 
 
-def prompts(folder, texts, chat=None, **sections):
-    _, spec = configure(folder, **sections)
-    return Prompts([{"prompt": text} for text in texts], Path("train.jsonl"), spec, chat)
+def prompts(folder, texts, chat=None, system_prompt=None, **sections):
+    rows = Rows("train.jsonl", ({"prompt": text} for text in texts))
+    data = schema.Data(train="unused", chat=chat, system_prompt=system_prompt)
+    return Prompts(rows, configure(folder, **sections)[1], data)
+
+
+def test_a_system_prompt_goes_before_prompts_that_have_none(models):
+    own = [{"role": "system", "content": "own:"}, *CHAT]
+    source = prompts(models(), ["12", CHAT, own], system_prompt="do:")
+    texts = [source.spec.tokenizer.decode(prompt.tokens) for prompt in source]
+    assert texts == ["<s>do:12=", "<s>do:12=", "<s>own:12="]
 
 
 @pytest.mark.parametrize(

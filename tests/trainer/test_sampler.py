@@ -2,12 +2,13 @@
 
 import asyncio
 import dataclasses
-from pathlib import Path
+import json
 
 import numpy as np
 import pytest
 
 from paceline import wire
+from paceline.data import Rows
 from paceline.errors import PacelineError
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
@@ -46,7 +47,7 @@ class Bench:
         }
         config, spec = configure(folder, sampling={"max_new_tokens": 8}, **settings)
         self.fleet, self.servers, self.requests = Fleet(), [], []
-        self.prompts = Prompts([{"prompt": str(n)} for n in range(6)], Path(), spec, None)
+        self.prompts = Prompts(Rows("", ({"prompt": str(n)} for n in range(6))), spec, config.data)
         self.sampler, self.ledger = Sampler(config, spec, self.fleet, "run"), Ledger(6, 0, False)
 
     async def add(self, name, behave):
@@ -64,9 +65,9 @@ class Bench:
         self.fleet.add(Replica(name, server.address, stub, capacity=8))
         self.fleet.committed(self.fleet.replicas[name], 0, "")
 
-    async def step(self, batch=3):
+    async def step(self, batch=3, refills=0):
         scheduler = Scheduler(batch=batch, max_lag=0, lead=0, steps=1)
-        rollouts = Rollouts(scheduler, self.ledger, self.prompts, self.sampler)
+        rollouts = Rollouts(scheduler, self.ledger, self.prompts, self.sampler, refills)
         rollouts.admit()
         try:
             return sorted([group.prompt.id async for group in rollouts.batch()])
@@ -147,6 +148,20 @@ async def test_d2_a_completion_gets_only_the_room_that_is_left_and_skips_are_cou
         yield answer(request, **vars(completion([5])))
 
     await bench.add("fine", one_token)
-    bench.prompts.rows[:3] = [{"prompt": "1" * (length - 2)} for length in (32, 40, 31)]
+    rows = Rows("", ({"prompt": "1" * (length - 2)} for length in (32, 40, 31, 3, 3, 3)))
+    bench.prompts = dataclasses.replace(bench.prompts, rows=rows)
     assert await bench.step(batch=1) == [2]
     assert (bench.requests[0][1].max_new_tokens, bench.ledger.outcomes) == (1, {"skipped": 2})
+
+
+async def test_dynamic_sampling_replaces_flat_groups_until_its_refills_are_spent(bench, caplog):
+    async def flat_on_even_rows(request):
+        response = answer(request)
+        response.group.completions[0].reward += int(json.loads(request.row_json)["prompt"]) % 2
+        yield response
+
+    await bench.add("only", flat_on_even_rows)
+    assert await bench.step(refills=9) == [1, 3, 5]
+    assert bench.ledger.outcomes == {"filtered": 3} and not caplog.text
+    assert len(await bench.step(refills=1)) == 3
+    assert bench.ledger.outcomes == {"filtered": 4} and "Too few groups" in caplog.text

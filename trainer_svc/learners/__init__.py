@@ -31,8 +31,11 @@ class Learner(Protocol):
     def accumulate(self, pack: Pack) -> Pass:
         """Adds the gradient of the pack's summed loss. Never syncs ranks."""
 
-    def step(self, tokens: int) -> float:
-        """Reduces the gradient, divides it by the `tokens` of all ranks, clips it and updates.
+    def logprobs(self, pack: Pack) -> Floats:
+        """Of the pack's targets. Leaves the gradient alone."""
+
+    def step(self, divisor: int, lr: float | None = None) -> float:
+        """Reduces the gradient, divides it by `divisor`, which counts all ranks, clips and updates.
 
         Returns its norm. If that is not finite, weights and optimizer stay as they were.
         """
@@ -62,6 +65,7 @@ def _choose(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str,
     lacking = why_unsupported(spec.config)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
+    lacking = "LoRA" if config.lora.rank else lacking
     if config.trainer.backend == "megatron" and lacking:
         raise PacelineError(
             f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"

@@ -25,10 +25,12 @@ class AdamW(torch.optim.AdamW):
             self.state[master] = {moment: torch.zeros_like(master) for moment in MOMENTS}
             self.state[master]["step"] = master.new_zeros(())
 
-    def average_and_clip(self, summed_norm: float, tokens: int) -> float:
-        """Turns summed gradients into their clipped token mean. Returns the unclipped norm."""
-        norm = summed_norm / max(tokens, 1)
-        scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(tokens, 1)
+    def prepare(self, summed_norm: float, divisor: int, lr: float | None) -> float:
+        """Turns summed gradients into their clipped mean. Returns the unclipped norm."""
+        for group in self.param_groups:
+            group["lr"] = self.defaults["lr"] if lr is None else lr
+        norm = summed_norm / max(divisor, 1)
+        scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(divisor, 1)
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
         return norm
 

@@ -16,18 +16,20 @@ from paceline.models.attention import Layout
 from paceline.models.files import Read, tensor_reader
 from paceline.models.megatron_names import from_hf, to_hf
 from paceline.models.spec import ModelSpec
+from paceline.types import Floats
 from refit.plan import Weights
-from trainer_svc.learners import Pass, objective
+from trainer_svc.learners import Pass
 from trainer_svc.learners.adamw import AdamW
+from trainer_svc.learners.objective import Objective, to_device
 from trainer_svc.packing import Pack
 
 
 class MegatronLearner:
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
-        self._config, self._spec, self._device = config, spec, device
+        self._objective, self._spec, self._device = Objective(config), spec, device
         megatron.join_ranks(device)
         self._model = self._load()
-        self._reference = self._load() if config.grpo.kl else None
+        self._reference = self._load() if config.algorithm.kl else None
         self._ddp = DistributedDataParallel(
             self._model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), self._model
         )
@@ -41,16 +43,21 @@ class MegatronLearner:
         self._adam = self._optimizer.optimizer = AdamW(masters, config.trainer)
 
     def accumulate(self, pack: Pack) -> Pass:
-        settings = self._config.grpo
-        return objective.backward(settings, pack, self._logprobs, self._model, self._reference)
+        return self._objective.backward(
+            pack, self._forward, lambda p: self._forward(p, self._reference)
+        )
 
     @torch.no_grad()
-    def step(self, tokens: int) -> float:
+    def logprobs(self, pack: Pack) -> Floats:
+        return self._forward(pack)[:, 0].cpu().numpy()
+
+    @torch.no_grad()
+    def step(self, divisor: int, lr: float | None = None) -> float:
         if torch.distributed.get_world_size() > 1:
             self._ddp.finish_grad_sync()
         self._optimizer.prepare_grads()
         summed_norm = float(self._optimizer.get_grad_norm())
-        norm = self._adam.average_and_clip(summed_norm, tokens)
+        norm = self._adam.prepare(summed_norm, divisor, lr)
         if math.isfinite(norm):
             self._optimizer.step_with_ready_grads()
         self._ddp.zero_grad_buffer()
@@ -86,12 +93,10 @@ class MegatronLearner:
             parameter.copy_(tensor)
         return model
 
-    def _logprobs(self, model: Any, pack: Pack) -> Tensor:
-        layout = Layout.of(pack.trees(), self._device)
-        inputs = objective.to_device(pack.inputs(), self._device)
-        hidden = megatron.hidden_states(model, inputs, layout)
-        temperature = self._config.sampling.temperature
-        return objective.target_logprobs(hidden, megatron.head_weight(model), pack, temperature)
+    def _forward(self, pack: Pack, model: Any = None) -> Tensor:
+        model, layout = model or self._model, Layout.of(pack.trees(), self._device)
+        hidden = megatron.hidden_states(model, to_device(pack.inputs(), self._device), layout)
+        return self._objective.picks_from_hidden(hidden, megatron.head_weight(model), pack)
 
 
 def _within(slot: str, read: Read) -> Read:

@@ -5,7 +5,6 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,35 +13,45 @@ from paceline.config import Config
 from paceline.models import hf
 from paceline.models.attention import Layout
 from paceline.models.files import Read
+from paceline.models.lora import Adapters
 from paceline.models.spec import ModelSpec
+from paceline.types import Floats
 from refit.plan import Weights
-from trainer_svc.learners import Pass, objective
+from trainer_svc.learners import Pass
 from trainer_svc.learners.adamw import AdamW
+from trainer_svc.learners.objective import Objective, to_device
 from trainer_svc.packing import Pack
 
 
 class TransformersLearner:
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
-        self._config, self._device = config, device
-        self._logprobs = self._packed if hf.is_packable(spec) else self._one_by_one
+        self._objective, self._device = Objective(config), device
+        self._forward = self._packed if hf.is_packable(spec) else self._one_by_one
         self._model = hf.load_model(spec, device)
-        self._reference = copy.deepcopy(self._model) if config.grpo.kl else None
-        self._parameters = dict(self._model.named_parameters())
+        self._adapters = Adapters(self._model, config.lora) if config.lora.rank else None
+        needs_copy = config.algorithm.kl and not self._adapters
+        self._initial = copy.deepcopy(self._model) if needs_copy else None
+        self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self._masters = {name: _master(p) for name, p in self._parameters.items()}
         self._gradients = [master.grad for master in self._masters.values()]
         self._optimizer = AdamW(self._masters, config.trainer)
 
     def accumulate(self, pack: Pack) -> Pass:
-        settings = self._config.grpo
-        return objective.backward(settings, pack, self._logprobs, self._model, self._reference)
+        return self._objective.backward(
+            pack, lambda p: self._forward(self._model, p), self._reference
+        )
 
     @torch.no_grad()
-    def step(self, tokens: int) -> float:
+    def logprobs(self, pack: Pack) -> Floats:
+        return self._forward(self._model, pack)[:, 0].cpu().numpy()
+
+    @torch.no_grad()
+    def step(self, divisor: int, lr: float | None = None) -> float:
         if dist.is_initialized() and dist.get_world_size() > 1:
             for gradient in self._gradients:
                 dist.all_reduce(gradient)
         summed_norm = float(torch.nn.utils.get_total_norm(self._gradients))
-        norm = self._optimizer.average_and_clip(summed_norm, tokens)
+        norm = self._optimizer.prepare(summed_norm, divisor, lr)
         if math.isfinite(norm):
             self._optimizer.step()
             self._refresh()
@@ -50,6 +59,8 @@ class TransformersLearner:
         return norm
 
     def weights(self) -> Weights:
+        if self._adapters:
+            return self._adapters.merged_weights()
         return ((name, tensor.detach()) for name, tensor in hf.named_weights(self._model))
 
     def state(self) -> Weights:
@@ -68,23 +79,32 @@ class TransformersLearner:
             if parameter is not self._masters[name]:
                 parameter.copy_(self._masters[name])
 
+    def _reference(self, pack: Pack) -> Tensor:
+        if not self._adapters:
+            return self._forward(self._initial, pack)
+        with self._adapters.disabled():
+            return self._forward(self._model, pack)
+
     def _packed(self, model: Any, pack: Pack) -> Tensor:
-        layout = Layout.of(pack.trees(), self._device)
-        inputs = objective.to_device(pack.inputs(), self._device)
+        layout, inputs = (
+            Layout.of(pack.trees(), self._device),
+            to_device(pack.inputs(), self._device),
+        )
         hidden = hf.hidden_states(model, inputs, layout.positions, layout)
-        head = model.get_output_embeddings().weight
-        return objective.target_logprobs(hidden, head, pack, self._config.sampling.temperature)
+        return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
 
     def _one_by_one(self, model: Any, pack: Pack) -> Tensor:
-        logprobs = []
+        picks = []
         for prompt, completions in pack.parts.items():
             for completion in completions:
-                ids = np.concatenate([prompt.tokens, completion.tokens])
-                tokens, start = objective.to_device(ids, self._device), len(prompt.tokens)
-                logits = model(tokens[None, :-1], use_cache=False).logits[0, start - 1 :]
-                temperature = self._config.sampling.temperature
-                logprobs.append(objective.pick(logits, tokens[start:], temperature))
-        return torch.cat(logprobs)
+                alone = Pack({prompt: [completion]})
+                logits = model(
+                    to_device(alone.inputs(), self._device)[None], use_cache=False
+                ).logits
+                labels = self._objective.labels(alone, self._device)
+                start = len(prompt.tokens) - 1
+                picks.append(self._objective.picks_from_logits(logits[0, start:], *labels))
+        return torch.cat(picks)
 
 
 def _master(parameter: Tensor) -> Any:

@@ -1,0 +1,96 @@
+"""`paceline eval`: a fleet on this machine, for one pass over held-out prompts."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paceline.cli.launcher import Launcher, prepare
+from paceline.config import Config
+from paceline.config.load import flattened, read_settings, validated
+from paceline.config.schema import HUB_PREFIX
+from paceline.errors import PacelineError
+from paceline.run_folder import RunFolder
+
+_OF_TRAINING = ("algorithm", "grpo", "lora", "refit", "trainer", "run")
+
+
+class _Warnings:
+    """The result alone goes to stdout."""
+
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr)
+
+    def refresh(self, status: object) -> None:
+        pass
+
+
+def evaluate(source: Path | None, overrides: list[str], output: Path | None) -> None:
+    """`source` is a config, or a run folder or checkpoint, which brings settings and weights."""
+    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
+        raise PacelineError(f"--output: cannot write a file at {output}")
+    is_trained = source is not None and source.is_dir()
+    settings = _settings_of(source) if source and is_trained else {}
+    settings |= read_settings(None if is_trained else source, overrides)
+    if not settings.get("data.eval"):
+        raise PacelineError("name the prompts to score, with --data or data.eval")
+    with tempfile.TemporaryDirectory(prefix="paceline-eval-") as scratch:
+        settings = _for_evaluation(settings, Path(scratch))
+        validated(Config, settings)  # Before the export, which takes a while.
+        settings["model.name"] = _loadable(settings["model.name"], Path(scratch, "model"))
+        config, path = validated(Config, settings), Path(scratch, "config.yaml")
+        path.write_text(yaml.safe_dump(config.model_dump(mode="json")))
+        folder = prepare(config)
+        Launcher(config, folder, _Warnings()).run("evaluator", [str(path)])
+        (metrics,) = folder.read_metrics()
+        print(json.dumps(metrics, indent=1))
+        if output:
+            try:
+                shutil.copyfile(folder.rollouts, output)
+            except OSError as error:
+                raise PacelineError(f"cannot write {output}: {error.strerror}") from None
+
+
+def _settings_of(trained: Path) -> dict[str, Any]:
+    own = {"model.name": str(trained.absolute())}
+    if RunFolder(trained).config.exists():
+        return read_settings(RunFolder(trained).config, []) | own
+    try:
+        return flattened(json.loads((trained / "checkpoint.json").read_bytes())["config"]) | own
+    except (OSError, ValueError, KeyError):
+        return own  # A model's folder, if anything.
+
+
+def _for_evaluation(settings: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    kept = {k: v for k, v in settings.items() if k.partition(".")[0] not in _OF_TRAINING}
+    sources = settings["data.eval"]
+    sources = [
+        f"{source}@test" if str(source).startswith(HUB_PREFIX) and "@" not in source else source
+        for source in (sources if isinstance(sources, list) else [sources])
+    ]
+    return kept | {
+        "data.train": sources,
+        "run.dir": scratch / "run",
+        "run.seed": settings.get("run.seed", 0),
+    }
+
+
+def _loadable(name: str, scratch: Path) -> str:
+    """A run's newest weights, a checkpoint's, or the model as it was named."""
+    path, run = Path(name), RunFolder(Path(name))
+    if not path.is_absolute() or (path / "config.json").exists():
+        return name
+    saved = run.steps_saved()
+    # A finished run that was then resumed has a checkpoint that is newer than its model.
+    if run.model.exists() and all(p.stat().st_mtime <= run.model.stat().st_mtime for p in saved):
+        return str(run.model)
+    if not saved and not (path / "checkpoint.json").exists():
+        return name
+    from trainer_svc.export import export
+
+    export(path, scratch)
+    return str(scratch)

@@ -1,0 +1,23 @@
+"""What every section of the config is made of."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+def refuse_if(problems: dict[str, Any]) -> None:
+    """Takes each message with whether it applies."""
+    if found := [message for message, applies in problems.items() if applies]:
+        raise ValueError("; ".join(found))

@@ -1,0 +1,5 @@
+"""Reads prompts from files and hub data sets. docs/data.md describes what is accepted."""
+
+from paceline.data.rows import Row, Rows, each_row, read_rows
+
+__all__ = ["Row", "Rows", "each_row", "read_rows"]

@@ -1,0 +1,144 @@
+"""Finds the prompt and the answer in a record, whatever their columns are called."""
+
+import functools
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from paceline.config import schema
+
+Row = dict[str, Any]
+
+PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+
+
+class Columns:
+    def __init__(self, settings: schema.Data, required: Collection[str]) -> None:
+        """`required` are the columns that the reward cannot do without."""
+        self._settings, self._required = settings, required
+        self._prompts = (settings.prompt_column,) if settings.prompt_column else PROMPT_COLUMNS
+        self._answers = (settings.answer_column,) if settings.answer_column else ANSWER_COLUMNS
+        self._placeholders = schema.PLACEHOLDER.findall(settings.template or "")
+        self._needs_prompt = not settings.template or "prompt" in self._placeholders
+        self._found = functools.lru_cache(1024)(self._find)
+
+    @property
+    def expected(self) -> str:
+        if not self._needs_prompt:
+            return f"data.template needs the columns {', '.join(self._placeholders)}"
+        if self._settings.prompt_column:
+            return f"expected the column {self._settings.prompt_column!r} (data.prompt_column)"
+        return f"expected a column named {', '.join(PROMPT_COLUMNS)}, or set data.prompt_column"
+
+    def known(self, names: Iterable[str]) -> int:
+        """How many of these names mean something, or 0 if none could give a prompt."""
+        folded = set(map(_folded, names))
+        prompts = set(map(_folded, self._prompts if self._needs_prompt else self._placeholders))
+        known = prompts | set(map(_folded, [*self._answers, *self._required]))
+        return len(folded & known) if folded & prompts else 0
+
+    def row(self, record: Any) -> Row:
+        """The record with `prompt` first, then `answer` if it has one. Raises ValueError."""
+        if not isinstance(record, dict):
+            raise ValueError(f"expected an object with a prompt, not {record!r:.40}")
+        prompts, answers, aliases = self._found(tuple(record))
+        column = next((name for name in prompts if record[name] is not None), None)
+        if column is None and self._needs_prompt:
+            has = ", ".join(f"{name:.40}" for name in list(record)[:20]) or "nothing"
+            raise ValueError(
+                f"{prompts[0]} is empty" if prompts else f"{self.expected}; it has {has}"
+            )
+        row = {"prompt": None, "answer": None, **record}
+        row["prompt"] = _checked_prompt(column, record[column]) if column else ""
+        row["answer"] = self._answer(record, answers)
+        if column and _folded(column) == "messages":
+            _take_reply_as_answer(row)
+        for name, alias in aliases.items():
+            row[name] = record[alias]
+        if row["answer"] is None:
+            del row["answer"]
+        for name in *self._required, *self._placeholders:
+            if name not in row:
+                user = "the reward" if name in self._required else "data.template"
+                raise ValueError(f"the field {name!r} is missing, and {user} needs it")
+        if self._settings.template:
+            row["prompt"] = self._templated(self._settings.template, row)
+        return row
+
+    def _find(self, names: tuple[str, ...]) -> tuple[list[str], list[str], dict[str, str]]:
+        """The record's own names for the prompt, for the answer and for other wanted columns."""
+
+        def own(wanted: str) -> list[str]:
+            alike = (
+                [wanted] if wanted in names else [n for n in names if _folded(n) == _folded(wanted)]
+            )
+            if len(alike) > 1:
+                raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {wanted}")
+            return alike
+
+        answers = [name for wanted in self._answers for name in own(wanted)]
+        if self._settings.answer_column and not answers:
+            raise ValueError(f"the field {self._answers[0]!r} is missing (data.answer_column)")
+        others = {*self._required, *self._placeholders} - {"prompt", "answer", *names}
+        aliases = {wanted: name for wanted in sorted(others) for name in own(wanted)}
+        return [name for wanted in self._prompts for name in own(wanted)], answers, aliases
+
+    def _answer(self, record: Row, columns: list[str]) -> Any:
+        values = [record[name] for name in columns]
+        if (
+            isinstance(verl := record.get("reward_model"), dict)
+            and not self._settings.answer_column
+        ):
+            values.insert(0, verl.get("ground_truth"))
+        for value in values:
+            value = value.strip() if isinstance(value, str) else value
+            if value is not None and value != "" and value == value:  # NaN is pandas' blank.
+                return value
+        return None
+
+    def _templated(self, template: str, row: Row) -> Any:
+        """In a chat, the template wraps the last user message."""
+
+        def fill(prompt: Any) -> str:
+            values = row | {"prompt": prompt}
+            if empty := [name for name in self._placeholders if values[name] is None]:
+                raise ValueError(f"the field {empty[0]!r} is empty, and data.template needs it")
+            return schema.PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
+
+        if isinstance(chat := row["prompt"], str):
+            return fill(chat)
+        users = [m for m in chat if m["role"] == "user" and isinstance(m["content"], str)]
+        if not users:
+            raise ValueError("data.template needs a user message that is text")
+        users[-1]["content"] = fill(users[-1]["content"])
+        return chat
+
+
+def _checked_prompt(column: str, value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return value
+    if value in ([], {}) or isinstance(value, str):
+        raise ValueError(f"{column} is empty")
+    if not isinstance(value, list) or not all(map(_is_message, value)):
+        raise ValueError(f"{column} must be text, or a list of messages with role and content")
+    # Parquet gives every message the keys of all the others.
+    return [{key: item for key, item in message.items() if item is not None} for message in value]
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return isinstance(value.get("content"), str | list) or bool(value.get("tool_calls"))
+
+
+def _take_reply_as_answer(row: Row) -> None:
+    """Under `messages`, a chat holds its worked reply too. The model must not be shown that."""
+    chat = row["prompt"]
+    if isinstance(chat, list) and len(chat) > 1 and chat[-1]["role"] == "assistant":
+        reply = chat.pop().get("content")
+        row["answer"] = reply if row["answer"] is None else row["answer"]

@@ -1,0 +1,101 @@
+"""JSON Lines, and JSON arrays, one value at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.errors import LineError
+
+MAX_DEPTH = 32
+TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
+
+_BLOCK = 1 << 20
+_WRAPPER = {"data", "meta", "metadata", "schema", "version"}
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files have BOMs inside; DOS ends one with Ctrl-Z.
+
+
+def read_json(file: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Each row, with the line on which it starts."""
+    text = _Cursor(file)
+    while first := text.peek():
+        if first != "[":
+            yield from _unwrapped(text.line, text.value())
+            continue
+        text.skip()
+        while text.peek() != "]":
+            yield text.line, text.value()
+            if text.peek() == ",":
+                text.skip()
+            elif text.peek() != "]":
+                raise LineError(text.line, "not valid JSON: expected , or ] after a row")
+        text.skip()
+
+
+def _unwrapped(line: int, value: Any) -> list[tuple[int, Any]]:
+    """Many exports put their rows into {"data": [...]}."""
+    if isinstance(value, dict) and isinstance(value.get("data"), list) and value.keys() <= _WRAPPER:
+        return [(line, row) for row in value["data"]]
+    return [(line, value)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):  # JSON would silently keep the last.
+        names = [name for name, _ in pairs]
+        repeated = next(a for a, b in zip(names, [*fields, None], strict=False) if a != b)
+        raise ValueError(f"the field {repeated!r} is there twice")
+    return fields
+
+
+class _Cursor:
+    """Holds a window of the file that grows only as far as one row needs."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self._text, self._at = file, "", 0
+        self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not blank. Empty at the end."""
+        while True:
+            self._move(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read(_BLOCK):
+                return self._text[self._at : self._at + 1]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                held = len(self._text) - self._at
+                may_go_on = "Unterminated" in error.msg or error.pos > len(self._text) - 16
+                if may_go_on and held > MAX_ROW_BYTES:
+                    raise LineError(self.line, OVER_LIMIT) from None
+                if not may_go_on or not self._read(max(held, _BLOCK)):
+                    raise LineError(self.line, self._explain(error)) from None
+            except RecursionError:
+                raise LineError(self.line, TOO_DEEP) from None
+            except ValueError as error:
+                raise LineError(self.line, str(error)) from None
+            else:
+                self._move(end)
+                return value
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        line = self.line + self._text.count("\n", self._at, error.pos)
+        place = f"column {error.colno}" if line == self.line else f"line {line}"
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at {place}"
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read(self, size: int) -> bool:
+        if more := self._file.read(size):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

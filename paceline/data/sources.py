@@ -1,0 +1,96 @@
+"""From what `data.train` names to records, each with the place that it came from."""
+
+import glob
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.config.schema import HUB_PREFIX
+from paceline.data.columns import Columns
+from paceline.data.json_rows import read_json
+from paceline.data.tables import read_table
+from paceline.data.text import open_bytes, open_text
+from paceline.errors import LineError, PacelineError, first_line
+
+Records = Iterator[tuple[int, Any]]
+
+_BATCH = 1024
+_NOT_READ = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
+
+
+def expand(source: str) -> list[str]:
+    """The files that a pattern matches, in order."""
+    if source.startswith(HUB_PREFIX) or Path(source).exists() or glob.escape(source) == source:
+        return [source]
+    return sorted(glob.glob(source)) or [source]
+
+
+def records(source: str, columns: Columns, encoding: str | None, split: str) -> Records:
+    """Numbered from 1: by line for text, and by row otherwise."""
+    if source.startswith(HUB_PREFIX):
+        yield from enumerate(_hub(source, split), 1)
+        return
+    try:
+        yield from _file(Path(source), columns, encoding)
+    except LineError as error:
+        raise PacelineError(f"{source}:{error.line}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        if isinstance(error, IsADirectoryError):
+            cause = f"it is a folder: name its files with a pattern, or write {HUB_PREFIX}{source}"
+        elif isinstance(error, FileNotFoundError) and not Path(source).suffix:
+            cause += f". A data set on the Hub is written {HUB_PREFIX}owner/name"
+        raise PacelineError(f"cannot read {source}: {cause}") from None
+
+
+def _file(path: Path, columns: Columns, encoding: str | None) -> Records:
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise OSError("it is not a regular file")
+    with open_bytes(path) as raw:
+        magic = raw.read(4)
+    if magic in _NOT_READ:
+        raise OSError(f"it is {_NOT_READ[magic]}: save it as CSV, JSONL or Parquet")
+    if magic == b"PAR1":
+        yield from enumerate(_parquet(path), 1)
+        return
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with open_text(path, encoding) as file:
+        is_json = suffix in (".json", ".jsonl", ".ndjson")
+        if not is_json and suffix not in (".csv", ".tsv"):
+            is_json = file.read(4096).lstrip().startswith(("{", "["))
+            file.seek(0)
+        usual = "\t" if suffix == ".tsv" else ","
+        yield from read_json(file) if is_json else read_table(file, columns, usual)
+
+
+def _parquet(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as raw:
+            file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            for batch in file.iter_batches(_BATCH, use_threads=False):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise OSError(first_line(error)) from None
+
+
+def _hub(source: str, split: str) -> Iterator[Any]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    parts = re.fullmatch(r"(.*?)(?::([\w.-]+))?(?:@([^/@]+))?", source.removeprefix(HUB_PREFIX))
+    assert parts
+    name, subset, split = parts[1], parts[2], parts[3] or split
+    try:
+        if any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
+            saved = datasets.load_from_disk(name)
+            data = saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+        else:
+            data = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:
+        raise PacelineError(f"cannot load {source} (split {split}): {first_line(error)}") from None
+    for batch in data.with_format("arrow").iter(_BATCH):
+        yield from batch.to_pylist()

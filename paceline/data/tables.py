@@ -1,0 +1,90 @@
+"""CSV and TSV. Every cell stays text, as it was typed."""
+
+import ast
+import contextlib
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from paceline.data.columns import Columns
+from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.errors import LineError
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 50
+
+
+def read_table(file: IO[str], columns: Columns, usual: str) -> Iterator[tuple[int, Any]]:
+    """Each row, with the line on which it starts. `usual` is the delimiter if nothing tells."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    lines = _lines(file)
+    head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
+    if not "".join(head).strip():
+        return
+    start, delimiter = _find_header(head, columns, usual)
+    records = _records(itertools.chain(head[start:], lines), delimiter, start)
+    header = [name.strip() for name in next(records)[1]]
+    named = [(index, name) for index, name in enumerate(header) if name]
+    if len({name for _, name in named}) < len(named):
+        repeated = next(name for _, name in named if header.count(name) > 1)
+        raise LineError(start + 1, f"the column {repeated!r} is there twice")
+    width = named[-1][0] + 1
+    for line, cells in records:
+        if cells[0].strip("\ufeff ") == header[0] and [c.strip() for c in cells[1:]] == header[1:]:
+            continue  # Joined files repeat their header.
+        if len(cells) < width or "".join(cells[width:]).strip():
+            hint = f": put quotes around a cell that holds {delimiter!r}" * (len(cells) > width)
+            raise LineError(line, f"the header has {width} cells and this row {len(cells)}{hint}")
+        yield line, {name: _cell(cells[index]) for index, name in named}
+
+
+def _lines(file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise LineError(number, OVER_LIMIT)
+        yield line
+
+
+def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[int, str]:
+    """The line that names the most known columns, and the delimiter under which it does."""
+
+    def known(candidate: tuple[int, str]) -> int:
+        with contextlib.suppress(csv.Error):
+            line, delimiter = head[candidate[0]], candidate[1]
+            return columns.known(
+                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            )
+        return 0
+
+    best = max(itertools.product(range(len(head)), usual + DELIMITERS), key=known)
+    if not known(best):
+        first = next(number for number, line in enumerate(head, 1) if line.strip())
+        raise LineError(first, f"no header: {columns.expected}")
+    return best
+
+
+def _records(lines: Iterable[str], delimiter: str, before: int) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = before + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip().strip("\x1a"):
+                yield start, cells
+            start = before + reader.line_num + 1
+    except csv.Error as error:
+        cause = OVER_LIMIT if "limit" in str(error) else f"a quote is out of place ({error})"
+        raise LineError(start, cause) from None
+
+
+def _cell(text: str) -> Any:
+    """A table can hold a chat only as text: JSON, or the Python literal that pandas writes."""
+    if text.startswith("[") and text[1:20].lstrip().startswith("{") and "role" in text:
+        for parse in json.loads, ast.literal_eval:
+            with contextlib.suppress(
+                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+            ):
+                if all(isinstance(m, dict) and "role" in m for m in parse(text)):
+                    return parse(text)
+    return text

@@ -1,0 +1,78 @@
+"""One real step on a tiny model, and the same batch under plain Transformers."""
+
+import asyncio
+
+import numpy as np
+import torch
+
+from paceline.models.files import host_copy
+from tests.support.groups import arriving, completion, group
+from tests.support.models import DEVICE, configure, plain_logprobs, random_model
+from trainer_svc.learners import make_learner
+from trainer_svc.updates import Updates
+
+TEMPERATURE, LONGEST = 0.7, 10
+REWARDS = [[0.35, 0.95, 0.35, 0.0], [1.0, 0.0, 0.0, 1.0]]
+LENGTHS = [[3, 1, 10, 6], [9, 2, 7, 4]]
+
+
+def sampled(noise):
+    """Two uneven groups, whose sampler was off from the model by about `noise`."""
+    rng, model, groups = np.random.default_rng(0), random_model("qwen3"), []
+    for row, prompt in enumerate([[1, 2, 20, 31], [1, 40]]):
+        completions = []
+        for reward, length in zip(REWARDS[row], LENGTHS[row], strict=True):
+            tokens = rng.integers(3, 64, length)
+            exact = plain_logprobs(model, prompt, tokens, TEMPERATURE).detach().numpy()
+            completions.append(completion(tokens, reward, exact + noise * rng.normal(size=length)))
+        groups.append(group(prompt, completions, row))
+    return groups
+
+
+def slot(learner, name):
+    state = host_copy(learner.state())
+    return {key.split("/", 1)[1]: t for key, t in state.items() if key.startswith(f"{name}/")}
+
+
+def distance(found, expected):
+    """The worst tensor's error, relative to its size. Some gradients are zero but for rounding."""
+    assert found.keys() == expected.keys()
+    floor = 1e-2 * max(tensor.norm() for tensor in expected.values())
+    return max((found[n] - t).norm() / max(t.norm(), floor) for n, t in expected.items())
+
+
+def updates_for(folder, trainer=None, **sections):
+    """With beta1 = 0, Adam's first moment is the last gradient."""
+    usual = {"backend": "transformers", "lr": 1e-3, "betas": (0, 0.999), "max_grad_norm": 1e9}
+    config, spec = configure(
+        folder,
+        grpo={"prompts_per_step": 2},
+        sampling={"temperature": TEMPERATURE, "max_new_tokens": LONGEST},
+        trainer=usual | {"micro_batch_tokens": 16} | (trainer or {}),
+        **sections,
+    )
+    return Updates(config, make_learner(config, spec, DEVICE), asyncio.to_thread)
+
+
+async def step(updates, groups, number=1):
+    """The loss, and the last update's gradient."""
+    metrics = await updates.apply(await updates.gather(number, arriving(groups)))
+    return metrics["loss"], slot(updates.learner, "exp_avg")
+
+
+def gradient(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def padded(model, groups):
+    """[groups, samples, longest]: the model's logprobs, the sampler's, and the mask."""
+    pad = torch.nn.utils.rnn.pad_sequence
+    pairs = [(one.prompt.tokens, c) for one in groups for c in one.completions]
+    parts = (
+        [plain_logprobs(model, prompt, c.tokens, TEMPERATURE) for prompt, c in pairs],
+        [torch.tensor(c.logprobs) for _, c in pairs],
+        [torch.ones(len(c.tokens)) for _, c in pairs],
+    )
+    return [pad(part, batch_first=True).unflatten(0, (len(groups), -1)) for part in parts]

@@ -1,0 +1,74 @@
+"""Turns a step's groups into one update of the weights, or several."""
+
+import logging
+import math
+import statistics
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.types import Group
+from trainer_svc import grpo
+from trainer_svc.batch import Batch
+from trainer_svc.learners import Learner
+from trainer_svc.packing import Pack, Packer
+
+log = logging.getLogger(__name__)
+
+MAX_NON_FINITE_IN_A_ROW = 5
+
+
+@dataclass
+class Updates:
+    config: Config
+    learner: Learner
+    on_learner: Callable[..., Awaitable[Any]]
+    """Calls a function on the learner's thread."""
+    _non_finite: int = 0
+
+    async def gather(self, step: int, groups: AsyncIterator[Group]) -> Batch:
+        """Works on each group while the rest are still being sampled. Changes no weight."""
+        batch, packer = Batch(step), Packer(self.config)
+        size = self.config.grpo.prompts_per_step // self.config.algorithm.minibatches
+        async for group in groups:
+            if len(batch.groups) % size == 0:
+                batch.minibatches.append([])
+            batch.groups.append(group)
+            is_last = len(batch.groups) % size == 0
+            for pack in [*packer.add(group), *(packer.flush() if is_last else ())]:
+                batch.minibatches[-1].append(pack)
+                if len(batch.minibatches) == 1:
+                    result = await self.on_learner(self.learner.accumulate, pack)
+                    pack.start_logprobs = result.logprobs
+                    batch.summed_loss += float(result.losses.sum())
+                elif self.config.algorithm.correction != "ratio":
+                    pack.start_logprobs = await self.on_learner(self.learner.logprobs, pack)
+        return batch
+
+    async def apply(self, batch: Batch) -> dict[str, float]:
+        """Returns the means, over the updates, of the loss and the gradient's norm."""
+        lr, losses, norms = grpo.learning_rate(self.config, batch.step), [], []
+        for index, packs in enumerate(batch.minibatches * self.config.algorithm.passes):
+            summed = await self._accumulate(packs) if index else batch.summed_loss
+            lengths = (len(completion.tokens) for pack in packs for completion in pack.completions)
+            divisor = sum(grpo.share(self.config, length)[1] for length in lengths)
+            # With nothing to learn from, momentum alone must not move the weights.
+            norms.append(await self.on_learner(self.learner.step, divisor, lr) if packs else 0.0)
+            losses.append(summed / max(divisor, 1))
+            self._watch(batch.step, norms[-1])
+        if not any(batch.minibatches):
+            log.warning("Step %d has no completion with a reward to learn from", batch.step)
+        return {"loss": sum(losses) / len(losses), "grad_norm": statistics.fmean(norms), "lr": lr}
+
+    async def _accumulate(self, packs: list[Pack]) -> float:
+        results = [await self.on_learner(self.learner.accumulate, pack) for pack in packs]
+        return sum(float(result.losses.sum()) for result in results)
+
+    def _watch(self, step: int, norm: float) -> None:
+        self._non_finite = 0 if math.isfinite(norm) else self._non_finite + 1
+        if self._non_finite:
+            log.warning("A gradient of step %d is not finite, so it was not applied", step)
+        if self._non_finite == MAX_NON_FINITE_IN_A_ROW:
+            raise PacelineError(f"the gradient was not finite {self._non_finite} times in a row")
