@@ -13,7 +13,7 @@ export UV_SYSTEM_CERTS ?= 1
 # With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install install-all test test-all test-chaos test-partition lint protos
+.PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -32,6 +32,9 @@ test-all: install-all
 test-chaos: install
 	CHAOS_FAULTS=120 .venv/bin/pytest -s tests/runs/test_chaos.py
 
+test-presets: install
+	PRESET_SEEDS=3 .venv/bin/pytest -s tests/runs/test_learning.py -k each_preset
+
 # Needs root, iproute2 and nftables.
 test-partition: install
 	.venv/bin/pytest tests/runs/partition.py
@@ -44,6 +47,9 @@ lint: install
 	rm -rf build/stubs && mkdir -p build/stubs && $(call stubs,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/paceline/v1 paceline/v1 \
 		|| { echo "The stubs are stale: run 'make protos'."; exit 1; }
+
+docs: install
+	.venv/bin/python -m paceline.config.reference > docs/config.md
 
 # The generator is old on purpose: generated code refuses runtimes older than its generator.
 protos: $(UV)

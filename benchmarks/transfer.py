@@ -23,7 +23,7 @@ from paceline import wire
 from paceline.config import schema
 from paceline.devices import default_device, synchronize
 from paceline.models.hf import named_weights
-from paceline.v1 import refit_pb2, refit_pb2_grpc
+from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.sender import Peer, Sender
@@ -79,8 +79,7 @@ async def receive(pipe, rendezvous):
     service = RefitService(Receiver(shapes, lambda *_: 0.0, DEVICE), DEVICE)
     service.follow(Source("benchmark", "127.0.0.1", "127.0.0.1", SETTINGS))
     server = wire.Server("127.0.0.1:0")
-    descriptor = refit_pb2.DESCRIPTOR.services_by_name["RefitService"]
-    server.add(descriptor, refit_pb2_grpc.add_RefitServiceServicer_to_server, service)
+    server.add("RefitService", service)
     await server.start()
     pipe.send(server.address)
     while name := await asyncio.to_thread(pipe.recv):

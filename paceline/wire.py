@@ -7,18 +7,23 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from paceline.address import is_loopback, join_address, split_address
 from paceline.errors import PacelineError
+from paceline.v1 import refit_pb2_grpc, rollout_pb2_grpc, trainer_pb2_grpc
 
 PROTOCOL = 1
 """Raised whenever a trainer and a replica of different releases could not work together."""
 
 MAX_MESSAGE_BYTES = 128 << 20
 
+_SERVICES: dict[str, Callable[..., None]] = {
+    "RefitService": refit_pb2_grpc.add_RefitServiceServicer_to_server,
+    "RolloutService": rollout_pb2_grpc.add_RolloutServiceServicer_to_server,
+    "TrainerService": trainer_pb2_grpc.add_TrainerServiceServicer_to_server,
+}
 _LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -60,9 +65,9 @@ class Server:
         self.host = split_address(listen)[0]
         self.address = join_address(self.host, self.port)
 
-    def add(self, service: ServiceDescriptor, register: Callable[..., None], servicer: Any) -> None:
-        register(servicer, self._server)
-        self._names.append(service.full_name)
+    def add(self, service: str, servicer: Any) -> None:
+        _SERVICES[service](servicer, self._server)
+        self._names.append(f"paceline.v1.{service}")
 
     async def start(self) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -22,7 +22,7 @@ from paceline.devices import default_device, gpu_uuid
 from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
 from paceline.models.spec import ModelSpec, digests
-from paceline.v1 import refit_pb2, refit_pb2_grpc, rollout_pb2, rollout_pb2_grpc, trainer_pb2
+from paceline.v1 import trainer_pb2
 from refit.receiver import Receiver
 from refit.service import RefitService, Source
 from refit.transports.collective import prepare_nccl
@@ -112,16 +112,8 @@ class Replica:
         self._max_running = (await asyncio.wrap_future(runner.started)).max_running
         self._rollouts = RolloutService(runner, spec, scorer)
         self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
-        self._server.add(
-            rollout_pb2.DESCRIPTOR.services_by_name["RolloutService"],
-            rollout_pb2_grpc.add_RolloutServiceServicer_to_server,
-            self._rollouts,
-        )
-        self._server.add(
-            refit_pb2.DESCRIPTOR.services_by_name["RefitService"],
-            refit_pb2_grpc.add_RefitServiceServicer_to_server,
-            self._refits,
-        )
+        self._server.add("RolloutService", self._rollouts)
+        self._server.add("RefitService", self._refits)
         await self._server.start()
 
     async def _follow(self, run: trainer_pb2.RegisterResponse) -> None:

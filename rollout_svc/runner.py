@@ -71,7 +71,8 @@ class Runner:
                     self._commands.get()()
                 self._finish(self._engine.step())
         except BaseException as error:
-            for future in self.started, *self._live.values(), self.crashed:
+            waiting: list[Future[Any]] = [self.started, *self._live.values(), self.crashed]
+            for future in waiting:
                 _resolve(future, error)
 
     def _add(self, request: Request, oldest: Version, future: Future[list[Sample]]) -> None:

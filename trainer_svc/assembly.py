@@ -75,7 +75,7 @@ async def assemble(
         version=resumed.step if resumed else 0,
     )
     ledger = Ledger(
-        len(inputs.train), config.run.seed, config.data.shuffle, resumed and resumed.ledger
+        len(inputs.train), config.run.seed, config.data.shuffle, resumed.ledger if resumed else None
     )
     refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
     reminder = asyncio.create_task(members.remind(address))

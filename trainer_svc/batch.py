@@ -25,8 +25,8 @@ class Batch:
         lags = self.step - 1 - np.concatenate([completion.versions for completion in completions])
         rewards = [reward for group in self.groups for reward in group.rewards]
         means = {"reward/mean": rewards}
-        if filtered := [reward for group in filtered for reward in group.rewards]:
-            means["reward/unfiltered_mean"] = rewards + filtered
+        if others := [reward for group in filtered for reward in group.rewards]:
+            means["reward/unfiltered_mean"] = rewards + others
         return {
             **{name: statistics.fmean(values) for name, values in means.items() if values},
             **mean_scores("rewards/", completions),

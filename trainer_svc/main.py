@@ -16,7 +16,6 @@ from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.preflight import preflight
 from paceline.run_folder import RunFolder, write_atomically
-from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 from trainer_svc.service import TrainerService
 
 log = logging.getLogger(__name__)
@@ -32,11 +31,7 @@ async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
     _lock(folder)
     logs.log_to_file(folder.log("trainer"))
     service, server = TrainerService(config), _listen(config, folder)
-    server.add(
-        trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"],
-        trainer_pb2_grpc.add_TrainerServiceServicer_to_server,
-        service,
-    )
+    server.add("TrainerService", service)
     await server.start()
     address = join_address(
         socket.gethostname() if is_wildcard(server.host) else server.host, server.port

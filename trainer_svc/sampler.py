@@ -31,7 +31,7 @@ class Sampler:
         self._reward_errors = 0
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
-        request, tried = self._request(prompt, min_version, held_out), []
+        request, tried = self._request(prompt, min_version, held_out), list[Replica]()
         while True:
             async with self._fleet.slot(min_version, avoid=tried) as replica:
                 try:

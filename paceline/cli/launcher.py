@@ -73,7 +73,7 @@ class Launcher:
             self._stop_trainer()
             for child in self._trainer, *self._replicas:
                 child.kill()
-        if self._trainer.status == STOPPED or (self._signals and self._trainer.status < 0):
+        if self._trainer.status == STOPPED or (self._signals and (self._trainer.status or 0) < 0):
             raise Stopped
         if self._trainer.status:
             raise PacelineError(self._trainer.last_words())

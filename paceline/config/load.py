@@ -104,7 +104,7 @@ def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((_known(f"{key}.{name}", item), item) for name, item in value.items())
         elif value is not None:
             example = next(known for known in KEYS if known.startswith(f"{key}."))
-            raise PacelineError(f"{key} is a section, with keys such as {example}")
+            raise PacelineError(f"{key} is a section, with keys such as {example}, not {value!r}")
 
 
 def _known(key: str, value: Any) -> str:

@@ -14,6 +14,7 @@ from paceline.errors import LineError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
+_TOTALS = ("total", "totals", "subtotal", "grand total")
 
 
 def read_table(file: IO[str], columns: Columns, usual: str) -> Iterator[tuple[int, Any]]:
@@ -37,6 +38,8 @@ def read_table(file: IO[str], columns: Columns, usual: str) -> Iterator[tuple[in
         if len(cells) < width or "".join(cells[width:]).strip():
             hint = f": put quotes around a cell that holds {delimiter!r}" * (len(cells) > width)
             raise LineError(line, f"the header has {width} cells and this row {len(cells)}{hint}")
+        if cells[0].strip(" :").casefold() in _TOTALS and "" in cells[:width]:
+            raise LineError(line, "this looks like a row of totals: delete it")
         yield line, {name: _cell(cells[index]) for index, name in named}
 
 

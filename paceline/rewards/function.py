@@ -49,7 +49,7 @@ class RewardFunction:
             )
         self._function, self.sha256 = load_function(spec, "reward")
         self.name = settings.name if settings.name in BUILT_IN else spec.rpartition(":")[2]
-        self._arguments = settings.args
+        self._arguments: dict[str, Any] = settings.args
         try:
             self._parameters = inspect.signature(self._function).parameters
         except ValueError:

@@ -33,9 +33,7 @@ class Served:
             runner, self.spec, Scorer(config, WeightedReward(config.reward).sha256)
         )
         self.server = wire.Server("127.0.0.1:0")
-        descriptor = pb.DESCRIPTOR.services_by_name["RolloutService"]
-        register = rollout_pb2_grpc.add_RolloutServiceServicer_to_server
-        self.server.add(descriptor, register, self.service)
+        self.server.add("RolloutService", self.service)
         await self.server.start()
         self.stub, fleet = (
             rollout_pb2_grpc.RolloutServiceStub(wire.connect(self.server.address)),

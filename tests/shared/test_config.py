@@ -1,11 +1,15 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from paceline.config import load_config
+from paceline.config.load import KEYS, SECTIONS
+from paceline.config.reference import reference
 from paceline.errors import PacelineError
 from tests.conftest import ROOT
 
+FILES = (".py", ".log", ".md", ".proto")
 LEAST = "model: {name: org/model}\ndata: {train: rows.jsonl}\nreward: math\n"
 
 
@@ -81,3 +85,11 @@ def test_a_mistake_gets_one_line_that_names_it(load, text, override, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(load, encoding):
     assert load(("# café\n" + LEAST).replace("\n", "\r\n").encode(encoding)) == load()
+
+
+def test_the_reference_is_fresh_and_the_docs_name_only_real_keys():
+    assert (ROOT / "docs/config.md").read_text() == reference(), "run `make docs`"
+    pattern = rf"`((?:{'|'.join(SECTIONS)})\.\w+)[`=]"
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        named = {key for key in re.findall(pattern, page.read_text()) if not key.endswith(FILES)}
+        assert named <= KEYS.keys(), page

@@ -176,6 +176,7 @@ GOOD = '{"prompt": "a", "answer": 1}\n'
         ("a.csv", "prompt,answer\na,1\nb,\n", ":3: the field 'answer' is missing"),
         ("a.csv", "prompt,answer\na, b,1\n", ":2: the header has 2 cells and this row 3"),
         ("a.csv", "prompt,answer\na,1\nTotal\n", ":3: the header has 2 cells and this row 1"),
+        ("a.csv", "prompt,answer,x\na,1,\nTotal,1,\n", ":3: this looks like a row of totals"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', ":2: a quote is out of place"),
         ("a.csv", "prompt,answer,answer\n", ":1: the column 'answer' is there twice"),
         ("a.csv", "a,1\nb,2\n", ":1: no header"),

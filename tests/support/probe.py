@@ -10,7 +10,6 @@ import torch
 
 from paceline import wire
 from paceline.preflight import preflight
-from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 from trainer_svc.assembly import assemble
 from trainer_svc.batch import Batch
 from trainer_svc.packing import Packer
@@ -27,8 +26,7 @@ async def trainer_in_this_process(project):
     config = project.config()
     project.folder.create()
     service, server = TrainerService(config), wire.Server("127.0.0.1:0")
-    descriptor = trainer_pb2.DESCRIPTOR.services_by_name["TrainerService"]
-    server.add(descriptor, trainer_pb2_grpc.add_TrainerServiceServicer_to_server, service)
+    server.add("TrainerService", service)
     await server.start()
     project.folder.address.write_text(server.address)
     try:

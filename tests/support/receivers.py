@@ -11,7 +11,7 @@ from paceline import wire
 from paceline.config import schema
 from paceline.devices import default_device
 from paceline.models.files import host_copy
-from paceline.v1 import refit_pb2, refit_pb2_grpc
+from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.sender import Peer, Sender
@@ -102,8 +102,7 @@ class Sink:
 
     async def start(self):
         self.server = wire.Server("127.0.0.1:0")
-        descriptor = refit_pb2.DESCRIPTOR.services_by_name["RefitService"]
-        self.server.add(descriptor, refit_pb2_grpc.add_RefitServiceServicer_to_server, self.service)
+        self.server.add("RefitService", self.service)
         await self.server.start()
         return self
 

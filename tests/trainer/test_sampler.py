@@ -58,8 +58,7 @@ class Bench:
                     yield response
 
         self.servers.append(server := wire.Server("127.0.0.1:0"))
-        descriptor = pb.DESCRIPTOR.services_by_name["RolloutService"]
-        server.add(descriptor, rollout_pb2_grpc.add_RolloutServiceServicer_to_server, Servicer())
+        server.add("RolloutService", Servicer())
         await server.start()
         stub = rollout_pb2_grpc.RolloutServiceStub(wire.connect(server.address))
         self.fleet.add(Replica(name, server.address, stub, capacity=8))

@@ -1,0 +1,47 @@
+"""Writes docs/config.md from the config's types: `make docs`."""
+
+import json
+import typing
+from typing import Any
+
+from paceline.config.load import KEYS
+
+_INTRODUCTION = """\
+# Configuration
+
+<!-- Generated from paceline/config/ by `make docs`. -->
+
+A config is a YAML file. Only `model.name`, `data.train` and `reward` are required. Any key can be
+replaced on the command line, as in `grpo.max_lag=4` or `'trainer.betas=[0.9, 0.95]'`.
+
+Paths in the file are relative to the file, and paths in overrides to the working directory. An
+unknown key is an error that names the nearest match. So is a setting that could never apply.
+"""
+
+
+def reference() -> str:
+    lines, section = [_INTRODUCTION.rstrip()], ""
+    for key, field in KEYS.items():
+        if section != (section := key.partition(".")[0]):
+            lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        meaning = " ".join(f"{_choices(field.annotation)} {field.description}".split())
+        lines.append(f"| `{key}` | {_default(field)} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def _choices(annotation: Any) -> str:
+    if typing.get_origin(annotation) is not typing.Literal:
+        return ""
+    return "One of " + ", ".join(f"`{choice}`" for choice in typing.get_args(annotation)) + "."
+
+
+def _default(field: Any) -> str:
+    if field.is_required():
+        return "required"
+    if field.default is None or "Default: " in field.description:
+        return ""
+    return "`" + json.dumps(field.default).strip('"') + "`"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
