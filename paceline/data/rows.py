@@ -30,7 +30,7 @@ class Rows(Sequence[Row]):
         self._ends, prompts = array.array("q", [0]), hashlib.sha256()
         self._columns: Row = {}
         try:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
             for row in rows:
                 self._ends.append(self._ends[-1] + self._file.write(marshal.dumps(row)))
                 if not row.keys() <= self._columns.keys():
