@@ -26,7 +26,10 @@ install-all: .venv-all/installed
 test: install
 	.venv/bin/pytest -m "not slow and not gpu"
 
+# The tests themselves stay on loopback, so the one real model is fetched before them.
 test-all: install-all
+	.venv-all/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+		--include "*.json" --include "*.safetensors" --include "*.txt" --exclude "*/*"
 	.venv-all/bin/pytest
 
 test-chaos: install

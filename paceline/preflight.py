@@ -8,6 +8,7 @@ from paceline.data import Rows, read_rows
 from paceline.errors import PacelineError
 from paceline.losses import load_loss
 from paceline.models.hub import check_model
+from paceline.rewards.agent import Agent
 from paceline.rewards.weighted import WeightedReward
 from paceline.run_folder import RunFolder
 from paceline.wire import check_exposure
@@ -27,7 +28,7 @@ def preflight(config: Config, first_rows: int | None = None) -> Inputs:
         RunFolder(config.run.dir).check_unused()
     if config.trainer.backend == "megatron":
         require_installed("megatron", "trainer.backend")
-    reward, data = WeightedReward(config.reward), config.data
+    reward, data = load_judge(config), config.data
     train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
     held_out = data.eval and read_rows(
@@ -39,6 +40,11 @@ def preflight(config: Config, first_rows: int | None = None) -> Inputs:
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
     return Inputs(train, held_out or None, reward.sha256)
+
+
+def load_judge(config: Config) -> Agent | WeightedReward:
+    """What gives this run its rewards."""
+    return Agent(config.agent) if config.agent.name else WeightedReward(config.reward)
 
 
 def is_installed(package: str) -> bool:

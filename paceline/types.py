@@ -1,7 +1,9 @@
 """The vocabulary: a prompt is sampled into a group of completions."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +33,28 @@ class Prompt:
 
 
 @dataclass(frozen=True, eq=False)
+class Turn:
+    """One call of an agent to the model."""
+
+    context: Ids
+    """What the model read before it sampled, after the turn before if this extends that."""
+    length: int
+    extends: bool
+
+
+class Drawn(Protocol):
+    """What an engine has sampled, one item a token."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    kept: list[Ids]
+
+
+@dataclass(frozen=True, eq=False)
 class Completion:
+    """Of one prompt, or all that was sampled in an agent's episode."""
+
     tokens: Ids
     logprobs: Floats
     """One a token, under the distribution that it was drawn from."""
@@ -46,6 +69,43 @@ class Completion:
     """Under top-k or top-p, one a token: how many ids it was drawn from."""
     kept_ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
     """Those ids, token after token."""
+    turns: tuple[Turn, ...] = ()
+    """Of an episode. The group's prompt then plays no part."""
+
+    @classmethod
+    def of(
+        cls,
+        drawn: Drawn,
+        text: str,
+        score: tuple[float | None, dict[str, float]],
+        finish_reason: str,
+        turns: Sequence[Turn] = (),
+    ) -> Self:
+        return cls(
+            tokens=np.array(drawn.tokens, np.int32),
+            logprobs=np.array(drawn.logprobs, np.float32),
+            versions=np.array(drawn.versions, np.int32),
+            text=text,
+            reward=score[0],
+            finish_reason=finish_reason,
+            scores=score[1],
+            kept_counts=np.array([len(ids) for ids in drawn.kept], np.int32),
+            kept_ids=np.concatenate([np.empty(0, np.int32), *drawn.kept]),
+            turns=tuple(turns),
+        )
+
+    def sequences(self, prompt: Prompt) -> list[tuple[Ids, Ids]]:
+        """Each run of tokens that the model reads, with the places that predict sampled ones."""
+        runs: list[tuple[list[int], list[int]]] = []
+        sampled = iter(self.tokens.tolist())
+        for turn in self.turns or [Turn(prompt.tokens, len(self.tokens), False)]:
+            if not turn.extends:
+                runs.append(([], []))
+            tokens, places = runs[-1]
+            tokens += turn.context.tolist()
+            places += range(len(tokens) - 1, len(tokens) - 1 + turn.length)
+            tokens += itertools.islice(sampled, turn.length)
+        return [(np.array(t[:-1], np.int32), np.array(p, np.int32)) for t, p in runs]
 
     def to_proto(self) -> rollout_pb2.Completion:
         return rollout_pb2.Completion(
@@ -58,6 +118,10 @@ class Completion:
             scores=self.scores,
             kept_counts=self.kept_counts.tobytes(),
             kept_ids=self.kept_ids.tobytes(),
+            turns=[
+                rollout_pb2.Turn(context=t.context.tobytes(), length=t.length, extends=t.extends)
+                for t in self.turns
+            ],
         )
 
     @classmethod
@@ -72,6 +136,9 @@ class Completion:
             scores=dict(sorted(message.scores.items())),
             kept_counts=np.frombuffer(message.kept_counts, np.int32),
             kept_ids=np.frombuffer(message.kept_ids, np.int32),
+            turns=tuple(
+                Turn(np.frombuffer(t.context, np.int32), t.length, t.extends) for t in message.turns
+            ),
         )
 
 

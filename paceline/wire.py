@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from paceline.address import is_loopback, join_address, split_address
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Stopped
 from paceline.v1 import refit_pb2_grpc, rollout_pb2_grpc, trainer_pb2_grpc
+
+T = TypeVar("T")
 
 PROTOCOL = 1
 """Raised whenever a trainer and a replica of different releases could not work together."""
@@ -93,6 +95,16 @@ async def deadline(seconds: float, awaited: str) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise PacelineError(f"no {awaited} within {seconds:g} s") from None
+
+
+async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T:
+    """Raises Stopped, and cancels the work, if `stop` comes first."""
+    task, stopping = asyncio.create_task(work), asyncio.create_task(stop.wait())
+    await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if task.cancel():
+        raise Stopped
+    return task.result()
 
 
 async def read(stream: Any) -> Any:

@@ -28,6 +28,7 @@ from refit.service import RefitService, Source
 from refit.transports.collective import prepare_nccl
 from rollout_svc import membership
 from rollout_svc.engines import make_engine
+from rollout_svc.inference.generator import Generator
 from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
 from rollout_svc.service import RolloutService
@@ -46,6 +47,9 @@ class Options:
     transport: str = ""
     shared_gpu: bool = False
     patience: float = 600
+    max_batch: int | None = None
+    observes: bool = False
+    """It takes the weights and no prompts, for `paceline serve`."""
 
 
 async def serve(options: Options) -> None:
@@ -66,6 +70,8 @@ class Replica:
         self._gpu = gpu_uuid(device)
         self._draining = asyncio.Event()
         self._in_fleet = False
+        self.built: asyncio.Future[tuple[Generator, str]] = asyncio.Future()
+        """Gets the engine's generator, and the name of the run's model."""
 
     def drain(self, living: asyncio.Task[None]) -> None:
         """Outside the fleet there is nothing to finish, and a second signal means now."""
@@ -85,6 +91,7 @@ class Replica:
         finally:
             following.cancel()
             self._rollouts.scorer.close()
+            await self._rollouts.episodes.close()
             await self._server.stop()
 
     async def _register(self) -> trainer_pb2.RegisterResponse:
@@ -95,8 +102,7 @@ class Replica:
         config = Config.model_validate_json(run.config_json)
         self._host = local_host_towards(self._options.trainer)
         self._server = wire.Server(self._options.listen or join_address(self._host, 0))
-        scorer = Scorer(config, run.reward_sha256)
-        await scorer.start()
+        scorer = await self._scorer(run)
         shared = run.gpu_is_shared or self._options.shared_gpu
         if self._gpu:
             chosen = prepare_nccl(gpu_is_shared=shared, on_loopback=is_loopback(self._host))
@@ -108,13 +114,22 @@ class Replica:
         spec = ModelSpec.load(self._folder, config, self._device)
         self._digests, shapes = digests(dict(run.files), config), weight_shapes(spec)
 
-        runner = Runner(lambda: make_engine(config, spec, self._device, shared))
+        batch = self._options.max_batch or config.rollout.max_running
+        settings = config.rollout.model_copy(update={"max_running": batch})
+        runner = Runner(lambda: make_engine(settings, spec, self._device, shared))
         self._max_running = (await asyncio.wrap_future(runner.started)).max_running
         self._rollouts = RolloutService(runner, spec, scorer)
         self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
         self._server.add("RolloutService", self._rollouts)
         self._server.add("RefitService", self._refits)
         await self._server.start()
+        self.built.set_result((Generator(runner, spec, set(run.end_token_ids)), config.model.name))
+
+    async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:
+        scorer = Scorer(Config.model_validate_json(run.config_json), run.reward_sha256)
+        if not self._options.observes:
+            await scorer.start()
+        return scorer
 
     async def _follow(self, run: trainer_pb2.RegisterResponse) -> None:
         """Joins, and joins again after an eviction or a restart of the trainer."""
@@ -122,10 +137,8 @@ class Replica:
             await asyncio.sleep(0.25)
             run, before = await self._register(), run
             if run.incarnation != before.incarnation:  # The reward may have changed.
-                config = Config.model_validate_json(run.config_json)
                 self._rollouts.scorer.close()
-                self._rollouts.scorer = Scorer(config, run.reward_sha256)
-                await self._rollouts.scorer.start()
+                self._rollouts.scorer = await self._scorer(run)
 
     async def _attend(self, run: trainer_pb2.RegisterResponse) -> bool:
         config, options = Config.model_validate_json(run.config_json), self._options
@@ -138,7 +151,7 @@ class Replica:
             address=join_address(host, self._server.port),
             gpu=self._gpu,
             digests=self._digests,
-            max_running=self._max_running,
+            max_running=0 if options.observes else self._max_running,
             transport=options.transport,
         )
         trainer_host = split_address(options.trainer)[0]

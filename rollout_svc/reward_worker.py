@@ -5,15 +5,16 @@ import os
 import traceback
 from typing import Any
 
-from paceline.config import schema
+from paceline.config import Config
 from paceline.errors import describe
+from paceline.preflight import load_judge
 from paceline.processes import die_with_parent
+from paceline.rewards.agent import Agent
 from paceline.rewards.function import Sampled
-from paceline.rewards.weighted import WeightedReward
 
 
 def main() -> None:
-    """The first line lists the rewards. Their arguments may be secret, so not the command line."""
+    """The first line is the config. It may hold secrets, so it is not on the command line."""
     die_with_parent()
     # The pipes move aside, so that a reward may print, or read its input, without harm.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -24,14 +25,17 @@ def main() -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     try:
-        reward = WeightedReward([schema.Reward(**one) for one in json.loads(next(requests))])
+        reward = load_judge(Config.model_validate(json.loads(next(requests))))
     except Exception as error:
         reply(error=describe(error))
         return
     reply(sha256=reward.sha256)
     for line in requests:
         try:
-            reply(scores=reward(Sampled(**json.loads(line))))
+            if isinstance(reward, Agent):
+                reply(result=[vars(ending) for ending in reward(**json.loads(line))])
+            else:
+                reply(result=reward(Sampled(**json.loads(line))))
         except Exception:
             reply(error=traceback.format_exc()[-8000:])
 

@@ -29,19 +29,49 @@ class Runner:
         """Gets the error that ended the thread."""
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._live: dict[Request, Future[list[Sample]]] = {}  # Oldest first.
-        self._version: Version | None = None
+        self._unanswered: set[Future[list[Sample]]] = set()
+        self._watchers: dict[Request, Callable[[], Any]] = {}
+        self.version: Version | None = None
         self._is_whole = False
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
         threading.Thread(target=self._run, args=[make_engine], name="engine", daemon=True).start()
 
-    def submit(self, request: Request, oldest: Version) -> Future[list[Sample]]:
-        """Samples with version `oldest` or a later one. Cancelling the future cancels that."""
+    def submit(
+        self, request: Request, oldest: Version | None, on_step: Callable[[], Any] | None = None
+    ) -> Future[list[Sample]]:
+        """Samples with version `oldest` or a later one. Cancelling the future cancels that.
+
+        `on_step` is called on the engine's thread whenever the request may have new tokens.
+        """
         future: Future[list[Sample]] = Future()
-        self._commands.put(functools.partial(self._add, request, oldest, future))
+        self._unanswered.add(future)
+        self._commands.put(functools.partial(self._add, request, oldest, future, on_step))
+        future.add_done_callback(self._unanswered.discard)
         future.add_done_callback(
             lambda _: self._commands.put(functools.partial(self._drop, request))
         )
+        if self.crashed.done():
+            _resolve(future, self.crashed.exception())
         return future
+
+    def check(self, oldest: Version | None) -> None:
+        """Raises unless the weights here are `oldest` or later. None takes any."""
+        held = self.version
+        if not held or (
+            oldest and (held.incarnation != oldest.incarnation or held.number < oldest.number)
+        ):
+            raise WrongVersionError(f"asked for {oldest}, but holding {held}")
+
+    def versions(self, sample: Sample, start: int, end: int) -> list[int]:
+        """Of tokens that `sample` already has, whether or not they are stamped yet."""
+        assert self.version
+        # In this order: a swap stamps before it changes the version.
+        current, stamped = self.version.number, sample.versions[start:end]
+        return stamped + [current] * (end - start - len(stamped))
+
+    def close(self) -> None:
+        """Ends the thread. Whoever still waits gets an error."""
+        self._commands.put(_close)
 
     def progress(self, request: Request) -> int:
         """Changes while `request` moves, or older ones that it may be queued behind."""
@@ -70,20 +100,33 @@ class Runner:
                 while not self._commands.empty() or not (self._live and self._is_whole):
                     self._commands.get()()
                 self._finish(self._engine.step())
+                for on_step in self._watchers.values():
+                    on_step()
         except BaseException as error:
-            waiting: list[Future[Any]] = [self.started, *self._live.values(), self.crashed]
+            _resolve(self.crashed, error)
+            waiting: list[Future[Any]] = [self.started, *self._unanswered.copy()]
             for future in waiting:
                 _resolve(future, error)
 
-    def _add(self, request: Request, oldest: Version, future: Future[list[Sample]]) -> None:
-        held = self._version
-        if not held or held.incarnation != oldest.incarnation or held.number < oldest.number:
-            _resolve(future, WrongVersionError(f"asked for {oldest}, but holding {held}"))
+    def _add(
+        self,
+        request: Request,
+        oldest: Version | None,
+        future: Future[list[Sample]],
+        on_step: Callable[[], Any] | None,
+    ) -> None:
+        try:
+            self.check(oldest)
+        except WrongVersionError as error:
+            _resolve(future, error)
         else:
             self._live[request] = future
             self._engine.add(request)
+            if on_step:
+                self._watchers[request] = on_step
 
     def _drop(self, request: Request) -> None:
+        self._watchers.pop(request, None)
         if self._live.pop(request, None):
             self._engine.cancel(request)
 
@@ -91,7 +134,7 @@ class Runner:
         self._finish(self._engine.settle())
         began = time.monotonic()
         for request, waiter in list(self._live.items()):
-            if self._version and self._version.incarnation == version.incarnation:
+            if self.version and self.version.incarnation == version.incarnation:
                 for sample in request.samples:
                     self._stamp(sample)
             else:
@@ -103,7 +146,7 @@ class Runner:
         except Exception as error:
             future.set_exception(error)
         else:
-            self._version, self._is_whole = version, True
+            self.version, self._is_whole = version, True
             future.set_result(time.monotonic() - began)
 
     def _finish(self, samples: list[Sample]) -> None:
@@ -114,8 +157,12 @@ class Runner:
                 _resolve(self._live.pop(request), request.samples)
 
     def _stamp(self, sample: Sample) -> None:
-        assert self._version
-        sample.versions += [self._version.number] * (len(sample.tokens) - len(sample.versions))
+        assert self.version
+        sample.versions += [self.version.number] * (len(sample.tokens) - len(sample.versions))
+
+
+def _close() -> None:
+    raise PacelineError("the model is closed")
 
 
 def _resolve(future: Future[Any], outcome: Any) -> None:

@@ -1,6 +1,7 @@
 """Runs the reward in processes of its own, so that one which hangs or crashes can be killed."""
 
 import asyncio
+import concurrent.futures
 import json
 import subprocess
 import sys
@@ -11,10 +12,12 @@ from paceline.config import Config
 from paceline.data import Row
 from paceline.errors import PacelineError
 from paceline.processes import kill_tree, tied_to_this_process
+from paceline.rewards.agent import Ending
 from paceline.rewards.function import Sampled
 from paceline.rewards.weighted import Score
 
 _START_SECONDS = 300
+_GRACE_SECONDS = 10
 
 
 class RewardError(PacelineError):
@@ -24,17 +27,20 @@ class RewardError(PacelineError):
 class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-P", "-m", "rollout_svc.reward_worker"]
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "reward")
         # Not asyncio's subprocesses: uvloop forks for them, which a process with threads must not.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tied_to_this_process()
         )
 
     async def ask(self, question: Any) -> dict[str, Any]:
-        return await asyncio.to_thread(self._ask, question)
+        # Not the shared threads: many workers wait at once, and for minutes.
+        return await asyncio.wrap_future(self._thread.submit(self._ask, question))
 
     def kill(self) -> None:
         kill_tree(self._process.pid)
         self._process.wait()
+        self._thread.shutdown(wait=False)
 
     def _ask(self, question: Any) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
@@ -48,8 +54,11 @@ class _Worker:
 
 class Scorer:
     def __init__(self, config: Config, sha256: str) -> None:
-        self._rewards, self._sha256, self._timeout = config.reward, sha256, config.scoring.timeout
-        self._steps, self._room = config.grpo.steps, asyncio.Semaphore(config.scoring.workers)
+        self._config, self._sha256 = config, sha256
+        self.agent = agent = config.agent
+        # An agent's process ends its episodes at their deadline, unless one of them blocks it.
+        self._timeout = agent.timeout + _GRACE_SECONDS if agent.name else config.scoring.timeout
+        self._room = asyncio.Semaphore(agent.workers if agent.name else config.scoring.workers)
         self._idle: list[_Worker] = []
 
     async def start(self) -> None:
@@ -59,12 +68,18 @@ class Scorer:
     async def score(
         self, row: Row, texts: list[str], ids: list[list[int]], step: int
     ) -> list[Score]:
-        group = Sampled(row, texts, ids, step, self._steps)
+        return await self._ask(vars(Sampled(row, texts, ids, step, self._config.grpo.steps)))
+
+    async def play(self, row: Row, urls: list[str]) -> list[Ending]:
+        """Runs the agent once for each base URL."""
+        return [Ending(**ending) for ending in await self._ask({"row": row, "urls": urls})]
+
+    async def _ask(self, question: dict[str, Any]) -> Any:
         async with self._room:
             worker = self._idle.pop() if self._idle else await self._spawn()
             try:
                 async with asyncio.timeout(self._timeout):
-                    reply = await worker.ask(vars(group))
+                    reply = await worker.ask(question)
             except BaseException as error:
                 worker.kill()
                 if isinstance(error, TimeoutError):
@@ -73,7 +88,7 @@ class Scorer:
             self._idle.append(worker)
         if "error" in reply:
             raise RewardError(reply["error"])
-        return reply["scores"]
+        return reply["result"]
 
     def close(self) -> None:
         while self._idle:
@@ -83,11 +98,11 @@ class Scorer:
         worker = _Worker()
         try:
             async with wire.deadline(_START_SECONDS, "import of the reward"):
-                hello = await worker.ask([reward.model_dump() for reward in self._rewards])
+                hello = await worker.ask(self._config.model_dump(mode="json"))
             if "error" in hello:
                 raise RewardError(hello["error"])
             if hello["sha256"] != self._sha256:
-                names = ", ".join(reward.name for reward in self._rewards)
+                names = self._config.agent.name or ", ".join(r.name for r in self._config.reward)
                 raise RewardError(
                     f"the code of the reward here differs from the trainer's: {names}"
                 )

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
@@ -12,10 +12,11 @@ from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN
 from paceline.data import Row
 from paceline.errors import describe
 from paceline.models.spec import ModelSpec
-from paceline.rewards.weighted import Score
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
-from rollout_svc.engines import Request, Sample
+from rollout_svc.engines import Request
+from rollout_svc.episodes import Episodes
+from rollout_svc.inference.generator import Generator
 from rollout_svc.runner import Runner, WrongVersionError
 from rollout_svc.scoring import RewardError, Scorer
 
@@ -27,6 +28,7 @@ class RolloutService:
     runner: Runner
     spec: ModelSpec
     scorer: Scorer
+    episodes: Episodes = field(default_factory=Episodes)
     progress_seconds: float = 1.0
 
     async def Rollout(
@@ -43,7 +45,8 @@ class RolloutService:
             while not (await asyncio.wait([work], timeout=self.progress_seconds))[0]:
                 mark, before = self.runner.progress(request), mark
                 is_scoring = all(sample.finish_reason for sample in request.samples)
-                if mark != before or is_scoring:  # Scoring has a deadline of its own.
+                # Scoring and episodes have deadlines of their own.
+                if mark != before or is_scoring or self.scorer.agent.name:
                     tokens = sum(len(sample.tokens) for sample in request.samples)
                     yield pb.RolloutResponse(progress=pb.Progress(tokens=tokens))
             yield pb.RolloutResponse(group=work.result())
@@ -80,10 +83,22 @@ class RolloutService:
             stop_ids=frozenset(message.stop_token_ids),
             top_k=message.top_k,
             top_p=top_p,
+            wants_kept=bool(message.top_k),
         )
         return request, row
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
+        if self.scorer.agent.name:
+            self.runner.check(oldest)
+            generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
+            completions, error = await self.episodes.play(self.scorer, generator, request, row)
+        else:
+            completions, error = await self._sample_and_score(request, oldest, row)
+        return pb.Group(completions=[c.to_proto() for c in completions], reward_error=error)
+
+    async def _sample_and_score(
+        self, request: Request, oldest: Version, row: Row
+    ) -> tuple[list[Completion], str]:
         samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
         ids = [sample.tokens for sample in samples]
         texts = self.spec.tokenizer.batch_decode(ids, skip_special_tokens=True)
@@ -91,19 +106,5 @@ class RolloutService:
             scores, error = await self.scorer.score(row, texts, ids, oldest.number), ""
         except RewardError as failure:
             scores, error = [(None, {})] * len(samples), str(failure)
-        completions = [_completion(*parts) for parts in zip(samples, texts, scores, strict=True)]
-        return pb.Group(completions=completions, reward_error=error)
-
-
-def _completion(sample: Sample, text: str, score: Score) -> pb.Completion:
-    return Completion(
-        tokens=np.array(sample.tokens, np.int32),
-        logprobs=np.array(sample.logprobs, np.float32),
-        versions=np.array(sample.versions, np.int32),
-        text=text,
-        reward=score[0],
-        finish_reason=sample.finish_reason,
-        scores=score[1],
-        kept_counts=np.array([len(ids) for ids in sample.kept], np.int32),
-        kept_ids=np.concatenate([np.empty(0, np.int32), *sample.kept]),
-    ).to_proto()
+        parts = zip(samples, texts, scores, strict=True)
+        return [Completion.of(s, text, score, s.finish_reason) for s, text, score in parts], error

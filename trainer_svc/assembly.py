@@ -144,6 +144,7 @@ def open_to_replicas(
         config_json=resolved.model_dump_json(),
         files=files,
         reward_sha256=inputs.reward_sha256,
+        end_token_ids=sorted(spec.end_ids()),
     )
     service.open(members, welcome, gpu_uuid(device))
     return members

@@ -15,11 +15,11 @@ from paceline.models.spec import ModelSpec
 from paceline.preflight import Inputs
 from paceline.run_folder import RunFolder
 from paceline.types import Prompt
+from paceline.wire import unless_stopped
 from refit.plan import Plan
 from refit.sender import Sender
 from trainer_svc.assembly import open_to_replicas
 from trainer_svc.evaluation import sample_all, summary
-from trainer_svc.loop import unless_stopped
 from trainer_svc.prompts import Prompts
 from trainer_svc.records import append_rows, rollout_rows
 from trainer_svc.sampler import Sampler

@@ -18,7 +18,7 @@ class Replica:
     address: str
     stub: Any
     capacity: int
-    """In groups."""
+    """In groups. 0 for a server that only follows the weights."""
     version: int | None = None
     checksum: str = ""
     open_for: int = -1
@@ -44,8 +44,12 @@ class Fleet:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
+    def workers(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.capacity]
+
+    @property
     def serving(self) -> list[Replica]:
-        return [r for r in self.replicas.values() if r.version is not None and not r.draining]
+        return [r for r in self.workers if r.version is not None and not r.draining]
 
     def add(self, replica: Replica) -> None:
         self.replicas[replica.name] = replica

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from paceline.config import Config
 from paceline.errors import Stopped
 from paceline.types import Prompt
+from paceline.wire import unless_stopped
 from refit.sender import Report, Sender
 from trainer_svc.batch import Batch
 from trainer_svc.checkpoints import Checkpoints, Progress
@@ -19,8 +20,6 @@ from trainer_svc.records import Metrics, Records
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
 from trainer_svc.updates import Updates
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -52,6 +51,7 @@ class Loop:
                 await self._report(refit)
             self._clock = time.monotonic()
             for step in range(start + 1, self.config.grpo.steps + 1):
+                # A stop cuts short only waits that change no weight, so it finds a whole step.
                 batch = await unless_stopped(self.stop, updates.gather(step, self.rollouts.batch()))
                 learned = await updates.apply(batch)
                 refit = await self._publish(step)
@@ -116,13 +116,3 @@ class Loop:
     def _is_due(self, every: int) -> bool:
         step = self.metrics["step"]
         return step in (0, self.config.grpo.steps) or (every > 0 and step % every == 0)
-
-
-async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T:
-    """Only these waits can be cut short, so a stop always finds a whole step to save."""
-    task, stopping = asyncio.create_task(work), asyncio.create_task(stop.wait())
-    await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
-    stopping.cancel()
-    if task.cancel():
-        raise Stopped
-    return task.result()

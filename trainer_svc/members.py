@@ -66,7 +66,7 @@ class Members:
         """Says so, now and then, while there is no replica."""
         alone, has_had_one = 0, False
         while True:
-            alone = 0 if self._fleet.replicas else alone + 1
+            alone = 0 if self._fleet.workers else alone + 1
             has_had_one |= not alone
             if alone % _REMINDER_SECONDS == 1 and not self._dismissed:
                 level = logging.WARNING if has_had_one or alone > 5 * 60 else logging.INFO
@@ -78,7 +78,7 @@ class Members:
             if hello.digests.get(part) != digest:
                 log.warning("Refused %s: it has another %s than this run", hello.name, part)
                 raise RefusedError(f"it was built for another {part} than this run's")
-        if self._config.run.deterministic and self._fleet.replicas:
+        if self._config.run.deterministic and hello.max_running and self._fleet.workers:
             raise PacelineError("a deterministic run takes one replica at a time")
 
     def _replica(self, hello: pb.Hello, channel: grpc.aio.Channel) -> Replica:
@@ -87,7 +87,8 @@ class Members:
         # Twice what runs at once: most completions of a group end long before its last.
         capacity = max(2, 2 * hello.max_running // self._config.grpo.group_size)
         stub = rollout_pb2_grpc.RolloutServiceStub(channel)
-        return Replica(name, hello.address, stub, 1 if self._config.run.deterministic else capacity)
+        capacity = 1 if self._config.run.deterministic else capacity
+        return Replica(name, hello.address, stub, capacity if hello.max_running else 0)
 
     async def _listen(self, replica: Replica, context: Any) -> None:
         while not (self._dismissed or (replica.draining and not replica.load)):

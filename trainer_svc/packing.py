@@ -27,6 +27,8 @@ class Pack:
         return [completion for part in self.parts.values() for completion in part]
 
     def cost(self, prompt: Prompt, completion: Completion) -> int:
+        if completion.turns:
+            return sum(len(tokens) for tokens, _ in completion.sequences(prompt))
         # A completion's last token predicts nothing, so it is not read.
         return len(completion.tokens) - 1 + (0 if prompt in self.parts else len(prompt.tokens))
 
@@ -37,22 +39,34 @@ class Pack:
 
     def trees(self) -> list[tuple[int, list[int]]]:
         """The lengths that `Layout.of` takes."""
-        return [(len(p.tokens), [len(c.tokens) - 1 for c in cs]) for p, cs in self.parts.items()]
+        return [(len(trunk), list(map(len, branches))) for trunk, branches, _ in self._trees()]
 
     def inputs(self) -> Ids:
-        pieces = [[p.tokens, *(c.tokens[:-1] for c in cs)] for p, cs in self.parts.items()]
-        return np.concatenate([piece for part in pieces for piece in part])
+        return np.concatenate(
+            [p for trunk, branches, _ in self._trees() for p in (trunk, *branches)]
+        )
 
     def predictors(self) -> Ids:
         """For each target, the input whose hidden state predicts it."""
         indices, start = [], 0
-        for prompt_length, branch_lengths in self.trees():
-            start += prompt_length
-            last_of_prompt = start - 1
-            for length in branch_lengths:
-                indices += [last_of_prompt, *range(start, start + length)]
-                start += length
+        for trunk, branches, places in self._trees():
+            indices += (start + places).tolist()
+            start += len(trunk)
+            last_of_trunk = start - 1
+            for branch in branches:
+                indices += [last_of_trunk, *range(start, start + len(branch))]
+                start += len(branch)
         return np.array(indices, np.int32)
+
+    def _trees(self) -> Iterator[tuple[Ids, list[Ids], Ids]]:
+        """A prompt with its completions as branches, or one sequence of an episode with the places
+        in it that predict targets."""
+        for prompt, completions in self.parts.items():
+            if completions[0].turns:
+                runs = (run for completion in completions for run in completion.sequences(prompt))
+                yield from ((tokens, [], places) for tokens, places in runs)
+            else:
+                yield prompt.tokens, [c.tokens[:-1] for c in completions], np.empty(0, np.int32)
 
     def targets(self) -> Ids:
         return np.concatenate([completion.tokens for completion in self.completions])

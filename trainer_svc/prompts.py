@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.config import schema
-from paceline.data import Row, Rows
+from paceline.data import Rows
 from paceline.errors import PacelineError, describe
+from paceline.models.chat import encode
 from paceline.models.spec import ModelSpec
 from paceline.types import Prompt
 
@@ -50,34 +51,11 @@ class Prompts:
 
     def get(self, epoch: int, row: int) -> Prompt | None:
         """None if the prompt leaves no room for a completion."""
-        columns = self.rows[row]
+        columns, data = self.rows[row], self.settings
         try:
-            tokens = self._encode(columns["prompt"])
+            tokens = encode(self.spec.tokenizer, columns["prompt"], data.chat, data.system_prompt)
         except Exception as error:
             raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None
         if not 0 < len(tokens) < self.spec.max_length:
             return None
         return Prompt(row, epoch, np.array(tokens, np.int32), columns)
-
-    def _encode(self, prompt: str | list[Row]) -> list[int]:
-        tokenizer, chat, system = (
-            self.spec.tokenizer,
-            self.settings.chat,
-            self.settings.system_prompt,
-        )
-        if isinstance(prompt, str):
-            if chat or (chat is None and tokenizer.chat_template):
-                return self._encode([{"role": "user", "content": prompt}])
-            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-            return tokenizer.encode(prompt, add_special_tokens=not has_bos)
-        if system and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *prompt]
-        # The template writes the BOS itself. A last assistant message is one to be continued.
-        resumes = prompt[-1]["role"] == "assistant"
-        text = tokenizer.apply_chat_template(
-            prompt,
-            tokenize=False,
-            add_generation_prompt=not resumes,
-            continue_final_message=resumes,
-        )
-        return tokenizer.encode(text, add_special_tokens=False)

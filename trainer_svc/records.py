@@ -65,11 +65,15 @@ class Records:
 def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
     for group in groups:
         for completion in group.completions:
+            turns = [
+                {"context": turn.context.tolist(), "length": turn.length, "extends": turn.extends}
+                for turn in completion.turns
+            ]
             yield {
                 "step": step,
                 "prompt_id": group.prompt.id,
                 "epoch": group.prompt.epoch,
-                "prompt_tokens": group.prompt.tokens.tolist(),
+                "prompt_tokens": turns[0]["context"] if turns else group.prompt.tokens.tolist(),
                 "tokens": completion.tokens.tolist(),
                 "logprobs": completion.logprobs.tolist(),
                 "versions": completion.versions.tolist(),
@@ -77,6 +81,7 @@ def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
                 "reward": completion.reward,
                 "rewards": completion.scores,
                 "finish_reason": completion.finish_reason,
+                **({"turns": turns} if turns else {}),
             }
 
 

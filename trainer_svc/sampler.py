@@ -45,14 +45,17 @@ class Sampler:
             # The loss of a replica is reported once, not for each of its prompts.
             log.log(logging.INFO if replica.is_gone else logging.WARNING, "Retrying: %s", cause)
         self._watch_reward(group)
+        if not group.completions:
+            raise PromptFailedError(f"the agent never called the model for prompt {prompt.id}")
         return group
 
     def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
-        config, room = self._config, self._spec.max_length - len(prompt.tokens)
+        config = self._config
+        room = self._spec.max_length - (1 if config.agent.name else len(prompt.tokens))
         samples = config.eval.samples if held_out else config.grpo.group_size
         seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
         return pb.RolloutRequest(
-            prompt_tokens=prompt.tokens.tobytes(),
+            prompt_tokens=prompt.tokens[: 1 if config.agent.name else None].tobytes(),
             seeds=seeds.generate_state(samples, np.uint64).tolist(),
             max_new_tokens=min(config.sampling.max_new_tokens, room),
             temperature=config.sampling.temperature,
@@ -76,7 +79,8 @@ class Sampler:
         finally:
             call.cancel()
         completions = [Completion.from_proto(message) for message in response.group.completions]
-        if len(completions) != len(request.seeds):
+        least = 0 if self._config.agent.name else len(request.seeds)
+        if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
             self._check(completion, request)
@@ -84,8 +88,11 @@ class Sampler:
 
     def _check(self, completion: Completion, request: pb.RolloutRequest) -> None:
         tokens, logprobs, versions = completion.tokens, completion.logprobs, completion.versions
-        if not 0 < len(tokens) == len(logprobs) == len(versions) <= request.max_new_tokens:
+        most = request.max_new_tokens * max(1, len(completion.turns))
+        if not 0 < len(tokens) == len(logprobs) == len(versions) <= most:
             raise PacelineError("a completion's lengths are wrong")
+        if completion.turns or self._config.agent.name:
+            self._check_turns(completion)
         if tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
             raise PacelineError("a token is outside the vocabulary")
         scores = [completion.reward or 0, *completion.scores.values()]
@@ -103,11 +110,25 @@ class Sampler:
         ):
             raise PacelineError("a token is not among the ids that were kept for it")
 
+    def _check_turns(self, completion: Completion) -> None:
+        turns, length = completion.turns, 0
+        if not self._config.agent.name or sum(t.length for t in turns) != len(completion.tokens):
+            raise PacelineError("an episode's turns do not match its tokens")
+        for turn in turns:
+            length = length * turn.extends + len(turn.context)
+            is_known = ((turn.context >= 0) & (turn.context < self._spec.vocab_size)).all()
+            if not (length and turn.length and is_known) or turns[0].extends:
+                raise PacelineError("a turn is malformed")
+            if (length := length + turn.length) > self._spec.max_length:
+                raise PacelineError("a turn is longer than the model takes")
+
     def _watch_reward(self, group: Group) -> None:
-        self._reward_errors = self._reward_errors + 1 if group.reward_error else 0
+        self._reward_errors = (
+            self._reward_errors + 1 if group.reward_error and not group.rewards else 0
+        )
         if self._reward_errors >= MAX_REWARD_ERRORS_IN_A_ROW:
             count, error = self._reward_errors, group.reward_error.rstrip()
             raise PacelineError(f"the reward failed on {count} groups in a row:\n{error}")
         if group.reward_error:
             last_line = group.reward_error.rstrip().rpartition("\n")[2]
-            log.warning("Prompt %d is unscored: %s", group.prompt.id, last_line)
+            log.warning("The reward failed on prompt %d: %s", group.prompt.id, last_line)

@@ -12,12 +12,16 @@ from typing import Annotated, Literal
 
 import typer
 
+from paceline.cli import inference
+
 app = typer.Typer(
     help="Asynchronous GRPO for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+app.add_typer(inference.app)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
@@ -70,22 +74,20 @@ def rollout(
     patience: Annotated[
         float, typer.Option(min=1, help="Seconds to wait for a trainer that does not answer.")
     ] = 600,
+    max_batch: inference.MaxBatch = None,
 ) -> None:
     """Run one replica. The trainer tells it everything else."""
     import uvloop
 
-    from paceline.address import split_address
-
     for address in filter(None, [trainer or "''", listen]):
-        try:
-            split_address(address)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-    _become_service()
+        check_address(address)
+    become_service()
     from rollout_svc.replica import Options, serve
 
     name = name or f"{socket.gethostname()}-{os.getpid()}"
-    options = Options(trainer, name, listen, advertise, transport or "", shared_gpu, patience)
+    options = Options(
+        trainer, name, listen, advertise, transport or "", shared_gpu, patience, max_batch
+    )
     uvloop.new_event_loop().run_until_complete(serve(options))
 
 
@@ -172,11 +174,20 @@ def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
     from paceline.config import load_config
     from trainer_svc.main import serve
 
-    _become_service()
+    become_service()
     uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), job))
 
 
-def _become_service() -> None:
+def check_address(address: str) -> None:
+    from paceline.address import split_address
+
+    try:
+        split_address(address)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def become_service() -> None:
     from paceline import logs, processes
 
     processes.die_with_parent()

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from paceline.cli.launcher import Launcher, prepare
+from paceline.cli.weights import loadable
 from paceline.config import Config
 from paceline.config.load import flattened, read_settings, validated
 from paceline.config.schema import HUB_PREFIX
@@ -41,7 +42,7 @@ def evaluate(source: Path | None, overrides: list[str], output: Path | None) -> 
     with tempfile.TemporaryDirectory(prefix="paceline-eval-") as scratch:
         settings = _for_evaluation(settings, Path(scratch))
         validated(Config, settings)  # Before the export, which takes a while.
-        settings["model.name"] = _loadable(settings["model.name"], Path(scratch, "model"))
+        settings["model.name"] = loadable(settings["model.name"], Path(scratch, "model"))
         config, path = validated(Config, settings), Path(scratch, "config.yaml")
         path.write_text(yaml.safe_dump(config.model_dump(mode="json")))
         folder = prepare(config)
@@ -77,20 +78,3 @@ def _for_evaluation(settings: dict[str, Any], scratch: Path) -> dict[str, Any]:
         "run.dir": scratch / "run",
         "run.seed": settings.get("run.seed", 0),
     }
-
-
-def _loadable(name: str, scratch: Path) -> str:
-    """A run's newest weights, a checkpoint's, or the model as it was named."""
-    path, run = Path(name), RunFolder(Path(name))
-    if not path.is_absolute() or (path / "config.json").exists():
-        return name
-    saved = run.steps_saved()
-    # A finished run that was then resumed has a checkpoint that is newer than its model.
-    if run.model.exists() and all(p.stat().st_mtime <= run.model.stat().st_mtime for p in saved):
-        return str(run.model)
-    if not saved and not (path / "checkpoint.json").exists():
-        return name
-    from trainer_svc.export import export
-
-    export(path, scratch)
-    return str(scratch)

@@ -135,7 +135,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if key == "model.name" and value:
         is_folder = value.startswith((".", "~")) or os.path.isdir(absolute(value))
         return absolute(value) if is_folder else value
-    if key in ("reward", "algorithm.loss"):
+    if key in ("reward", "algorithm.loss", "agent.name"):
         if value.endswith(".py"):
             return absolute(value)
         file, _, function = value.rpartition(":")

@@ -98,6 +98,19 @@ class Reward(Section):
     args: dict[str, JsonValue] = Field(default_factory=dict)
 
 
+class Agent(Section):
+    name: Name | None = None
+    """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
+    max_turns: Count = 16
+    """Most calls to the model in one episode."""
+    timeout: Positive = 600
+    """Seconds that one episode may take."""
+    limit_reward: float = 0.0
+    """The reward of an episode that runs out of turns, time or context."""
+    workers: Count = 16
+    """Most agent processes in each replica. Each plays one group's episodes at once."""
+
+
 class Scoring(Section):
     timeout: Positive = 60
     """Seconds that the reward gets for one group before its process is killed."""
@@ -240,9 +253,10 @@ class Run(Section):
 class Config(Section):
     model: Model
     data: Data
-    reward: Annotated[tuple[Reward, ...], BeforeValidator(_as_rewards), Field(min_length=1)]
+    reward: Annotated[tuple[Reward, ...], BeforeValidator(_as_rewards)] = ()
     """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
-    with one of those as its name; or a list of them."""
+    with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
+    agent: Agent = Agent()
     scoring: Scoring = Scoring()
     grpo: Grpo = Grpo()
     algorithm: Algorithm = Algorithm()
@@ -261,6 +275,12 @@ class Config(Section):
             max(grpo.group_size, self.eval.samples) * sampling.max_new_tokens * sampling.most_kept
         )
         refuse_if({
+            "reward is required": not self.reward and not self.agent.name,
+            "an agent returns its own reward, so reward and scoring cannot apply":
+                self.agent.name and (self.reward or self.scoring != Scoring()),
+            "the agent settings need agent.name": not self.agent.name and self.agent != Agent(),
+            "an agent writes its own messages, so data.system_prompt cannot apply":
+                self.agent.name and self.data.system_prompt,
             "the eval settings need data.eval": self.data.eval is None and self.eval != Eval(),
             "data.system_prompt needs chats, but data.chat is false":
                 self.data.system_prompt and self.data.chat is False,

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 import transformers
 
-from paceline.config import Config
+from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
 
 DEFAULT_PROMPT_ROOM = 8192
@@ -26,18 +26,23 @@ class ModelSpec:
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
+        return cls.of(folder, run.model, device, run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM)
+
+    @classmethod
+    def of(cls, folder: Path, model: schema.Model, device: torch.device, length: int) -> Self:
+        """`length` is the most that `model.max_length` defaults to."""
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            if run.model.chat_template:
-                tokenizer.chat_template = run.model.chat_template.read_text("utf-8")
+            if model.chat_template:
+                tokenizer.chat_template = model.chat_template.read_text("utf-8")
         except Exception as error:
-            raise PacelineError(f"cannot load {run.model.name}: {first_line(error)}") from None
+            raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise PacelineError(f"{run.model.name} is a {config.model_type}, not a causal LM")
+            raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
         automatic = "bfloat16" if device.type == "cuda" else "float32"
-        dtype = getattr(torch, automatic if run.model.dtype == "auto" else run.model.dtype)
-        return cls(folder, config, tokenizer, dtype, _max_length(config, run))
+        dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
+        return cls(folder, config, tokenizer, dtype, _max_length(config, model, length))
 
     @property
     def vocab_size(self) -> int:
@@ -81,10 +86,10 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
 
 
-def _max_length(config: Any, run: Config) -> int:
+def _max_length(config: Any, model: schema.Model, default: int) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-    if run.model.max_length is None:
-        return min(limit, run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM)
-    if run.model.max_length > limit:
+    if model.max_length is None:
+        return min(limit, default)
+    if model.max_length > limit:
         raise PacelineError(f"model.max_length is above the {limit} tokens that the model takes")
-    return run.model.max_length
+    return model.max_length

@@ -116,7 +116,7 @@ class Group(google.protobuf.message.Message):
     """Why the reward gave no scores: its traceback, or that it timed out."""
     @property
     def completions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Completion]:
-        """In the order of the seeds."""
+        """In the order of the seeds. An episode that never called the model is left out."""
 
     def __init__(
         self,
@@ -157,6 +157,7 @@ class Completion(google.protobuf.message.Message):
     SCORES_FIELD_NUMBER: builtins.int
     KEPT_COUNTS_FIELD_NUMBER: builtins.int
     KEPT_IDS_FIELD_NUMBER: builtins.int
+    TURNS_FIELD_NUMBER: builtins.int
     tokens: builtins.bytes
     """int32 token ids."""
     logprobs: builtins.bytes
@@ -177,6 +178,12 @@ class Completion(google.protobuf.message.Message):
     def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """By name, each reward function's own score and whatever it logged. All are finite."""
 
+    @property
+    def turns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Turn]:
+        """Only from an agent. The fields above then hold the sampled tokens of all its turns, and the
+        request's prompt plays no part.
+        """
+
     def __init__(
         self,
         *,
@@ -189,9 +196,36 @@ class Completion(google.protobuf.message.Message):
         scores: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         kept_counts: builtins.bytes = ...,
         kept_ids: builtins.bytes = ...,
+        turns: collections.abc.Iterable[global___Turn] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Completion = Completion
+
+@typing.final
+class Turn(google.protobuf.message.Message):
+    """One call of an agent to the model."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    EXTENDS_FIELD_NUMBER: builtins.int
+    context: builtins.bytes
+    """int32: what the model read before it sampled, after the turn before if this extends that."""
+    length: builtins.int
+    """How many tokens it then sampled."""
+    extends: builtins.bool
+    """False if it starts a new sequence, as the first turn does."""
+    def __init__(
+        self,
+        *,
+        context: builtins.bytes = ...,
+        length: builtins.int = ...,
+        extends: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "extends", b"extends", "length", b"length"]) -> None: ...
+
+global___Turn = Turn

@@ -57,6 +57,7 @@ class RegisterResponse(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     REWARD_SHA256_FIELD_NUMBER: builtins.int
     GPU_IS_SHARED_FIELD_NUMBER: builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Names this start of the trainer. Version numbers repeat after a resume; this never does."""
     config_json: builtins.str
@@ -69,6 +70,10 @@ class RegisterResponse(google.protobuf.message.Message):
     def files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """The model's config and tokenizer, by file name. No weights and no code."""
 
+    @property
+    def end_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The model's end-of-sequence ids."""
+
     def __init__(
         self,
         *,
@@ -77,8 +82,9 @@ class RegisterResponse(google.protobuf.message.Message):
         files: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
         reward_sha256: builtins.str = ...,
         gpu_is_shared: builtins.bool = ...,
+        end_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "files", b"files", "gpu_is_shared", b"gpu_is_shared", "incarnation", b"incarnation", "reward_sha256", b"reward_sha256"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "end_token_ids", b"end_token_ids", "files", b"files", "gpu_is_shared", b"gpu_is_shared", "incarnation", b"incarnation", "reward_sha256", b"reward_sha256"]) -> None: ...
 
 global___RegisterResponse = RegisterResponse
 
@@ -140,7 +146,7 @@ class Hello(google.protobuf.message.Message):
     gpu: builtins.str
     """As in RegisterRequest."""
     max_running: builtins.int
-    """The most completions that the engine decodes at once."""
+    """The most completions that the engine decodes at once. 0 asks for the weights, and no prompts."""
     transport: builtins.str
     """How this replica wants its weights; empty for the run's `refit.transport`."""
     @property

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from paceline.config import Config
+from paceline.config import schema
 from paceline.models.spec import ModelSpec
 from paceline.preflight import is_installed, require_installed
 from paceline.types import Ids
@@ -28,13 +28,14 @@ class Sample:
     versions: list[int] = field(default_factory=list)
     """Filled in by the runner, at each swap and at the end."""
     kept: list[Ids] = field(default_factory=list)
-    """Under top-k, for each token, the ids that it was drawn from."""
+    """For each token, the ids that it was drawn from, if the request wants them."""
+    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
+    """For each token, the likeliest ids and their logprobs, if the request wants some."""
     finish_reason: str = ""
 
-    def append(self, token: int, logprob: float, kept: Ids | None = None) -> bool:
-        """Returns whether the sample is now finished."""
-        if kept is not None:
-            self.kept.append(kept)
+    def append(self, token: int, logprob: float) -> bool:
+        """Returns whether the sample is now finished. Other threads may read what has a logprob,
+        so `kept` and `alternatives` come first."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if token in self.request.stop_ids:
@@ -52,11 +53,15 @@ class Request:
     seeds: list[int]
     max_new_tokens: int
     temperature: float
+    """0 is greedy, with logprobs as at 1."""
     stop_ids: frozenset[int]
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1.0
-    """Applies within the top k, and only with it."""
+    """Applies within the top k."""
+    wants_kept: bool = False
+    """Needs `top_k`, which bounds the report."""
+    alternatives: int = 0
 
     def __post_init__(self) -> None:
         self.samples = [Sample(self, seed) for seed in self.seeds]
@@ -79,23 +84,25 @@ class Engine(Protocol):
         """Replaces all weights in place. Running samples continue; later ones reuse no prefix."""
 
 
-def make_engine(config: Config, spec: ModelSpec, device: torch.device, shared: bool) -> Engine:
+def make_engine(
+    settings: schema.Rollout, spec: ModelSpec, device: torch.device, shared: bool
+) -> Engine:
     """Its weights are unset. `shared` says that other processes use the same GPU."""
-    name, reason = _choose(config, spec, device)
+    name, reason = _choose(settings, spec, device)
     log.info("Engine: %s, as %s", name, reason)
     if name == "vllm":
         require_installed("vllm", "rollout.engine")
         from rollout_svc.engines.vllm import VllmEngine
 
-        return VllmEngine(config.rollout, spec, device, shared)
+        return VllmEngine(settings, spec, device, shared)
     from rollout_svc.engines.transformers import TransformersEngine
 
-    return TransformersEngine(config.rollout, spec, device)
+    return TransformersEngine(settings, spec, device)
 
 
-def _choose(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
-    if config.rollout.engine != "auto":
-        return config.rollout.engine, "configured"
+def _choose(settings: schema.Rollout, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
+    if settings.engine != "auto":
+        return settings.engine, "configured"
     if device.type != "cuda":
         return "transformers", "there is no GPU"
     if not is_installed("vllm"):

@@ -9,7 +9,6 @@ from torch import Tensor
 from paceline.config import schema
 from paceline.models import hf
 from paceline.models.spec import ModelSpec
-from paceline.types import Ids
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample
 from rollout_svc.engines.decoders import Decoder, PlainDecoder, PooledDecoder
@@ -47,12 +46,14 @@ class TransformersEngine:
             logits = self._decoder.decode(samples)
         else:
             return []
-        logits, requests = logits.float(), [sample.request for sample in samples]
-        kept = [_narrow(row, request) for row, request in zip(logits, requests, strict=True)]
-        temperatures = [request.temperature for request in requests]
-        draws = _draw(logits, temperatures, [self._running[sample].random() for sample in samples])
-        outcomes = zip(samples, draws, kept, strict=True)
-        finished = [sample for sample, draw, ids in outcomes if sample.append(*draw, ids)]
+        temperatures = [sample.request.temperature or 1 for sample in samples]
+        logits = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
+        for row, sample in zip(logits, samples, strict=True):
+            _narrow(row, sample)
+        # Negative dice stand for a greedy draw.
+        dice = [self._running[s].random() if s.request.temperature else -1 for s in samples]
+        draws = zip(samples, _draw(logits, dice), strict=True)
+        finished = [sample for sample, draw in draws if sample.append(*draw)]
         for sample in finished:
             self._retire(sample)
         return finished
@@ -80,24 +81,29 @@ class TransformersEngine:
         self._decoder.release(sample)
 
 
-def _narrow(logits: Tensor, request: Request) -> Ids | None:
-    """Applies top-k and top-p to one row, in place. Returns the ids that are left."""
-    if not request.top_k:
-        return None
-    top, ids = logits.topk(min(request.top_k, len(logits)))
-    if request.top_p < 1:
-        probabilities = (top / request.temperature).softmax(0)
-        count = int((probabilities.cumsum(0) - probabilities < request.top_p).sum())
-        top, ids = top[:count], ids[:count]
-    logits.fill_(-torch.inf)[ids] = top
-    return ids.int().cpu().numpy()
+def _narrow(logits: Tensor, sample: Sample) -> None:
+    """Applies top-k and top-p to one row in place, and notes what the request wants of it."""
+    request = sample.request
+    if request.temperature and (request.top_k or request.top_p < 1):
+        top, ids = logits.topk(min(request.top_k or len(logits), len(logits)))
+        if request.top_p < 1:
+            probabilities = top.softmax(0)
+            count = int((probabilities.cumsum(0) - probabilities < request.top_p).sum())
+            top, ids = top[:count], ids[:count]
+        logits.fill_(-torch.inf)[ids] = top
+        if request.wants_kept:
+            sample.kept.append(ids.int().cpu().numpy())
+    if request.alternatives:
+        top, ids = logits.log_softmax(0).topk(min(request.alternatives, len(logits)))
+        sample.alternatives.append(list(zip(ids.tolist(), top.tolist(), strict=True)))
 
 
-def _draw(logits: Tensor, temperatures: list[float], dice: list[float]) -> list[tuple[int, float]]:
+def _draw(logits: Tensor, dice: list[float]) -> list[tuple[int, float]]:
     """By inverse CDF: far cheaper than torch.multinomial, and each sample brings its own dice."""
-    scales = torch.tensor(temperatures, device=logits.device)[:, None]
-    logprobs = (logits.float() / scales).log_softmax(-1)
+    logprobs = logits.log_softmax(-1)
     cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
     points = torch.tensor(dice, dtype=torch.float64, device=logits.device)[:, None] * cdf[:, -1:]
     tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.shape[1] - 1)
+    if min(dice) < 0:
+        tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
     return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))

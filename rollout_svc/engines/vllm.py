@@ -18,7 +18,6 @@ from paceline.devices import synchronize, total_memory
 from paceline.errors import PacelineError
 from paceline.models.megatron_names import head_size
 from paceline.models.spec import ModelSpec
-from paceline.types import Ids
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample
 
@@ -86,14 +85,15 @@ class VllmEngine:
 
         request, name = sample.request, next(self._ids)
         top_k = min(request.top_k, self._vocab_size)
+        # vLLM also keeps whatever ties with the k-th token, which in bf16 is common.
+        kept = top_k + _ROOM_FOR_TIES if request.wants_kept else 0
         params = SamplingParams(
             max_tokens=request.max_new_tokens,
             temperature=request.temperature,
             seed=sample.seed % (1 << 63),
             top_k=top_k,
             top_p=request.top_p,
-            # vLLM also keeps whatever ties with the k-th token, which in bf16 is common.
-            logprobs=top_k and min(top_k + _ROOM_FOR_TIES, self._vocab_size),
+            logprobs=min(max(kept, request.alternatives), self._vocab_size),
             detokenize=False,
         )
         params.stop_token_ids = request.stop_ids  # Only ever searched, for each token: a set.
@@ -108,7 +108,7 @@ class VllmEngine:
             sample = self._samples[output.request_id]
             if output.new_token_ids:
                 (token,) = output.new_token_ids
-                if sample.append(token, *_drawn_from(output.new_logprobs, sample.request)):
+                if sample.append(token, _logprob(output.new_logprobs, sample)):
                     self._forget(sample)
                     yield sample
                     continue
@@ -121,17 +121,19 @@ class VllmEngine:
         return name
 
 
-def _drawn_from(report: Any, request: Request) -> tuple[float, Ids | None]:
-    """The token's logprob, and under top-k the ids that were kept. The token's entry is first."""
-    if not request.top_k:
-        return report.logprobs.item(0), None
+def _logprob(report: Any, sample: Sample) -> float:
+    """Of the token, whose entry is first. Notes what else the request wants of the report."""
+    if count := sample.request.alternatives:
+        top = report.logprob_token_ids[0, 1 : count + 1], report.logprobs[0, 1 : count + 1]
+        sample.alternatives.append(list(zip(*(part.tolist() for part in top), strict=True)))
+    if not sample.request.wants_kept:
+        return report.logprobs.item(0)
     ids, logprobs = report.logprob_token_ids[0], report.logprobs[0]
     is_kept = np.isfinite(logprobs) & (ids != ids[0])
     is_kept[0] = True
+    sample.kept.append(ids[is_kept].astype(np.int32))
     # The sum is 1 unless ties overflowed the report. Then both sides normalise over the same ids.
-    return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept])), ids[is_kept].astype(
-        np.int32
-    )
+    return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept]))
 
 
 def _start_core(arguments: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from paceline.models.hf import PACKABLE, named_weights
 from paceline.types import Version
 from rollout_svc.engines import Request, make_engine
+from rollout_svc.engines.transformers import _draw
 from rollout_svc.runner import Runner, WrongVersionError
 from tests.support.models import DEVICE, EOS, OTHER_EOS, configure, plain_logprobs, random_model
 from tests.support.project import wait_until
@@ -25,7 +26,7 @@ class Rig:
         config, self.spec = configure(
             folder, model=model, rollout={"engine": engine, "max_running": 16}
         )
-        self.runner = Runner(lambda: make_engine(config, self.spec, DEVICE, shared=True))
+        self.runner = Runner(lambda: make_engine(config.rollout, self.spec, DEVICE, shared=True))
         self.engine, self.version = self.runner.started.result(400), -1
         self.model = functools.cache(
             lambda seed: random_model(kind, seed).to(self.spec.dtype).float()
@@ -125,7 +126,7 @@ def test_g5_draws_follow_the_request_and_not_generation_config(rig):
 @pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (20, 0.6), (256, 0.3)])
 def test_g4_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(rig, top_k, top_p):
     rig.swap(0)
-    for sample in rig.sample(length=6, top_k=top_k, top_p=top_p):
+    for sample in rig.sample(length=6, top_k=top_k, top_p=top_p, wants_kept=True):
         ids = torch.tensor([PROMPT + sample.tokens[:-1]])
         rows = rig.model(0)(ids).logits[0, len(PROMPT) - 1 :].detach() / 0.7
         for row, token, logprob, kept in zip(
@@ -137,6 +138,17 @@ def test_g4_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(ri
             top, order = row.topk(min(top_k, len(row)))
             count = int((top.softmax(0).cumsum(0) < top_p - 1e-6).sum()) + 1
             assert not rig.is_exact or sorted(kept) == sorted(order[:count].tolist())
+
+
+def test_a_greedy_request_takes_the_likeliest_token_and_lists_its_rivals(rig):
+    rig.swap(0)
+    rig.submit()  # Others in the batch still sample.
+    (sample,) = rig.sample(seeds=[1], length=5, temperature=0, alternatives=3)
+    ids = torch.tensor([PROMPT + sample.tokens[:-1]])
+    expected = rig.model(0)(ids).logits[0, len(PROMPT) - 1 :].log_softmax(1).topk(3).values
+    found = torch.tensor([[logprob for _, logprob in top] for top in sample.alternatives])
+    assert torch.allclose(found, expected, atol=1e-4 if rig.is_exact else 0.1)
+    assert sample.logprobs == found[:, 0].tolist()
 
 
 def test_a_seed_decides_its_completion_whatever_else_runs(rig):
@@ -254,15 +266,18 @@ def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
     assert rig.engine._decoder.pool.used == 0
 
 
-def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs():
-    from rollout_svc.engines.transformers import _draw
+def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
+    config, spec = configure(models())
+    engine = make_engine(config.rollout, spec, DEVICE, shared=True)
+    engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
+    engine._decoder.release = lambda _: None
+    engine.add(Request([1], [1], 1, 0.5, frozenset()))
+    (sample,) = engine.step()
+    assert (sample.tokens, sample.logprobs) == ([0], [pytest.approx(-0.142932, abs=1e-6)])
 
-    assert _draw(torch.tensor([[2.0, 1, 0]]), [0.5], [0.1]) == [
-        (0, pytest.approx(-0.142932, abs=1e-6))
-    ]
-    assert (
-        _draw(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [1, 1], [0, 1 - 1e-16]) == [(1, 0)] * 2
-    )
+
+def test_the_embedded_engine_never_draws_an_impossible_token():
+    assert _draw(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16]) == [(1, 0)] * 2
 
 
 def test_an_engine_that_crashes_tells_all_who_wait(models):

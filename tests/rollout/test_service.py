@@ -27,7 +27,7 @@ ROW = {"prompt": "1+1", "answer": 2}
 class Served:
     async def start(self, folder):
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
-        runner = Runner(lambda: make_engine(config, self.spec, DEVICE, shared=True))
+        runner = Runner(lambda: make_engine(config.rollout, self.spec, DEVICE, shared=True))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
             runner, self.spec, Scorer(config, WeightedReward(config.reward).sha256)
@@ -70,7 +70,7 @@ async def test_g6_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokeni
 ):
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
     script = iter([a, b])
-    monkeypatch.setattr(transformers, "_draw", lambda _, ts, *__: [(next(script), -1.0)] * len(ts))
+    monkeypatch.setattr(transformers, "_draw", lambda _, dice: [(next(script), -1.0)] * len(dice))
     group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
     assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
     assert group.completions[0].text == "ab"

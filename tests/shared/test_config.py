@@ -52,6 +52,7 @@ def test_overrides_are_read_by_their_field(load):
         (LEAST + "grpo: {steps: [", None, "not valid YAML"),
         ("- a list", None, "expected a mapping"),
         ("reward: math", None, "model.name is required; data.train is required"),
+        (LEAST.replace("reward: math", ""), None, "reward is required"),
         (LEAST, "grpo.steps", "write a.b=value"),
         (LEAST, "grpo.steps=0", "grpo.steps: should be greater than or equal to 1, not '0'"),
         (LEAST, "trainer.lr=nan", "trainer.lr: should be a finite number"),

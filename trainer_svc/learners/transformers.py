@@ -94,16 +94,13 @@ class TransformersLearner:
         return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
 
     def _one_by_one(self, model: Any, pack: Pack) -> Tensor:
-        picks = []
-        for prompt, completions in pack.parts.items():
-            for completion in completions:
-                alone = Pack({prompt: [completion]})
-                logits = model(
-                    to_device(alone.inputs(), self._device)[None], use_cache=False
-                ).logits
-                labels = self._objective.labels(alone, self._device)
-                start = len(prompt.tokens) - 1
-                picks.append(self._objective.picks_from_logits(logits[0, start:], *labels))
+        runs = [run for p, cs in pack.parts.items() for c in cs for run in c.sequences(p)]
+        counts, picks = [len(places) for _, places in runs], []
+        labels = (part.split(counts) for part in self._objective.labels(pack, self._device))
+        for (tokens, places), *own in zip(runs, *labels, strict=True):
+            logits = model(to_device(tokens, self._device)[None], use_cache=False).logits[0]
+            chosen = logits[to_device(places, self._device)]
+            picks.append(self._objective.picks_from_logits(chosen, *own))
         return torch.cat(picks)
 
 

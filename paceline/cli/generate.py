@@ -1,0 +1,76 @@
+"""`paceline generate`: one prompt as a stream of text, or a file of them as JSON lines."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
+import sys
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from rich.console import Console
+from rich.progress import Progress
+
+from paceline.data import Row, Rows
+from paceline.errors import PacelineError
+from rollout_svc.inference import AsyncModel, Sampling
+from rollout_svc.inference.generator import TooLongError
+from rollout_svc.openai.backend import derived_seed
+
+_AHEAD = 4096  # Completions under way. Output is in order, so a long one holds back those after it.
+
+
+async def stream_text(model: AsyncModel, prompt: str, sampling: Sampling, raw: bool) -> None:
+    async for piece in model.stream(prompt, raw=raw, **vars(sampling)):
+        print(piece.text, end="", flush=True)
+    print()
+
+
+async def write_rows(
+    model: AsyncModel, rows: Rows, sampling: Sampling, raw: bool, samples: int, out: IO[str]
+) -> int:
+    """Returns how many completions could not be made. Their lines say why."""
+
+    async def complete(number: int, row: Row, sample: int) -> Row:
+        seed = (
+            None
+            if sampling.seed is None
+            else derived_seed(sampling.seed, number * samples + sample)
+        )
+        own, line = dataclasses.replace(sampling, seed=seed), row | {"prompt_id": number}
+        try:
+            output = await model.generate(row["prompt"], raw=raw, **vars(own))
+        except TooLongError as error:
+            return line | {"error": str(error)}
+        return line | {
+            "completion": output.text,
+            "finish_reason": output.finish_reason,
+            "tokens": output.tokens,
+            "logprobs": output.logprobs,
+        }
+
+    waiting = (complete(n, rows[n], sample) for n in range(len(rows)) for sample in range(samples))
+    flying: deque[asyncio.Task[Row]] = deque()
+    failed, console = 0, Console(stderr=True)
+    with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        for _ in bar.track(range(len(rows) * samples), description="Generating"):
+            flying.extend(map(asyncio.create_task, itertools.islice(waiting, _AHEAD - len(flying))))
+            line = await flying.popleft()
+            failed += "completion" not in line
+            print(json.dumps(line), file=out, flush=True)
+    return failed
+
+
+@contextlib.contextmanager
+def opened(path: Path | None) -> Iterator[IO[str]]:
+    """A new file, or stdout."""
+    try:
+        if path and path.is_file() and path.stat().st_size:
+            raise PacelineError(f"{path} is there already")
+        with path.open("w") if path else contextlib.nullcontext(sys.stdout) as file:
+            yield file
+    except OSError as error:
+        raise PacelineError(f"cannot write {path or 'the output'}: {error.strerror}") from None

@@ -1,0 +1,125 @@
+"""The commands that use a model: `generate` and `serve`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from paceline.cli.weights import loadable
+
+app = typer.Typer()
+
+_MODEL_HELP = "A Hugging Face name, a folder, a run folder or a checkpoint."
+Engine = Annotated[Literal["auto", "transformers", "vllm"], typer.Option()]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()]
+MaxLength = Annotated[
+    int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
+]
+MaxBatch = Annotated[int | None, typer.Option(min=1, help="Most completions decoded at once.")]
+ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")]
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)],
+    prompt: Annotated[str | None, typer.Option(help="Its completion is streamed as text.")] = None,
+    input: Annotated[str | None, typer.Option(help="Prompts, in any format of data.train.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new file for the JSON lines.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template to text.")] = False,
+    samples: Annotated[int, typer.Option(min=1, help="Completions for each prompt.")] = 1,
+    max_tokens: int = 512,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
+    engine: Engine = "auto",
+    dtype: Dtype = "auto",
+    max_length: MaxLength = None,
+    max_batch: MaxBatch = None,
+    chat_template: ChatTemplate = None,
+) -> None:
+    """Complete one prompt, or a file of them."""
+    if (prompt is None) == (input is None):
+        raise typer.BadParameter("give either --prompt or --input")
+    import uvloop
+
+    from paceline.config.schema import Data
+    from paceline.data import Rows, read_rows
+    from paceline.errors import PacelineError
+
+    rows = read_rows(input, Data(train=input)) if input else Rows("", [{"prompt": prompt or ""}])
+
+    import paceline.cli.generate as generate
+    from rollout_svc.inference import AsyncModel, Sampling
+
+    sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
+    with generate.opened(output) as out, tempfile.TemporaryDirectory() as scratch:
+        loaded = AsyncModel(
+            loadable(model, Path(scratch)),
+            engine=engine,
+            dtype=dtype,
+            max_length=max_length,
+            max_batch=max_batch,
+            chat_template=chat_template,
+        )
+        if prompt is not None and not output and samples == 1:
+            uvloop.run(generate.stream_text(loaded, prompt, sampling, raw))
+        elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):
+            raise PacelineError(f"{failed} completions did not fit: see `error` in their lines")
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
+    trainer: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Follow this live run instead.")
+    ] = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Most completions under way. More get a 429.")
+    ] = 1024,
+    engine: Engine = "auto",
+    dtype: Dtype = "auto",
+    max_length: MaxLength = None,
+    max_batch: MaxBatch = None,
+    chat_template: ChatTemplate = None,
+) -> None:
+    """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
+    from paceline.address import is_loopback
+    from paceline.cli import become_service, check_address
+
+    if (model is None) == (trainer is None):
+        raise typer.BadParameter("give either --model or --trainer")
+    if trainer is not None:
+        check_address(trainer)
+        if max_length or chat_template or (engine, dtype) != ("auto", "auto"):
+            raise typer.BadParameter("the run decides the engine, dtype, length and template")
+    key = os.environ.get("PACELINE_API_KEY")
+    if not (key or is_loopback(host) or os.environ.get("PACELINE_INSECURE") == "1"):
+        raise typer.BadParameter(
+            f"{host} is not loopback: set PACELINE_API_KEY or PACELINE_INSECURE=1"
+        )
+    become_service()
+    import uvloop
+
+    from rollout_svc.openai import serve
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if model is None:
+            source = serve.live_run(trainer or "", name, max_batch)
+        else:
+            source = serve.own_model(
+                loadable(model, Path(scratch)),
+                name or model,
+                engine=engine,
+                dtype=dtype,
+                max_length=max_length,
+                max_batch=max_batch,
+                chat_template=chat_template,
+            )
+        uvloop.new_event_loop().run_until_complete(serve.serve(source, host, port, key, max_queue))

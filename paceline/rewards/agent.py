@@ -1,0 +1,51 @@
+"""Calls a user's agent for each episode of a group."""
+
+import asyncio
+import copy
+import inspect
+import math
+import traceback
+from dataclasses import dataclass
+
+from paceline.config import schema
+from paceline.data import Row
+from paceline.errors import PacelineError
+from paceline.plugins import load_function
+
+
+@dataclass(frozen=True)
+class Ending:
+    reward: float | None = None
+    error: str = ""
+    is_late: bool = False
+
+
+class Agent:
+    required_columns = ()
+
+    def __init__(self, settings: schema.Agent) -> None:
+        assert settings.name
+        self._function, self.sha256 = load_function(settings.name, "agent.name")
+        self._timeout, self._runner = settings.timeout, asyncio.Runner()
+        try:
+            inspect.signature(self._function).bind("row", "base_url")
+            if not inspect.iscoroutinefunction(self._function):
+                raise TypeError
+        except TypeError:
+            raise PacelineError(
+                f"agent.name: {settings.name} must be async, and take a row and a base URL"
+            ) from None
+
+    def __call__(self, row: Row, urls: list[str]) -> list[Ending]:
+        async def together() -> list[Ending]:
+            return await asyncio.gather(*(self._play(copy.deepcopy(row), url) for url in urls))
+
+        return self._runner.run(together())
+
+    async def _play(self, row: Row, url: str) -> Ending:
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                reward = await self._function(row, url)
+            return Ending(float(reward) if reward is not None and math.isfinite(reward) else None)
+        except Exception:
+            return Ending(error=traceback.format_exc()[-8000:], is_late=deadline.expired())

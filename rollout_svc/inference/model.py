@@ -1,0 +1,138 @@
+"""A model in this process, for async code and for plain code."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from paceline.config import schema
+from paceline.config.load import flattened, validated
+from paceline.devices import default_device
+from paceline.errors import PacelineError, describe
+from paceline.models import chat, hf
+from paceline.models.hub import check_model, model_folder
+from paceline.models.spec import ModelSpec
+from paceline.types import Version
+from rollout_svc.engines import make_engine
+from rollout_svc.inference.generator import Generator, Output, Sampling
+from rollout_svc.runner import Runner
+
+T = TypeVar("T")
+Prompt = str | list[dict[str, Any]]
+
+DEFAULT_MAX_LENGTH = 32_768
+
+
+class AsyncModel:
+    def __init__(
+        self,
+        name: str | Path,
+        *,
+        engine: str = "auto",
+        dtype: str = "auto",
+        max_length: int | None = None,
+        max_batch: int | None = None,
+        chat_template: str | Path | None = None,
+    ) -> None:
+        """Blocks until the model has loaded."""
+        given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
+        given |= {"chat_template": chat_template and str(chat_template)}
+        anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
+        model = validated(schema.Model, anchored)
+        settings = validated(schema.Rollout, {"engine": engine, "max_running": max_batch})
+        check_model(model.name)
+        device = default_device()
+        spec = ModelSpec.of(model_folder(model.name), model, device, DEFAULT_MAX_LENGTH)
+        runner = Runner(lambda: make_engine(settings, spec, device, shared=False))
+        try:
+            weights = hf.named_weights(hf.load_model(spec, torch.device("cpu")))
+            runner.swap(weights, Version("local", 0))
+        except BaseException:
+            runner.close()
+            raise
+        self.tokenizer, self.generator = spec.tokenizer, Generator(runner, spec, spec.end_ids())
+
+    def stream(
+        self, prompt: Prompt, *, raw: bool = False, **sampling: Any
+    ) -> AsyncGenerator[Output, None]:
+        """Yields pieces. Text becomes a user message unless `raw`. Takes the fields of Sampling."""
+        try:
+            ids = chat.encode(self.tokenizer, prompt, False if raw else None)
+        except Exception as error:
+            raise PacelineError(f"cannot encode the prompt: {describe(error)}") from None
+        return self.generator.stream(ids, Sampling(**sampling))
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Output:
+        """The whole completion. Takes the arguments of `stream`."""
+        output = Output()
+        async with contextlib.aclosing(self.stream(prompt, **options)) as pieces:
+            async for piece in pieces:
+                output.extend(piece)
+        return output
+
+    def close(self) -> None:
+        self.generator.runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Model:
+    """AsyncModel behind blocking calls, which any number of threads may make at once."""
+
+    def __init__(self, name: str | Path, **options: Any) -> None:
+        self._model, self._loop = AsyncModel(name, **options), asyncio.new_event_loop()
+        self.tokenizer = self._model.tokenizer
+        threading.Thread(target=self._loop.run_forever, name="model", daemon=True).start()
+
+    def generate(self, prompt: Prompt, **options: Any) -> Output:
+        return self._wait(self._model.generate(prompt, **options))
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
+        """All in the same batches, and returned in order."""
+
+        async def together() -> list[Output]:
+            tasks = [asyncio.create_task(self._model.generate(p, **options)) for p in prompts]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        return self._wait(together())
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Output]:
+        async def begin() -> AsyncGenerator[Output, None]:
+            return self._model.stream(prompt, **options)
+
+        async def next_piece() -> Output | None:
+            return await anext(pieces, None)
+
+        pieces = self._wait(begin())
+        try:
+            yield from iter(lambda: self._wait(next_piece()), None)
+        finally:
+            asyncio.run_coroutine_threadsafe(pieces.aclose(), self._loop)
+
+    def close(self) -> None:
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.

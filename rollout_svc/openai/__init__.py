@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front, for `paceline serve` and for agents."""

@@ -1,0 +1,188 @@
+"""The HTTP routes, with their limits."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import logging
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from paceline.errors import PacelineError, describe
+from rollout_svc.inference.generator import Output, TooLongError
+from rollout_svc.openai.backend import Backend
+from rollout_svc.openai.replies import Reply
+from rollout_svc.openai.requests import (
+    MAX_CHOICES,
+    ApiError,
+    ChatRequest,
+    Common,
+    CompletionRequest,
+)
+from rollout_svc.runner import WrongVersionError
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 4 << 20
+_BODY_SECONDS = 60
+_SEND_SECONDS = 120
+_KINDS: dict[str, type[Common]] = {
+    "/completions": CompletionRequest,
+    "/chat/completions": ChatRequest,
+}
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class App:
+    """An ASGI app. `backend` gets what comes before /v1 in a path, and may raise an ApiError."""
+
+    def __init__(
+        self, backend: Callable[[str], Backend], api_key: str | None, max_queue: int
+    ) -> None:
+        self._backend, self._api_key, self._max_queue = backend, api_key, max_queue
+        self.completions = 0
+        """Queued or being sampled."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            result = await self._route(Request(scope, receive), send)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = _as_api_error(error)
+            headers = {"retry-after": "1"} if failure.status in (429, 503) else None
+            await JSONResponse(failure.body, failure.status, headers)(scope, receive, send)
+        else:
+            if result is not None:
+                await JSONResponse(result)(scope, receive, send)
+
+    async def _route(self, http: Request, send: Send) -> Any:
+        prefix, _, path = http.scope["path"].partition("/v1")
+        if prefix == "/health" and not path:
+            self._backend("")
+            return {"status": "ok", "completions": self.completions}
+        self._authenticate(http)
+        backend = self._backend(prefix)
+        model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "paceline"}
+        if http.method == "GET" and path in ("/models", f"/models/{backend.name}"):
+            return {"object": "list", "data": [model]} if path == "/models" else model
+        if path not in _KINDS:
+            raise ApiError(404, "there is no such route or model")
+        if http.method != "POST":
+            raise ApiError(405, "use POST")
+        request = _KINDS[path].model_validate_json(await _body(http))
+        work = asyncio.create_task(self._answer(backend, request, send))
+        gone = asyncio.ensure_future(http.receive())  # After the body, only a disconnect comes.
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            return work.result() if work.done() else None
+        finally:
+            work.cancel()
+            gone.cancel()
+
+    def _authenticate(self, http: Request) -> None:
+        given = http.headers.get("authorization", "").encode("latin-1")
+        if self._api_key and not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
+            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+
+    async def _answer(self, backend: Backend, request: Common, send: Send) -> Any:
+        """The reply, or None if it has been streamed."""
+        count = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
+        if count > (most := min(MAX_CHOICES, self._max_queue)):
+            raise ApiError(400, f"a request may ask for {most} completions, not {count}", param="n")
+        if self.completions + count > self._max_queue:
+            raise ApiError(429, "the queue is full", "queue_full")
+        prompts, sampling = backend.prepare(request)
+        reply = Reply(request, backend.name, backend.tokenizer, sum(map(len, prompts)))
+        streams = [backend.stream(p, sampling, n) for p in prompts for n in range(request.n)]
+        self.completions += count
+        try:
+            async with contextlib.aclosing(_merged(streams)) as pieces:
+                if request.stream:
+                    return await _send_events(pieces, reply, request, send)
+                outputs: dict[int, Output] = defaultdict(Output)
+                async for index, piece in pieces:
+                    outputs[index].extend(piece)
+                return reply.message(outputs, with_usage=True)
+        finally:
+            self.completions -= count
+
+
+Pieces = AsyncGenerator[tuple[int, Output], None]
+
+
+async def _merged(streams: list[AsyncGenerator[Output, None]]) -> Pieces:
+    coming = {asyncio.ensure_future(anext(stream)): n for n, stream in enumerate(streams)}
+    try:
+        while coming:
+            for task in (await asyncio.wait(coming, return_when=asyncio.FIRST_COMPLETED))[0]:
+                index, piece = coming.pop(task), task.result()
+                if not piece.finish_reason:
+                    coming[asyncio.ensure_future(anext(streams[index]))] = index
+                yield index, piece
+    finally:
+        for task in coming:
+            task.cancel()
+        await asyncio.gather(*coming, return_exceptions=True)
+        await asyncio.gather(*(stream.aclose() for stream in streams))
+
+
+async def _send_events(pieces: Pieces, reply: Reply, request: Common, send: Send) -> None:
+    async def event(data: str, more: bool = True) -> None:
+        async with asyncio.timeout(_SEND_SECONDS):  # A client that reads nothing keeps no slot.
+            body = f"data: {data}\n\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    with contextlib.suppress(TimeoutError, OSError):
+        try:
+            async for index, piece in pieces:
+                await event(json.dumps(reply.message({index: piece}, with_usage=False)))
+            if request.stream_options.include_usage:
+                await event(json.dumps(reply.message({}, with_usage=True)))
+        except (TimeoutError, OSError):
+            raise
+        except Exception as error:  # The status has left, so the error goes into the stream.
+            await event(json.dumps(_as_api_error(error).body))
+        await event("[DONE]", more=False)
+
+
+async def _body(http: Request) -> bytes:
+    too_large = ApiError(413, f"the request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the request did not arrive within {_BODY_SECONDS} s") from None
+    return bytes(body)
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case ValidationError():
+            first = error.errors(include_input=False)[0]
+            param = ".".join(map(str, first["loc"]))[:200]
+            cause = "is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            return ApiError(400, f"{param}: {cause}".removeprefix(": "), param=param or None)
+        case WrongVersionError():
+            return ApiError(503, "the weights are not here yet, or their trainer was replaced")
+        case TooLongError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case PacelineError():
+            return ApiError(400, str(error))
+    log.error("A request failed", exc_info=error)
+    return ApiError(500, describe(error)[:500])

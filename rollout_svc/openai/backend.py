@@ -1,0 +1,67 @@
+"""From a request's prompt to streams of output. Agents' episodes replace parts of this."""
+
+import dataclasses
+from collections.abc import AsyncGenerator
+
+import numpy as np
+
+from paceline.errors import PacelineError, describe
+from paceline.models import chat
+from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
+from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
+
+MAX_CHARACTERS_A_TOKEN = 32
+"""Longer text is refused without being tokenised."""
+
+
+class Backend:
+    def __init__(self, generator: Generator, name: str) -> None:
+        self.generator, self.name, self.tokenizer = generator, name, generator.spec.tokenizer
+
+    def prepare(self, request: Common) -> tuple[list[list[int]], Sampling]:
+        """Each prompt's ids, and how to sample. Raises for whatever would fail later."""
+        sampling = self.sampling(request)
+        if isinstance(request, CompletionRequest):
+            prompts = [self.encode(p, True) if isinstance(p, str) else p for p in request.prompts]
+        else:
+            assert isinstance(request, ChatRequest)
+            prompts = [self.encode(self._render(request), False)]
+        for prompt in prompts:
+            self.generator.room(prompt, sampling)
+        return prompts, sampling
+
+    def sampling(self, request: Common) -> Sampling:
+        if request.model != self.name:
+            message = f"the model {request.model[:200]!r} is not served here: {self.name!r} is"
+            raise ApiError(404, message, "model_not_found", "model")
+        return request.sampling()
+
+    def encode(self, text: str, is_raw: bool) -> list[int]:
+        if len(text) > MAX_CHARACTERS_A_TOKEN * (limit := self.generator.spec.max_length):
+            raise TooLongError(f"the prompt has {len(text)} characters: over {limit} tokens")
+        if is_raw:
+            return chat.encode(self.tokenizer, text, chat=False)
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def stream(
+        self, prompt: list[int], sampling: Sampling, index: int
+    ) -> AsyncGenerator[Output, None]:
+        if index and sampling.seed is not None:
+            sampling = dataclasses.replace(sampling, seed=derived_seed(sampling.seed, index))
+        return self.generator.stream(prompt, sampling)
+
+    def _render(self, request: ChatRequest) -> str:
+        template = self.tokenizer.chat_template
+        if not template:
+            raise PacelineError("this model has no chat template: use /v1/completions")
+        if request.offered_tools and "tools" not in str(template):
+            raise PacelineError("this model's chat template does not show tools to it")
+        messages = [message.for_template() for message in request.messages]
+        try:
+            return chat.render(self.tokenizer, messages, request.offered_tools)
+        except Exception as error:
+            raise PacelineError(f"the chat template failed: {describe(error)[:500]}") from None
+
+
+def derived_seed(seed: int, index: int) -> int:
+    return int(np.random.SeedSequence([seed % (1 << 64), index]).generate_state(1, np.uint64)[0])

@@ -1,0 +1,51 @@
+"""Runs the app inside this process's event loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from paceline.address import join_address
+from paceline.errors import PacelineError
+from rollout_svc.openai.app import App
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are the process's to handle.
+
+
+def listen(host: str, port: int) -> tuple[socket.socket, str]:
+    """The socket, and its URL."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise PacelineError(
+            f"cannot listen on {join_address(host, port)}: {error.strerror}"
+        ) from None
+    return listener, f"http://{join_address(host, listener.getsockname()[1])}"
+
+
+@contextlib.asynccontextmanager
+async def serving(app: App, listener: socket.socket, grace: int) -> AsyncIterator[None]:
+    """On the way out, requests under way get `grace` seconds to end."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=grace,
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await running

@@ -1,0 +1,155 @@
+"""What clients may ask. A setting that would be ignored is refused."""
+
+import contextlib
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from rollout_svc.inference.generator import Sampling
+
+MAX_CHOICES = 128
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ):
+        super().__init__(message)
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status)
+        kind = kind or ("server_error" if status >= 500 else "invalid_request_error")
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, given: Any) -> Any:
+        return (
+            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        )
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+Zero = Annotated[float, Field(ge=0, le=0)]
+
+
+class Common(_Strict):
+    model: str
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    seed: int | None = None
+    stop: str | list[str] = Field(default_factory=list)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    # Taken only at the values that change nothing.
+    frequency_penalty: Zero = 0
+    presence_penalty: Zero = 0
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = Field(default_factory=dict)
+    user: str = ""
+
+    def sampling(self) -> Sampling:
+        shared = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"})
+        return Sampling(max_tokens=self.most_tokens, top_logprobs=self.alternatives or 0, **shared)
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many top logprobs to list. None for no logprobs at all."""
+        raise NotImplementedError
+
+
+class CompletionRequest(Common):
+    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: Literal[False] = False
+    best_of: Literal[1] = 1
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only text parts are supported")
+    return "".join(part["text"] for part in content)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _ToolCall(BaseModel):
+    id: str = ""
+    function: _Function
+
+
+class _Message(_Strict):
+    model_config = ConfigDict(extra="ignore")  # Clients send our own replies back whole.
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True)
+        message["role"] = self.role.replace("developer", "system")
+        for call in message.get("tool_calls", ()):  # Templates want the arguments as an object.
+            with contextlib.suppress(ValueError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            call["type"] = "function"
+        return message
+
+
+class _TextFormat(_Strict):
+    type: Literal["text"] = "text"
+
+
+class ChatRequest(Common):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: Literal[True] = True
+    response_format: _TextFormat = _TextFormat()
+    metadata: dict[str, str] = Field(default_factory=dict)
+    store: Literal[False] = False
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        return self.tools if self.tools and self.tool_choice == "auto" else None
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
