@@ -59,12 +59,14 @@ class Episode(Backend):
     def encode(self, text: str, is_raw: bool) -> list[int]:
         """Text that extends the last turn keeps that turn's tokens, however else it tokenises."""
         ids, sequence = super().encode(text, is_raw), self._sequence
-        whole, before = self._decode(ids), self._decode(sequence)
-        if sequence and ids[: len(sequence)] != sequence and whole.startswith(before):
-            joined = sequence + self.tokenizer.encode(
-                whole[len(before) :], add_special_tokens=False
-            )
-            return joined if self._decode(joined) == whole else ids
+        if ids[: len(sequence)] == sequence:
+            return ids
+        before = self._decode(sequence)
+        for whole in text, self._decode(ids):  # Some tokenizers add a BOS, or spaces.
+            if whole.startswith(before):
+                rest = self.tokenizer.encode(whole[len(before) :], add_special_tokens=False)
+                if self._decode(sequence + rest) == whole:
+                    return sequence + rest
         return ids
 
     async def stream(
