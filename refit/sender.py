@@ -86,6 +86,8 @@ class Sender:
         self._published = asyncio.Event()
         self.report: Report | None = None
         """Of the newest version."""
+        self.is_busy: Callable[[], bool] = lambda: False
+        """Whether the owner of the weights is at work. A joiner's stream gives way to it."""
         self._broadcaster = Broadcaster(
             device=torch.device("cpu") if settings.transport == "gloo" else device,
             bucket_size=plan.bucket_size,
@@ -192,7 +194,9 @@ class Sender:
             peer.is_late, streaming_since = True, time.monotonic()
             payload = await self._payload([delivery], "grpc")
             await delivery.start(payload, stream=pb.StreamRoute())
-            await stream.send(payload.data, delivery.chunk)
+            is_joiner = peer.version is None  # Nothing is waiting for it.
+            write = stream.giving_way(delivery.chunk, self.is_busy) if is_joiner else delivery.chunk
+            await stream.send(payload.data, write)
         committed = await delivery.committed(payload, self._plan.size / _SLOWEST_LOAD)
         peer.stream_seconds = time.monotonic() - streaming_since if streaming_since else 0.0
         self._record(peer, payload, committed)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import json
+import os
 import subprocess
 import sys
 from typing import Any
@@ -28,9 +29,12 @@ class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-P", "-m", "rollout_svc.reward_worker"]
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "reward")
+        # An agent's calls to its replica must not go through a proxy.
+        direct = f"{os.getenv('no_proxy') or os.getenv('NO_PROXY') or 'localhost'},127.0.0.1"
+        tie = tied_to_this_process({"no_proxy": direct, "NO_PROXY": direct})
         # Not asyncio's subprocesses: uvloop forks for them, which a process with threads must not.
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tied_to_this_process()
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tie
         )
 
     async def ask(self, question: Any) -> dict[str, Any]:

@@ -46,9 +46,12 @@ async def assemble(
     config: Config, inputs: Inputs, service: TrainerService, address: str
 ) -> AsyncIterator[Loop]:
     thread = concurrent.futures.ThreadPoolExecutor(1, "learner")
+    working: set[asyncio.Future[Any]] = set()
 
     def on_learner(function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        return asyncio.wrap_future(thread.submit(function, *arguments))
+        working.add(work := asyncio.wrap_future(thread.submit(function, *arguments)))
+        work.add_done_callback(working.discard)
+        return work
 
     folder, device = RunFolder(config.run.dir), default_device()
     spec = await on_learner(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
@@ -64,6 +67,7 @@ async def assemble(
     learner = await on_learner(_learner, config, spec, device, checkpoints, resumed)
     plan = await on_learner(lambda: Plan.of(learner.weights(), config.refit.bucket_mib << 20))
     sender = Sender(service.incarnation, plan, device, config.refit)
+    sender.is_busy = lambda: bool(working)
     members.sender.set_result(sender)
 
     grpo, sampler = config.grpo, Sampler(config, spec, service.fleet, service.incarnation)

@@ -14,7 +14,7 @@ from paceline.cli.weights import loadable
 from paceline.config import Config
 from paceline.config.load import flattened, read_settings, validated
 from paceline.config.schema import HUB_PREFIX
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Stopped
 from paceline.run_folder import RunFolder
 
 _OF_TRAINING = ("algorithm", "grpo", "lora", "refit", "trainer", "run")
@@ -46,7 +46,10 @@ def evaluate(source: Path | None, overrides: list[str], output: Path | None) -> 
         config, path = validated(Config, settings), Path(scratch, "config.yaml")
         path.write_text(yaml.safe_dump(config.model_dump(mode="json")))
         folder = prepare(config)
-        Launcher(config, folder, _Warnings()).run("evaluator", [str(path)])
+        try:
+            Launcher(config, folder, _Warnings()).run("evaluator", [str(path)])
+        except Stopped:
+            raise PacelineError("stopped before the evaluation was done") from None
         (metrics,) = folder.read_metrics()
         print(json.dumps(metrics, indent=1))
         if output:

@@ -288,8 +288,8 @@ class Config(Section):
                 rollout.kv_cache_gib and rollout.engine != "vllm",
             "run.deterministic needs grpo.max_lag=0 and rollout.replicas=1":
                 self.run.deterministic and (grpo.max_lag or rollout.replicas > 1),
-            "sampling.max_new_tokens must be below model.max_length":
-                self.model.max_length and sampling.max_new_tokens >= self.model.max_length,
+            "algorithm.overlong_zone measures one completion, so it must be 0 with an agent":
+                self.agent.name and self.algorithm.overlong_zone,
             f"a group could report {kept:,} kept ids, over the limit of {MAX_KEPT_IDS:,}: "
             "lower sampling.top_k": kept > MAX_KEPT_IDS,
             "algorithm.minibatches must divide grpo.prompts_per_step":

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import time
 from collections.abc import Awaitable, Callable, Iterator
 
 import numpy as np
@@ -14,14 +15,33 @@ from refit.transports import bucket_sizes
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
 _GULP_SIZE = 64 * CHUNK_SIZE
+_BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
+
+Write = Callable[[bytes], Awaitable[None]]
 
 
-async def send(payload: Tensor, write: Callable[[bytes], Awaitable[None]]) -> None:
+async def send(payload: Tensor, write: Write) -> None:
     # Several chunks are fetched at once, as each copy waits for its turn on a busy GPU.
     for gulp in payload.split(_GULP_SIZE):
         data = await asyncio.to_thread(_to_host, gulp) if gulp.is_cuda else gulp
         for chunk in data.split(CHUNK_SIZE):
             await write(chunk.numpy().tobytes())
+
+
+def giving_way(write: Write, is_busy: Callable[[], bool]) -> Write:
+    """Streaming keeps the interpreter from the learner, so a busy one gets most of the time."""
+    began = time.monotonic()
+
+    async def paced(chunk: bytes) -> None:
+        nonlocal began
+        await write(chunk)
+        if time.monotonic() - began > _BURST_SECONDS:
+            until = time.monotonic() + _PAUSE_SECONDS
+            while is_busy() and time.monotonic() < until:
+                await asyncio.sleep(_BURST_SECONDS / 2)
+            began = time.monotonic()
+
+    return paced
 
 
 def _to_host(data: Tensor) -> Tensor:

@@ -140,6 +140,7 @@ def _start_core(arguments: dict[str, Any]) -> Any:
     # One process needs no network, but vLLM still opens a group, by default on every interface.
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
     from vllm import EngineArgs
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor

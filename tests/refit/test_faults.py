@@ -12,6 +12,7 @@ from paceline.config import schema
 from paceline.errors import PacelineError
 from refit import sender as sender_module
 from refit.service import Source
+from refit.transports import stream
 from tests.support.receivers import Rig, assert_identical, awkward_weights, nudged, until
 
 pytestmark = pytest.mark.timeout(50)
@@ -183,6 +184,26 @@ async def test_a_joiner_enters_the_group_though_versions_come_faster_than_it_can
         await rig.reach("quick")
         await asyncio.sleep(0.05)
     assert joiner.routes[:2] == ["stream", "collective"]
+
+
+async def test_a_joiners_stream_gives_way_to_a_busy_learner_and_is_never_starved(rig, monkeypatch):
+    for name, value in ("CHUNK_SIZE", 4096), ("_BURST_SECONDS", 0), ("_PAUSE_SECONDS", 600):
+        monkeypatch.setattr(stream, name, value)
+    await group_of(rig, "member", route="grpc")
+    is_busy = True
+    rig.sender.is_busy = lambda: is_busy
+    joiner = await rig.add("joiner")
+    await until(lambda: joiner.routes)
+    await rig.publish()
+    await rig.reach("member")
+    assert not joiner.versions
+    is_busy = False
+    await rig.reach()
+
+    is_busy = True
+    monkeypatch.setattr(stream, "_PAUSE_SECONDS", 0.01)
+    await rig.add("another")
+    await rig.reach()
 
 
 async def test_a_member_that_is_slow_to_load_misses_the_broadcast_and_gets_the_stream(rig):

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -73,6 +75,23 @@ def test_generate_writes_a_line_for_each_completion_in_order(project, models, mo
         ("c", False),
     ]
     assert len(lines) == 6 and lines[0]["tokens"] != lines[1]["tokens"]
+
+
+@pytest.mark.slow
+def test_generate_with_vllm_prints_the_completion_and_nothing_else(models, model):
+    command = [
+        sys.executable,
+        "-m",
+        "paceline",
+        "generate",
+        "--model",
+        models(),
+        "--engine",
+        "vllm",
+    ]
+    flags = "--prompt", "12+3", "--temperature", "0", "--max-tokens", "4", "--max-batch", "4"
+    expected = model.generate("12+3", temperature=0, max_tokens=4).text
+    assert subprocess.check_output([*command, *flags], text=True, timeout=400) == expected + "\n"
 
 
 def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):

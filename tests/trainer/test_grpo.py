@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import math
 
 import numpy as np
@@ -103,6 +104,15 @@ def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
     assert metrics["mismatch/gen_kl_error/lag_1"] == pytest.approx(1 / math.e)
     # Two more steps in the queue are two more of lag.
     assert batch_of(4, [spanning], [0, 0]).metrics()["lag/max"] == 3
+
+
+def test_w2_w3_unscored_completions_and_failed_groups_are_counted():
+    failed = dataclasses.replace(group([1], [completion([5], None)] * 2), reward_error="too slow")
+    metrics = Batch(
+        1, [failed, group([1], [completion([5], r) for r in (1, None, 0, 1)])]
+    ).metrics()
+    assert (metrics["reward/unscored"], metrics["reward/errors"]) == (3, 1)
+    assert metrics["reward/mean"] == pytest.approx(2 / 3)
 
 
 def test_g12_two_rows_with_the_same_text_are_two_groups():

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.config import schema
+from paceline.config import Config, schema
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from tests.support.models import BOS, EOS, OTHER_EOS, configure
@@ -53,6 +53,13 @@ def test_d2_prompts_without_room_are_skipped_and_none_left_is_an_error(models):
     assert [(prompt.id, len(prompt.tokens)) for prompt in source] == [(1, 31)]
     with pytest.raises(PacelineError, match=r"no prompt in train\.jsonl is shorter than"):
         prompts(models(), ["1" * 30], **limits).check()
+
+
+def test_d2_a_context_below_max_new_tokens_is_a_config_that_replicas_accept(models):
+    config, spec = configure(models(), sampling={"max_new_tokens": 4096})
+    assert (
+        Config.model_validate_json(spec.resolve(config).model_dump_json()).model.max_length == 512
+    )
 
 
 def test_d3_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_path):
