@@ -20,6 +20,10 @@ from paceline.devices import side_stream, synchronize
 from paceline.errors import PacelineError
 from refit.transports import bucket_sizes
 
+# In torch 2.11 the flight recorder can crash when two groups begin at once, on two threads.
+# It reads this as the first group of any kind is made.
+os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+
 BUFFERS = 2
 _POLL_SECONDS = 0.0005
 

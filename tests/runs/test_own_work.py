@@ -63,6 +63,7 @@ def test_trls_data_and_rewards_train_unchanged_and_each_is_logged(project):
     assert logged == {"rewards/format_reward_func", "rewards/task_reward_func"}
 
 
+@pytest.mark.slow
 def test_verls_data_and_reward_train_unchanged_and_each_evaluation_is_of_one_version(project):
     rows = [
         {
@@ -92,6 +93,7 @@ def test_verls_data_and_reward_train_unchanged_and_each_evaluation_is_of_one_ver
     assert len((project.root / "seen.jsonl").read_text().splitlines()) == 32
 
 
+@pytest.mark.slow
 def test_eval_scores_any_model_without_a_config(project, models):
     (project.root / "held.csv").write_text("Question;Answer\n1+1;2\n2+2;4\n" + "9" * 600 + ";0\n")
     flags = "--model", models("gpt2"), "--data", "held.csv", "--reward", "math", "--samples", 3
@@ -130,6 +132,7 @@ def test_a_lora_run_resumes_and_exports_merged_or_as_an_adapter(project, models,
     assert torch.allclose(adapted(ids).logits, final, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_export_takes_a_moved_checkpoint_and_refuses_what_it_cannot_do(project, models, tmp_path):
     base = shutil.copytree(models(), tmp_path / "base")
     project.train(f"model.name={base}", "model.dtype=float32").finish()

@@ -36,6 +36,7 @@ def finish(project, trainer):
     check_history(project)
 
 
+@pytest.mark.slow
 def test_g11_two_replicas_share_the_work_and_one_drains_without_losing_any(project):
     project.set(ENDLESS | {"grpo.group_size": 8})
     trainer = project.trainer()
