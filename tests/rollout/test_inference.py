@@ -63,6 +63,7 @@ async def test_a_closed_model_fails_whoever_asks(models):
             await asyncio.wait_for(model.generate("1"), 30)
 
 
+@pytest.mark.slow
 def test_generate_writes_a_line_for_each_completion_in_order(project, models, model):
     (project.root / "in.csv").write_text("Question,id\n1+1,007\n" + "9" * 600 + ",b\n2+2,c\n")
     flags = "--model", models(), "--input", "in.csv", "--output", "out.jsonl", "--max-tokens", 5

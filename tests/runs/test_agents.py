@@ -12,6 +12,8 @@ from tests.conftest import ROOT
 from tests.support.models import EOS, random_model, tiny_tokenizer
 from tests.support.project import write_rows
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{{ bos_token }}{{ tools[0].function.name[0] if tools }}{% for m in messages %}"
     "{% if m.role == 'assistant' %}={{ m.content }}{% for call in m.tool_calls %}"
@@ -64,12 +66,7 @@ def project(project):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        pytest.param({"sampling.top_k": 20, "trainer.backend": "megatron"}, marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "settings", [{}, {"sampling.top_k": 20, "trainer.backend": "megatron"}], ids=str
 )
 def test_turns_are_joined_or_split_and_only_sampled_tokens_are_trained(project, settings):
     project.set({"agent.name": "agents.py:talks", "grpo.max_lag": 0, **settings})
@@ -91,7 +88,6 @@ def test_turns_are_joined_or_split_and_only_sampled_tokens_are_trained(project, 
         assert len(r["turns"]) == 4 and last["length"] <= 3
 
 
-@pytest.mark.slow
 def test_an_episode_ends_at_its_limits_and_a_failing_one_is_unscored(project):
     kinds = ["mute", "endless", "long", "slow", "hot", "fine"]
     write_rows(project.root / "train.jsonl", [{"prompt": kind} for kind in kinds])
@@ -127,7 +123,6 @@ def tool_user(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.mark.slow
 def test_the_calculator_example_calls_its_tool_whose_output_carries_no_loss(project):
     tokenizer = tool_user(project.root / "model")
     rows = [{"prompt": f"{a}+{b}", "answer": a + b} for a in range(3) for b in range(3)]

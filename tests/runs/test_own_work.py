@@ -104,7 +104,8 @@ def test_eval_scores_any_model_without_a_config(project, models):
     assert "--data" in project.start("eval", "--model", models()).finish(status=1)
 
 
-@pytest.mark.parametrize("max_lag", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("max_lag", [0, 2])
 def test_dynamic_sampling_ends_even_when_every_group_is_filtered(project, max_lag):
     (project.root / "reward.py").write_text("def parity(completions): return [0.35] * 4")
     output = project.train("algorithm.preset=dapo", f"grpo.max_lag={max_lag}").finish()

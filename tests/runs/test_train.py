@@ -156,12 +156,14 @@ def test_a_crashed_replica_is_restarted_a_bounded_number_of_times(project):
     assert (project.folder.checkpoints / f"step_{project.step}").exists()
 
 
+@pytest.mark.slow
 def test_w4_a_reward_that_always_raises_stops_the_run_with_its_traceback(project):
     (project.root / "reward.py").write_text("def parity(**columns):\n    return {}['oops']\n")
     output = project.train("grpo.steps=100000").finish(status=1)
     assert 'reward.py", line 2, in parity' in output and "KeyError: 'oops'" in output
 
 
+@pytest.mark.slow
 def test_a_trainer_that_dies_as_it_starts_is_explained_and_leaves_no_process(project, tmp_path):
     broken = shutil.copytree(project.config().model.name, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"not weights")
