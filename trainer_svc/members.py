@@ -50,7 +50,8 @@ class Members:
                 following.cancel()
                 listening.cancel()
                 self._fleet.remove(replica)
-                if cause and not self._dismissed:
+                # A replica that is told to leave may hang up before this call has ended.
+                if cause and not self._may_leave(replica):
                     log.warning("Lost %s: %s. Its prompts go elsewhere", replica.name, cause)
                 else:
                     log.info("%s has left", replica.name)
@@ -90,8 +91,11 @@ class Members:
         capacity = 1 if self._config.run.deterministic else capacity
         return Replica(name, hello.address, stub, capacity if hello.max_running else 0)
 
+    def _may_leave(self, replica: Replica) -> bool:
+        return self._dismissed or (replica.draining and not replica.load)
+
     async def _listen(self, replica: Replica, context: Any) -> None:
-        while not (self._dismissed or (replica.draining and not replica.load)):
+        while not self._may_leave(replica):
             await context.write(pb.JoinResponse())
             async with wire.deadline(self._config.rollout.lease, "heartbeat"):
                 replica.draining = (await wire.read(context)).heartbeat.draining
