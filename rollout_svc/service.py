@@ -57,6 +57,10 @@ class RolloutService:
         finally:
             work.cancel()
 
+    async def Sleep(self, _: pb.SleepRequest, context: object) -> pb.SleepResponse:
+        await asyncio.to_thread(self.runner.sleep)
+        return pb.SleepResponse()
+
     def _parse(self, message: pb.RolloutRequest) -> tuple[Request, Row]:
         prompt, row = np.frombuffer(message.prompt_tokens, np.int32), json.loads(message.row_json)
         room = self.spec.max_length - len(prompt)

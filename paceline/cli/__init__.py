@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import signal
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from paceline.cli import inference
+from paceline.cli import check, inference, report, rollout, slurm, status
+from paceline.cli.common import ConfigFile, Overrides, become_service
 
 app = typer.Typer(
     help="Asynchronous GRPO for language models.",
@@ -21,13 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-app.add_typer(inference.app)
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[a.b=value]...", help="Settings that replace its own."),
-]
+for commands in rollout, check, inference, status, report, slurm:
+    app.add_typer(commands.app)
 
 STOPPED = 75
 """The exit status of a run that a signal stopped: EX_TEMPFAIL, as it can be resumed."""
@@ -51,54 +46,6 @@ def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
 def evaluator(config: ConfigFile) -> None:
     """The service behind `paceline eval`."""
     _serve_as_trainer(config, [], "trainer_svc.evaluator")
-
-
-@app.command()
-def rollout(
-    trainer: Annotated[str, typer.Option(metavar="HOST:PORT", help="The trainer's address.")],
-    name: Annotated[str | None, typer.Option(help="For logs and status.")] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Default: a free port on the route to the trainer."),
-    ] = None,
-    advertise: Annotated[
-        str | None, typer.Option(metavar="HOST", help="Where the trainer reaches this replica.")
-    ] = None,
-    transport: Annotated[
-        Literal["auto", "nccl", "gloo", "ipc", "grpc"] | None,
-        typer.Option(help="Replaces the run's refit.transport, for this replica."),
-    ] = None,
-    shared_gpu: Annotated[
-        bool, typer.Option("--shared-gpu", help="Leave room for later replicas on this GPU.")
-    ] = False,
-    patience: Annotated[
-        float, typer.Option(min=1, help="Seconds to wait for a trainer that does not answer.")
-    ] = 600,
-    max_batch: inference.MaxBatch = None,
-) -> None:
-    """Run one replica. The trainer tells it everything else."""
-    import uvloop
-
-    for address in filter(None, [trainer or "''", listen]):
-        check_address(address)
-    become_service()
-    from rollout_svc.replica import Options, serve
-
-    name = name or f"{socket.gethostname()}-{os.getpid()}"
-    options = Options(
-        trainer, name, listen, advertise, transport or "", shared_gpu, patience, max_batch
-    )
-    uvloop.new_event_loop().run_until_complete(serve(options))
-
-
-@app.command()
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Check the settings, the data, the reward and the model's name. Trains nothing."""
-    from paceline.config import load_config
-    from paceline.preflight import preflight
-
-    inputs = preflight(load_config(config, overrides or []))
-    print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval or ())} held out")
 
 
 @app.command()
@@ -178,25 +125,6 @@ def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
     uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), job))
 
 
-def check_address(address: str) -> None:
-    from paceline.address import split_address
-
-    try:
-        split_address(address)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def become_service() -> None:
-    from paceline import logs, processes
-
-    processes.die_with_parent()
-    logs.log_to_stderr()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The event loop shares the interpreter with a busy model thread, and must not wait long.
-    sys.setswitchinterval(0.0005)
-
-
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -207,13 +135,13 @@ def main() -> None:
     try:
         app()
     except SystemExit as exit:
-        status = exit.code if isinstance(exit.code, int) else 1
+        code = exit.code if isinstance(exit.code, int) else 1
     except Exception as error:
-        status = _report(error)
+        code = _report(error)
     sys.stdout.flush()
     sys.stderr.flush()
     # Python would first wait for every thread, and one may be stuck with a dead peer.
-    os._exit(status)
+    os._exit(code)
 
 
 def _report(error: Exception) -> int:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from paceline.cli.common import MaxBatch, become_service, check_address
 from paceline.cli.weights import loadable
 
 app = typer.Typer()
@@ -17,7 +18,6 @@ Dtype = Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()]
 MaxLength = Annotated[
     int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
 ]
-MaxBatch = Annotated[int | None, typer.Option(min=1, help="Most completions decoded at once.")]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")]
 
 
@@ -91,7 +91,6 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
     from paceline.address import is_loopback
-    from paceline.cli import become_service, check_address
 
     if (model is None) == (trainer is None):
         raise typer.BadParameter("give either --model or --trainer")

@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 from paceline.address import split_address
 from paceline.config.algorithm import Algorithm
 from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
+from paceline.config.insight import Insight
+from paceline.config.slurm import Slurm
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
@@ -200,6 +202,12 @@ class Trainer(Section):
     """Tokens in one forward pass. It sets the memory used, not the result."""
     listen: Annotated[str, AfterValidator(_checked_address)] = "127.0.0.1:0"
     """The trainer's `host:port`. Port 0 takes a free one."""
+    advertise: Name | None = None
+    """The host in the run's `address`, where others reach the trainer. Default: found for you."""
+    prometheus: Annotated[str, AfterValidator(_checked_address)] | None = None
+    """A `host:port` at which the trainer serves Prometheus metrics."""
+    ranks: Count = 1
+    """Processes that train, one a GPU."""
 
 
 class Rollout(Section):
@@ -207,6 +215,14 @@ class Rollout(Section):
     """`auto` takes vLLM on a GPU, if it is installed and knows the model."""
     replicas: Count = 1
     """How many replicas `paceline train` starts."""
+    tensor_parallel: Count = 1
+    """GPUs over which a replica splits each layer."""
+    pipeline_parallel: Count = 1
+    """Stages into which a replica splits the layers."""
+    expert_parallel: Count = 1
+    """GPUs over which Megatron's engine spreads the experts."""
+    nodes: Count = 1
+    """Machines that each replica spans."""
     max_running: Count | None = None
     """Most completions that a replica decodes at once. Default: 512 for vLLM, 64 otherwise."""
     kv_cache_gib: Positive | None = None
@@ -219,6 +235,11 @@ class Rollout(Section):
     """How often a prompt is sent again before it counts as failed."""
     max_restarts: Natural = 3
     """How often `paceline train` restarts each crashed replica."""
+
+    @property
+    def ranks(self) -> int:
+        """Processes in one replica, one a GPU."""
+        return math.lcm(self.tensor_parallel, self.expert_parallel) * self.pipeline_parallel
 
 
 class Refit(Section):
@@ -267,6 +288,8 @@ class Config(Section):
     rollout: Rollout = Rollout()
     refit: Refit = Refit()
     run: Run = Run()
+    insight: Insight = Insight()
+    slurm: Slurm = Slurm()
 
     @model_validator(mode="after")
     def _every_setting_can_apply(self) -> Self:

@@ -13,6 +13,26 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class SleepRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SleepRequest = SleepRequest
+
+@typing.final
+class SleepResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SleepResponse = SleepResponse
+
+@typing.final
 class RolloutRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -158,6 +178,7 @@ class Completion(google.protobuf.message.Message):
     KEPT_COUNTS_FIELD_NUMBER: builtins.int
     KEPT_IDS_FIELD_NUMBER: builtins.int
     TURNS_FIELD_NUMBER: builtins.int
+    EXPERTS_FIELD_NUMBER: builtins.int
     tokens: builtins.bytes
     """int32 token ids."""
     logprobs: builtins.bytes
@@ -174,6 +195,10 @@ class Completion(google.protobuf.message.Message):
     """int32, only with top_k: for each token, how many ids it was drawn from."""
     kept_ids: builtins.bytes
     """int32: those ids, token after token. The logprobs are normalised over them."""
+    experts: builtins.bytes
+    """uint8 [tokens read, layers, experts a token], only under router replay: the experts chosen for
+    the prompt, and for each token but the last.
+    """
     @property
     def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """By name, each reward function's own score and whatever it logged. All are finite."""
@@ -197,9 +222,10 @@ class Completion(google.protobuf.message.Message):
         kept_counts: builtins.bytes = ...,
         kept_ids: builtins.bytes = ...,
         turns: collections.abc.Iterable[global___Turn] | None = ...,
+        experts: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "experts", b"experts", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Completion = Completion

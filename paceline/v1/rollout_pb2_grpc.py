@@ -40,6 +40,11 @@ class RolloutServiceStub(object):
                 request_serializer=paceline_dot_v1_dot_rollout__pb2.RolloutRequest.SerializeToString,
                 response_deserializer=paceline_dot_v1_dot_rollout__pb2.RolloutResponse.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/paceline.v1.RolloutService/Sleep',
+                request_serializer=paceline_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+                response_deserializer=paceline_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
+                _registered_method=True)
 
 
 class RolloutServiceServicer(object):
@@ -56,6 +61,14 @@ class RolloutServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
+        with an error. The next group or refit wakes the engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -63,6 +76,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.Rollout,
                     request_deserializer=paceline_dot_v1_dot_rollout__pb2.RolloutRequest.FromString,
                     response_serializer=paceline_dot_v1_dot_rollout__pb2.RolloutResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=paceline_dot_v1_dot_rollout__pb2.SleepRequest.FromString,
+                    response_serializer=paceline_dot_v1_dot_rollout__pb2.SleepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +111,33 @@ class RolloutService(object):
             '/paceline.v1.RolloutService/Rollout',
             paceline_dot_v1_dot_rollout__pb2.RolloutRequest.SerializeToString,
             paceline_dot_v1_dot_rollout__pb2.RolloutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paceline.v1.RolloutService/Sleep',
+            paceline_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+            paceline_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
             options,
             channel_credentials,
             insecure,

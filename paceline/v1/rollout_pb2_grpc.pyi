@@ -31,6 +31,14 @@ class RolloutServiceStub:
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
     """
 
+    Sleep: grpc.UnaryUnaryMultiCallable[
+        paceline.v1.rollout_pb2.SleepRequest,
+        paceline.v1.rollout_pb2.SleepResponse,
+    ]
+    """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
+    with an error. The next group or refit wakes the engine.
+    """
+
 class RolloutServiceAsyncStub:
     """Served by each replica. Arrays travel as packed little-endian bytes."""
 
@@ -42,6 +50,14 @@ class RolloutServiceAsyncStub:
     Cancelling the call cancels the sampling.
     INVALID_ARGUMENT: the request could never run on this model.
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+    """
+
+    Sleep: grpc.aio.UnaryUnaryMultiCallable[
+        paceline.v1.rollout_pb2.SleepRequest,
+        paceline.v1.rollout_pb2.SleepResponse,
+    ]
+    """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
+    with an error. The next group or refit wakes the engine.
     """
 
 class RolloutServiceServicer(metaclass=abc.ABCMeta):
@@ -57,6 +73,16 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
         Cancelling the call cancels the sampling.
         INVALID_ARGUMENT: the request could never run on this model.
         FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+        """
+
+    @abc.abstractmethod
+    def Sleep(
+        self,
+        request: paceline.v1.rollout_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[paceline.v1.rollout_pb2.SleepResponse, collections.abc.Awaitable[paceline.v1.rollout_pb2.SleepResponse]]:
+        """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
+        with an error. The next group or refit wakes the engine.
         """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

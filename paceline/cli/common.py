@@ -1,0 +1,35 @@
+"""What several commands take and do."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[a.b=value]...", help="Settings that replace its own."),
+]
+
+MaxBatch = Annotated[int | None, typer.Option(min=1, help="Most completions decoded at once.")]
+
+
+def check_address(address: str) -> None:
+    from paceline.address import split_address
+
+    try:
+        split_address(address)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def become_service() -> None:
+    from paceline import logs, processes
+
+    processes.die_with_parent()
+    logs.log_to_stderr()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The event loop shares the interpreter with a busy model thread, and must not wait long.
+    sys.setswitchinterval(0.0005)

@@ -1,0 +1,5 @@
+"""`paceline report`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`paceline slurm`."""
+
+import typer
+
+app = typer.Typer()

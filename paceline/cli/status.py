@@ -1,0 +1,5 @@
+"""`paceline status`."""
+
+import typer
+
+app = typer.Typer()
