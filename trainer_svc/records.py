@@ -1,11 +1,11 @@
-"""metrics.jsonl and rollouts.jsonl."""
+"""metrics.jsonl, rollouts.jsonl and timeline.jsonl."""
 
 import asyncio
 import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from paceline.types import Group
 from refit.sender import Report
 from trainer_svc import storage
 from trainer_svc.batch import Batch
+from trainer_svc.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +25,19 @@ _WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
 
 class Records:
     def __init__(self, folder: RunFolder, step: int | None) -> None:
-        """Cuts both files back to `step`, or to nothing."""
+        """Cuts the files back to `step`, or to nothing."""
         self._folder = folder
         _cut(folder.rollouts, step)
+        _cut(folder.timeline, step)
         self.last_step = _cut(folder.metrics, step)
         """The last step that has its metrics, if any."""
+        self.timeline = Timeline()
+        self.listeners: list[Callable[[Metrics], None]] = []
+        """Each is called with every row of metrics once it is written, and must not block."""
         self._pending: asyncio.Task[None] | None = None
 
     async def add_rollouts(self, batch: Batch) -> None:
+        self.timeline.begin("save")
         await asyncio.to_thread(
             append_rows, self._folder.rollouts, rollout_rows(batch.step, batch.groups)
         )
@@ -39,13 +45,14 @@ class Records:
     async def add_metrics(self, metrics: Metrics, refit: Report) -> None:
         """The row is written when the step's refit has ended. Training does not wait for that."""
         await self.flush()
-        self._pending = asyncio.create_task(self._write(metrics, refit))
+        times = self.timeline.take_row(metrics["step"], metrics.get("fleet/replicas", 0))
+        self._pending = asyncio.create_task(self._write(metrics, refit, times))
 
     async def flush(self) -> None:
         if self._pending:
             await self._pending
 
-    async def _write(self, metrics: Metrics, refit: Report) -> None:
+    async def _write(self, metrics: Metrics, refit: Report, times: dict[str, Any]) -> None:
         if metrics["step"]:
             await refit.settled.wait()
             metrics = metrics | {
@@ -55,11 +62,13 @@ class Records:
             }
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        append_rows(self._folder.timeline, [times])
         append_rows(self._folder.metrics, [row])
         shown = ("reward/mean", "eval/reward", "lag/max", "time/step")
-        log.info(
-            "Step %d: %s", row["step"], ", ".join(f"{k} {row[k]:.3g}" for k in shown if k in row)
-        )
+        figures = (f"{key} {row[key]:.3g}" for key in shown if row.get(key) is not None)
+        log.info("Step %d: %s", row["step"], ", ".join(figures))
+        for listener in self.listeners:
+            listener(row)
 
 
 def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
