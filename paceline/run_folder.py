@@ -1,7 +1,10 @@
 """Where a run keeps what it writes."""
 
+import contextlib
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,8 +76,39 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The whole rows written so far."""
-        text = self.metrics.read_text("utf-8") if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return list(each_row(self.metrics))
+
+
+def each_row(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows of a JSONL file that may be growing, or not there yet."""
+    if path.exists():
+        with path.open("rb") as file:
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                yield _parse(path, line)
+
+
+def each_row_backwards(path: Path) -> Iterator[dict[str, Any]]:
+    """The same from the last row on, without reading what is not asked for."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        place, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
+        while place:
+            size = min(place, max(len(rest), 1 << 16))
+            place = file.seek(place - size)
+            lines = (file.read(size) + rest).split(b"\n")
+            rest = lines.pop(0) if place else b""
+            for line in reversed(lines):
+                if is_whole:  # What follows the last newline is not.
+                    yield _parse(path, line)
+                is_whole = True
+
+
+def _parse(path: Path, line: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict):
+            return row
+    raise PacelineError(f"{path} is damaged: {line[:40]!r} begins no JSON object")
 
 
 def write_atomically(path: Path, text: str) -> None:
