@@ -9,6 +9,8 @@ PROTOC := $(UV) tool run --quiet --python .venv/bin/python --from grpcio-tools==
 stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) \
 	--mypy_grpc_out=quiet:$(1) protos/paceline/v1/*.proto
 
+# .ci/need installs programs, some of them into .tools/.
+export PATH := $(PATH):$(CURDIR)/.tools/bin
 export UV_SYSTEM_CERTS ?= 1
 # With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,7 +29,9 @@ test: install
 	.venv/bin/pytest -m "not slow and not gpu"
 
 # The tests themselves stay on loopback, so the one real model is fetched before them.
+# A program that cannot be installed stops only the tests that use it.
 test-all: install-all
+	-.ci/need shellcheck grpcurl
 	.venv-all/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
 		--include "*.json" --include "*.safetensors" --include "*.txt" --exclude "*/*"
 	.venv-all/bin/pytest
@@ -38,8 +42,9 @@ test-chaos: install
 test-presets: install
 	PRESET_SEEDS=3 .venv/bin/pytest -s tests/runs/test_learning.py -k each_preset
 
-# Needs root, iproute2 and nftables.
+# Needs root.
 test-partition: install
+	.ci/need ip nft
 	.venv/bin/pytest tests/runs/partition.py
 
 lint: install
@@ -47,6 +52,9 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.ci/need buf shellcheck
+	buf lint protos
+	shellcheck .ci/run .ci/need $(wildcard deploy/*.sh)
 	rm -rf build/stubs && mkdir -p build/stubs && $(call stubs,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/paceline/v1 paceline/v1 \
 		|| { echo "The stubs are stale: run 'make protos'."; exit 1; }
