@@ -66,7 +66,7 @@ def each_row(
         number = 0
         for number, record in records(source, columns, settings.encoding, split):
             try:
-                yield columns.row(_plain(record))
+                yield columns.row(plain(record))
             except ValueError as error:
                 raise PacelineError(f"{source}:{number}: {error}") from None
         if not number:
@@ -79,7 +79,7 @@ def read_rows(sources: schema.Sources, *arguments: Any, limit: int | None = None
     return Rows(", ".join(schema.listed(sources)), rows)
 
 
-def _plain(record: Any) -> Any:
+def plain(record: Any) -> Any:
     """Within the limits, and of JSON's types alone, which is how a row reaches the reward."""
     size, level, is_json = 0, [record], True
     for _ in range(MAX_DEPTH + 1):
