@@ -27,6 +27,7 @@ from refit.sender import Sender
 from refit.transports.collective import prepare_nccl
 from trainer_svc import storage
 from trainer_svc.checkpoints import Checkpoints, Progress
+from trainer_svc.health import Health
 from trainer_svc.learners import Learner, make_learner
 from trainer_svc.ledger import Ledger
 from trainer_svc.loop import Loop
@@ -37,6 +38,7 @@ from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
 from trainer_svc.scheduler import Scheduler
 from trainer_svc.service import TrainerService
+from trainer_svc.sinks import Sinks
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +84,9 @@ async def assemble(
         len(inputs.train), config.run.seed, config.data.shuffle, resumed.ledger if resumed else None
     )
     refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
+    records = await asyncio.to_thread(Records, folder, resumed.step if resumed else None)
+    sinks = Sinks(config, records.last_step)
+    records.listeners += [Health(config).watch, sinks.send]
     reminder = asyncio.create_task(members.remind(address))
     try:
         yield Loop(
@@ -93,7 +98,7 @@ async def assemble(
             fleet=service.fleet,
             sampler=sampler,
             held_out=held_out,
-            records=await asyncio.to_thread(Records, folder, resumed.step if resumed else None),
+            records=records,
             checkpoints=checkpoints,
             identity=identity,
             stop=asyncio.Event(),
@@ -104,6 +109,7 @@ async def assemble(
     finally:
         reminder.cancel()
         sender.close()
+        await asyncio.to_thread(sinks.close)
 
 
 def _identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, Any]:
