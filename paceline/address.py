@@ -1,14 +1,30 @@
 """`host:port` strings."""
 
+import contextlib
 import ipaddress
+import re
 import socket
+from pathlib import Path
+
+_ADDRESS = re.compile(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
+_ROUTES = Path("/proc/net/route")
 
 
 def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ValueError(f"{address!r} is not host:port")
-    return host.strip("[]"), int(port)
+    if not (match := _ADDRESS.fullmatch(address)) or int(match[3]) > 65535:
+        hint = "; IPv6 goes in brackets, as in [::1]:7000" if "::" in address else ""
+        raise ValueError(f"{address!r:.300} is not host:port{hint}")
+    return match[1] or match[2], int(match[3])
+
+
+def checked_host(host: str) -> str:
+    """A name or an IP address that others can dial, with no port."""
+    host = host.strip("[]")
+    with contextlib.suppress(ValueError):
+        split_address(join_address(host, 0))
+        if not is_wildcard(host) and (":" not in host or ipaddress.IPv6Address(host)):
+            return host
+    raise ValueError(f"{host!r} is not a host that others can dial; give it without a port")
 
 
 def join_address(host: str, port: int) -> str:
@@ -24,6 +40,42 @@ def is_loopback(host: str) -> bool:
 
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
+
+
+def reachable_host(listen: str) -> str:
+    """Where other machines reach a server that listens on the host `listen`.
+
+    For a wildcard: the address that this machine's name resolves to, unless that is loopback, as
+    on Debian. Then that of the default route's interface, or of any other. No packet is sent.
+    """
+    if not is_wildcard(listen):
+        return listen
+    import psutil  # Too slow for a health probe to import.
+
+    families = (socket.AF_INET, socket.AF_INET6) if listen == "::" else (socket.AF_INET,)
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    named, routed = _own_name_resolved(), _default_interfaces()
+    ranked = [
+        (own.address not in named, name not in routed, own.family, own.address)
+        for name, addresses in psutil.net_if_addrs().items()
+        for own in addresses
+        if own.family in families
+        and name.partition(":")[0] in up
+        and not (is_loopback(own.address) or ipaddress.ip_address(own.address).is_link_local)
+    ]
+    return min(ranked, key=lambda item: item[:-1])[-1] if ranked else "127.0.0.1"
+
+
+def _own_name_resolved() -> set[object]:
+    try:
+        return {found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)}
+    except (OSError, UnicodeError):
+        return set()
+
+
+def _default_interfaces() -> list[str]:
+    routes = _ROUTES.read_text() if _ROUTES.exists() else ""
+    return re.findall(r"^(\S+)\s+00000000\s", routes, re.MULTILINE)
 
 
 def local_host_towards(address: str) -> str:

@@ -11,6 +11,10 @@ class RefusedError(PacelineError):
     """This replica can never serve this run, so it need not try again."""
 
 
+class InvalidError(PacelineError):
+    """A request that could never be served: INVALID_ARGUMENT."""
+
+
 class LineError(Exception):
     """What is wrong with a line of a file. Whoever knows the file's name reports it."""
 

@@ -1,8 +1,7 @@
 """The gRPC plumbing that both services share."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -10,62 +9,75 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from paceline.address import is_loopback, join_address, split_address
+from paceline.address import join_address, split_address
+from paceline.channels import LIMITS, connect
 from paceline.errors import PacelineError, Stopped
+from paceline.security import Credentials, check_exposure
 from paceline.v1 import refit_pb2_grpc, rollout_pb2_grpc, trainer_pb2_grpc
+
+__all__ = ["check_exposure", "connect"]
 
 T = TypeVar("T")
 
 PROTOCOL = 1
 """Raised whenever a trainer and a replica of different releases could not work together."""
 
-MAX_MESSAGE_BYTES = 128 << 20
+MAX_GROUPS = 4096
+"""Under way on one replica."""
 
 _SERVICES: dict[str, Callable[..., None]] = {
     "RefitService": refit_pb2_grpc.add_RefitServiceServicer_to_server,
     "RolloutService": rollout_pb2_grpc.add_RolloutServiceServicer_to_server,
     "TrainerService": trainer_pb2_grpc.add_TrainerServiceServicer_to_server,
 }
-_LIMITS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-]
 
 
-def connect(address: str) -> grpc.aio.Channel:
-    options = [
-        *_LIMITS,
-        # A new channel must not inherit the dead connection or the back-off of an earlier one.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-        ("grpc.enable_http_proxy", 0),
-    ]
-    return grpc.aio.insecure_channel(address, options)
+class _Guard(grpc.aio.ServerInterceptor):
+    """Refuses any call without the token, before its request is read. Health is open to all."""
 
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
 
-def check_exposure(address: str) -> None:
-    if not is_loopback(split_address(address)[0]) and os.environ.get("PACELINE_INSECURE") != "1":
-        raise PacelineError(
-            f"{address} is not a loopback address, and calls are neither authenticated nor "
-            "encrypted: set PACELINE_INSECURE=1 if the network is trusted"
-        )
+    async def intercept_service(self, continuation: Any, details: Any) -> Any:
+        given = dict(details.invocation_metadata).get("authorization", "")
+        if self._credentials.admits(given) or details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            return await continuation(details)
+
+        async def refuse(_: Any, context: Any) -> None:
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED,
+                f"the token is {'wrong' if given else 'missing'}: "
+                "PACELINE_TOKEN must be the same on both sides",
+            )
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class Server:
     """A gRPC server with reflection and health. It is NOT_SERVING until told otherwise."""
 
     def __init__(self, listen: str) -> None:
-        check_exposure(listen)
+        credentials = check_exposure(listen)
         # With SO_REUSEPORT, two runs on one port would each get half of the calls.
-        self._server = grpc.aio.server(options=[*_LIMITS, ("grpc.so_reuseport", 0)])
+        self._server = grpc.aio.server(
+            options=[*LIMITS, ("grpc.so_reuseport", 0)],
+            interceptors=[_Guard(credentials)] if credentials.token else [],
+        )
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         self._names: list[str] = []
         try:
-            self.port = self._server.add_insecure_port(listen)
+            self.port = self._bind(listen, credentials)
         except RuntimeError:
             raise PacelineError(f"cannot listen on {listen}: is it taken?") from None
         self.host = split_address(listen)[0]
         self.address = join_address(self.host, self.port)
+
+    def _bind(self, listen: str, credentials: Credentials) -> int:
+        if not (tls := credentials.tls):
+            return self._server.add_insecure_port(listen)
+        own = [(tls.key.read_bytes(), tls.certificate.read_bytes())]
+        mutual = grpc.ssl_server_credentials(own, tls.ca.read_bytes(), require_client_auth=True)
+        return self._server.add_secure_port(listen, mutual)
 
     def add(self, service: str, servicer: Any) -> None:
         _SERVICES[service](servicer, self._server)
@@ -85,6 +97,26 @@ class Server:
 
     async def stop(self) -> None:
         await self._server.stop(grace=0.5)
+
+
+class Limit:
+    """Bounds how many calls of one kind are under way."""
+
+    def __init__(self, most: int, what: str) -> None:
+        self.count, self._most, self._what = 0, most, what
+
+    @asynccontextmanager
+    async def held(self, context: Any) -> AsyncIterator[None]:
+        if self.count >= self._most:
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"the limit of {self._most:,} {self._what} at once is reached",
+            )
+        self.count += 1
+        try:
+            yield
+        finally:
+            self.count -= 1
 
 
 @asynccontextmanager
@@ -107,17 +139,20 @@ async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T
     return task.result()
 
 
-async def read(stream: Any) -> Any:
-    """The next message of a call or a servicer context. The end of the stream is an error."""
+async def answer(call: Awaitable[T]) -> T:
     try:
-        message = await stream.read()
+        return await call
     except asyncio.CancelledError:
         task = asyncio.current_task()
         if task and task.cancelling():
             raise
-        # grpc.aio reports a cancelled call as if the reading task had been cancelled.
+        # grpc.aio reports a cancelled call as if the waiting task had been cancelled.
         raise PacelineError("the call was cancelled") from None
-    if message is grpc.aio.EOF:
+
+
+async def read(stream: Any) -> Any:
+    """The next message of a call or a servicer context. The end of the stream is an error."""
+    if (message := await answer(stream.read())) is grpc.aio.EOF:
         raise PacelineError("the other side ended the call")
     return message
 

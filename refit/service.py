@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from paceline import wire
 from paceline.config import schema
-from paceline.errors import PacelineError, describe
+from paceline.errors import InvalidError, PacelineError, describe
 from paceline.v1 import refit_pb2 as pb
 from refit.plan import Plan
 from refit.receiver import Receiver
@@ -45,6 +46,8 @@ class RefitService:
         self._group: Group | None = None
         self._mappings = Mappings(device)
         self._call: asyncio.Task[Any] | None = None
+        self.on_commit: Callable[[float], Awaitable[None]] | None = None
+        """Gets how long decoding stood still."""
 
     def follow(self, source: Source | None) -> None:
         """Drops all that was shared with the sender so far, including a transfer under way."""
@@ -61,11 +64,12 @@ class RefitService:
             await self._transfer(source, context)
         except Exception as error:
             log.warning("A refit failed: %s", describe(error))
+            code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, InvalidError) else code
             await context.abort(code, describe(error)[:2000])
 
     async def _accept_offer(self, context: grpc.aio.ServicerContext) -> Source:
         async with wire.deadline(schema.Refit().timeout, "offer"):
-            offer = (await wire.read(context)).offer
+            offer = await _next(context, "offer")
         if not (source := self._source) or offer.incarnation != source.incarnation:
             raise PacelineError("this replica follows another trainer")
         # A sender makes one call at a time, so an older one is dead even if nothing said so.
@@ -82,7 +86,7 @@ class RefitService:
     async def _transfer(self, source: Source, context: grpc.aio.ServicerContext) -> None:
         # The sender may first have to see an earlier broadcast through.
         async with wire.deadline(10 * source.settings.timeout, "start"):
-            start = (await wire.read(context)).start
+            start = await _next(context, "start")
         log.info("Receiving version %d by %s", start.version, start.WhichOneof("route"))
         transport = self._open(source, start, context)
         try:
@@ -90,6 +94,8 @@ class RefitService:
         except BaseException:
             transport.abort()
             raise
+        if self.on_commit:
+            await self.on_commit(pause)
         committed = pb.Committed(checksum=start.checksum, pause_seconds=pause)
         await context.write(pb.RefitResponse(committed=committed))
 
@@ -104,7 +110,7 @@ class RefitService:
 
             return Stream(read, timeout)
         if not start.HasField("collective"):
-            raise PacelineError("the start names no route")
+            raise InvalidError("the start names no route")
         route = start.collective
         if not self._group or self._group.name != route.group:
             if self._group:
@@ -129,3 +135,10 @@ class RefitService:
 
     def _run(self, function: Any, *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+
+async def _next(context: grpc.aio.ServicerContext, kind: str) -> Any:
+    request = await wire.read(context)
+    if not request.HasField(kind):
+        raise InvalidError(f"expected the {kind}")
+    return getattr(request, kind)

@@ -17,6 +17,13 @@ log = logging.getLogger(__name__)
 
 BEATS_PER_LEASE = 5
 _REGISTER_SECONDS = 10
+# gRPC reports all of these as UNAVAILABLE, like a trainer that is not there yet.
+_TLS_FAULTS = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is not from PACELINE_TLS_CA",
+    "Verification Check failed": "its certificate is for another name: see PACELINE_TLS_NAME",
+    "WRONG_VERSION_NUMBER": "it does not use mTLS, and this replica does",
+}
+_HUNG_UP = "; a trainer with mTLS hangs up on a caller whose certificate is wrong or missing"
 
 
 async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterResponse:
@@ -30,12 +37,16 @@ async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterRespon
                 return await stub.Register(request, timeout=min(patience, _REGISTER_SECONDS))
         except grpc.aio.AioRpcError as error:
             _raise_if_refused(error)
+            cause = describe(error)
+            if fault := next((text for sign, text in _TLS_FAULTS.items() if sign in cause), None):
+                raise RefusedError(f"cannot trust the trainer at {trainer}: {fault}") from None
+            cause += _HUNG_UP * ("Socket closed" in cause)
             if time.monotonic() > deadline:
                 raise PacelineError(
-                    f"no trainer answered at {trainer} for {patience:g} s ({describe(error)})"
+                    f"no trainer answered at {trainer} for {patience:g} s ({cause})"
                 ) from None
             if not said:
-                log.info("Waiting for the trainer at %s", trainer)
+                log.info("Waiting for the trainer at %s (%s)", trainer, cause)
                 said = True
         await asyncio.sleep(0.25)
 
@@ -72,6 +83,8 @@ async def _beat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Even
 def _raise_if_refused(error: Exception) -> None:
     if isinstance(error, grpc.aio.AioRpcError) and error.code() in (
         grpc.StatusCode.FAILED_PRECONDITION,
+        grpc.StatusCode.INVALID_ARGUMENT,
+        grpc.StatusCode.UNAUTHENTICATED,
         grpc.StatusCode.UNIMPLEMENTED,
     ):
         raise RefusedError(f"the trainer refused this replica: {error.details()}") from None

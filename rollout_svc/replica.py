@@ -120,10 +120,14 @@ class Replica:
         self._max_running = (await asyncio.wrap_future(runner.started)).max_running
         self._rollouts = RolloutService(runner, spec, scorer)
         self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
+        self._refits.on_commit = self._committed
         self._server.add("RolloutService", self._rollouts)
         self._server.add("RefitService", self._refits)
         await self._server.start()
         self.built.set_result((Generator(runner, spec, set(run.end_token_ids)), config.model.name))
+
+    async def _committed(self, pause: float) -> None:
+        await self._server.set_serving(self._in_fleet)
 
     async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:
         scorer = Scorer(Config.model_validate_json(run.config_json), run.reward_sha256)
@@ -159,7 +163,6 @@ class Replica:
         self._rollouts.progress_seconds = min(5, config.rollout.stall_timeout / 4)
         log.info("Joining the trainer at %s, from %s", options.trainer, hello.address)
         self._in_fleet = True
-        await self._server.set_serving(True)
         try:
             return await membership.attend(
                 options.trainer, hello, config.rollout.lease, self._draining

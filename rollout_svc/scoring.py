@@ -16,6 +16,7 @@ from paceline.processes import kill_tree, tied_to_this_process
 from paceline.rewards.agent import Ending
 from paceline.rewards.function import Sampled
 from paceline.rewards.weighted import Score
+from paceline.security import WITHOUT_SECRETS
 
 _START_SECONDS = 300
 _GRACE_SECONDS = 10
@@ -31,7 +32,7 @@ class _Worker:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "reward")
         # An agent's calls to its replica must not go through a proxy.
         direct = f"{os.getenv('no_proxy') or os.getenv('NO_PROXY') or 'localhost'},127.0.0.1"
-        tie = tied_to_this_process({"no_proxy": direct, "NO_PROXY": direct})
+        tie = tied_to_this_process({"no_proxy": direct, "NO_PROXY": direct} | WITHOUT_SECRETS)
         # Not asyncio's subprocesses: uvloop forks for them, which a process with threads must not.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tie

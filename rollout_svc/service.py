@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
 
+from paceline import wire
 from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
 from paceline.data import Row
 from paceline.errors import describe
@@ -30,10 +30,13 @@ class RolloutService:
     scorer: Scorer
     episodes: Episodes = field(default_factory=Episodes)
     progress_seconds: float = 1.0
+    groups: wire.Limit = field(default_factory=lambda: wire.Limit(wire.MAX_GROUPS, "groups"))
 
-    async def Rollout(
-        self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[pb.RolloutResponse]:
+    async def Rollout(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
+        async with self.groups.held(context):
+            await self._answer(message, context)
+
+    async def _answer(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
         try:
             request, row = self._parse(message)
         except (ValueError, RecursionError) as error:
@@ -48,8 +51,8 @@ class RolloutService:
                 # Scoring and episodes have deadlines of their own.
                 if mark != before or is_scoring or self.scorer.agent.name:
                     tokens = sum(len(sample.tokens) for sample in request.samples)
-                    yield pb.RolloutResponse(progress=pb.Progress(tokens=tokens))
-            yield pb.RolloutResponse(group=work.result())
+                    await context.write(pb.RolloutResponse(progress=pb.Progress(tokens=tokens)))
+            await context.write(pb.RolloutResponse(group=work.result()))
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except Exception as error:

@@ -39,6 +39,8 @@ class _Waiter:
 class Fleet:
     def __init__(self) -> None:
         self.replicas: dict[str, Replica] = {}
+        self.newest = 0
+        """No replica can hold a later version."""
         self._waiters: list[_Waiter] = []  # Most urgent first.
         self._serials = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
@@ -61,6 +63,7 @@ class Fleet:
 
     def committed(self, replica: Replica, version: int, checksum: str) -> None:
         replica.version, replica.checksum = version, checksum
+        self.newest = max(self.newest, version)
         if all(other.version == version for other in self.replicas.values() if other.open_for >= 0):
             self._open()
         elif not self._timer:

@@ -44,6 +44,7 @@ class Loop:
         start = self._saved_step = self.metrics["step"]
         every = self.config.run.checkpoint_every
         updates = Updates(self.config, self.learner, self.on_learner)
+        self.sampler.on_group = self.records.timeline.add_group
         try:
             refit = await self._publish(start)
             self.rollouts.admit()
@@ -52,7 +53,8 @@ class Loop:
             self._clock = time.monotonic()
             for step in range(start + 1, self.config.grpo.steps + 1):
                 # A stop cuts short only waits that change no weight, so it finds a whole step.
-                batch = await unless_stopped(self.stop, updates.gather(step, self.rollouts.batch()))
+                groups = self.records.timeline.waiting(self.rollouts.batch())
+                batch = await unless_stopped(self.stop, updates.gather(step, groups))
                 learned = await updates.apply(batch)
                 refit = await self._publish(step)
                 self.rollouts.advance(batch.groups)
@@ -69,6 +71,8 @@ class Loop:
             await self._flush()
 
     async def _publish(self, version: int) -> Report:
+        self.records.timeline.begin("refit")
+        self.fleet.newest = version
         return await self.sender.publish(version, self.learner.weights, self.on_learner)
 
     async def _measure(self, batch: Batch, learned: Metrics) -> None:
@@ -88,6 +92,7 @@ class Loop:
     async def _report(self, refit: Report) -> None:
         scores = {}
         if self.held_out and self._is_due(self.config.eval.every):
+            self.records.timeline.begin("eval")
             began = time.monotonic()
             groups = await unless_stopped(
                 self.stop, sample_all(self.sampler, self.held_out, refit.version)

@@ -6,12 +6,11 @@ import importlib
 import logging
 import os
 import signal
-import socket
 
 import yaml
 
 from paceline import logs, wire
-from paceline.address import is_wildcard, join_address, split_address
+from paceline.address import checked_host, join_address, reachable_host, split_address
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.preflight import preflight
@@ -26,6 +25,7 @@ async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
 
     `job` is the module whose `assemble` builds what is run.
     """
+    host = _advertised_host(config)
     inputs, folder = preflight(config), RunFolder(config.run.dir)
     folder.create()
     _lock(folder)
@@ -33,9 +33,7 @@ async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
     service, server = TrainerService(config), _listen(config, folder)
     server.add("TrainerService", service)
     await server.start()
-    address = join_address(
-        socket.gethostname() if is_wildcard(server.host) else server.host, server.port
-    )
+    address = join_address(host, server.port)
     write_atomically(folder.address, address + "\n")
     log.info("Listening on %s", address)
     try:
@@ -51,6 +49,15 @@ async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
             await loop.run()
     finally:
         await server.stop()
+
+
+def _advertised_host(config: Config) -> str:
+    if not config.trainer.advertise:
+        return reachable_host(split_address(config.trainer.listen)[0])
+    try:
+        return checked_host(config.trainer.advertise)
+    except ValueError as error:
+        raise PacelineError(f"trainer.advertise: {error}") from None
 
 
 def _lock(folder: RunFolder) -> None:

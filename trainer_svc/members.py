@@ -87,6 +87,7 @@ class Members:
         name = next(name for name in names if name not in self._fleet.replicas)
         # Twice what runs at once: most completions of a group end long before its last.
         capacity = max(2, 2 * hello.max_running // self._config.grpo.group_size)
+        capacity = min(capacity, wire.MAX_GROUPS // 2)  # Cancelled calls take a moment to end.
         stub = rollout_pb2_grpc.RolloutServiceStub(channel)
         capacity = 1 if self._config.run.deterministic else capacity
         return Replica(name, hello.address, stub, capacity if hello.max_running else 0)
@@ -98,7 +99,8 @@ class Members:
         while not self._may_leave(replica):
             await context.write(pb.JoinResponse())
             async with wire.deadline(self._config.rollout.lease, "heartbeat"):
-                replica.draining = (await wire.read(context)).heartbeat.draining
+                heartbeat = (await wire.read(context)).heartbeat
+            replica.draining |= heartbeat.draining
         await context.write(pb.JoinResponse(leave=True))
 
     async def _keep_refitted(self, replica: Replica, hello: pb.Hello, channel: Any) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -14,6 +16,7 @@ from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
 from trainer_svc.fleet import Fleet, Replica
+from trainer_svc.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +31,19 @@ class Sampler:
     def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
+        self._rules = Rules(spec.vocab_size, spec.max_length, config.agent)
         self._reward_errors = 0
+        self.on_group: Callable[[Group, str, float, bool], None] = lambda *_: None
+        """Gets each group, its replica's name, when that began it, and whether it is held out."""
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request, tried = self._request(prompt, min_version, held_out), list[Replica]()
         while True:
             async with self._fleet.slot(min_version, avoid=tried) as replica:
                 try:
+                    began = time.monotonic()
                     group = await self._ask(replica, request, prompt)
+                    self.on_group(group, replica.name, began, held_out)
                     break
                 except (grpc.aio.AioRpcError, PacelineError, ValueError) as error:
                     tried.append(replica)
@@ -83,44 +91,8 @@ class Sampler:
         if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
-            self._check(completion, request)
+            self._rules.check(completion, request, self._fleet.newest)
         return Group(prompt, completions, response.group.reward_error)
-
-    def _check(self, completion: Completion, request: pb.RolloutRequest) -> None:
-        tokens, logprobs, versions = completion.tokens, completion.logprobs, completion.versions
-        most = request.max_new_tokens * max(1, len(completion.turns))
-        if not 0 < len(tokens) == len(logprobs) == len(versions) <= most:
-            raise PacelineError("a completion's lengths are wrong")
-        if completion.turns or self._config.agent.name:
-            self._check_turns(completion)
-        if tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
-            raise PacelineError("a token is outside the vocabulary")
-        scores = [completion.reward or 0, *completion.scores.values()]
-        if not np.isfinite(logprobs).all() or not np.isfinite(scores).all():
-            raise PacelineError("a logprob or a reward is not finite")
-        if versions.min() < request.min_version:
-            raise PacelineError(f"a token is older than version {request.min_version}")
-        counts, kept = completion.kept_counts, completion.kept_ids
-        if len(counts) != len(tokens) * bool(request.top_k) or counts.sum() != len(kept):
-            raise PacelineError("the kept ids do not match the tokens")
-        if request.top_k and (
-            min(counts.min() - 1, kept.min(initial=0)) < 0
-            or kept.max() >= self._spec.vocab_size
-            or np.count_nonzero(kept == tokens.repeat(counts)) != len(tokens)
-        ):
-            raise PacelineError("a token is not among the ids that were kept for it")
-
-    def _check_turns(self, completion: Completion) -> None:
-        turns, length = completion.turns, 0
-        if not self._config.agent.name or sum(t.length for t in turns) != len(completion.tokens):
-            raise PacelineError("an episode's turns do not match its tokens")
-        for turn in turns:
-            length = length * turn.extends + len(turn.context)
-            is_known = ((turn.context >= 0) & (turn.context < self._spec.vocab_size)).all()
-            if not (length and turn.length and is_known) or turns[0].extends:
-                raise PacelineError("a turn is malformed")
-            if (length := length + turn.length) > self._spec.max_length:
-                raise PacelineError("a turn is longer than the model takes")
 
     def _watch_reward(self, group: Group) -> None:
         self._reward_errors = (

@@ -2,18 +2,23 @@
 
 import asyncio
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import grpc
 
 from paceline import wire
+from paceline.address import split_address
 from paceline.config import Config
-from paceline.errors import PacelineError, RefusedError, describe
+from paceline.config.schema import Transport
+from paceline.errors import InvalidError, PacelineError, RefusedError, describe
 from paceline.v1 import trainer_pb2 as pb
 from trainer_svc.fleet import Fleet
 
 if TYPE_CHECKING:
     from trainer_svc.members import Members
+
+MAX_REPLICAS = 1024
+MAX_NAME_LENGTH = 128
 
 
 class TrainerService:
@@ -23,6 +28,8 @@ class TrainerService:
         self.fleet = Fleet()
         self._opened = asyncio.Event()
         self._members: Members | None = None
+        self._registering = wire.Limit(MAX_REPLICAS, "waiting replicas")
+        self._joined = wire.Limit(MAX_REPLICAS, "replicas")
 
     def open(self, members: "Members", welcome: pb.RegisterResponse, gpu: str) -> None:
         """Until now, Register calls have waited."""
@@ -36,7 +43,10 @@ class TrainerService:
                 f"it speaks protocol {request.protocol} and the trainer {wire.PROTOCOL}: "
                 "install the same Paceline on both",
             )
-        await self._opened.wait()
+        if len(request.gpu) > MAX_NAME_LENGTH:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "gpu is not a UUID")
+        async with self._registering.held(context):
+            await self._opened.wait()
         response = pb.RegisterResponse(
             gpu_is_shared=bool(request.gpu) and request.gpu in self._gpus
         )
@@ -45,16 +55,19 @@ class TrainerService:
         return response
 
     async def Join(self, _: Any, context: Any) -> None:
-        try:
-            async with wire.deadline(self._config.rollout.lease, "hello"):
-                hello = (await wire.read(context)).hello
-            if not self._members or hello.incarnation != self.incarnation:
-                raise PacelineError("the trainer has restarted since this replica registered")
-            await self._members.attend(hello, context)
-        except RefusedError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        except Exception as error:
-            await context.abort(grpc.StatusCode.ABORTED, describe(error))
+        async with self._joined.held(context):
+            try:
+                async with wire.deadline(self._config.rollout.lease, "hello"):
+                    hello = _checked_hello(await wire.read(context))
+                if not self._members or hello.incarnation != self.incarnation:
+                    raise PacelineError("the trainer has restarted since this replica registered")
+                await self._members.attend(hello, context)
+            except InvalidError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except RefusedError as error:
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            except Exception as error:
+                await context.abort(grpc.StatusCode.ABORTED, describe(error))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
         sender = self._members.sender if self._members else None
@@ -76,3 +89,18 @@ class TrainerService:
             steps=self._config.grpo.steps,
             replicas=replicas,
         )
+
+
+def _checked_hello(request: pb.JoinRequest) -> pb.Hello:
+    hello = request.hello
+    if not request.HasField("hello"):
+        raise InvalidError("the first message must be a hello")
+    if not (0 < len(hello.name) <= MAX_NAME_LENGTH and hello.name.isprintable()):
+        raise InvalidError(f"a name has 1 to {MAX_NAME_LENGTH} printable characters")
+    if hello.transport not in ("", *get_args(Transport)):
+        raise InvalidError(f"there is no transport {hello.transport!r:.40}")
+    try:
+        split_address(hello.address)
+    except ValueError as error:
+        raise InvalidError(str(error)) from None
+    return hello

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from paceline.address import is_wildcard, join_address, split_address
+from paceline.address import join_address, reachable_host, split_address
+from paceline.channels import connect_blocking
 from paceline.cli import STOPPED
 from paceline.cli.children import Child, place
 from paceline.cli.progress import Display
@@ -85,11 +86,10 @@ class Launcher:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
 
     def _start_replicas(self, envs: list[dict[str, str]]) -> None:
-        address = self._folder.address.read_text().strip()
-        if is_wildcard(split_address(self._config.trainer.listen)[0]):
-            address = join_address("127.0.0.1", split_address(address)[1])
-        channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-        self._stub = trainer_pb2_grpc.TrainerServiceStub(channel)
+        # Not `trainer.advertise`, which may lead here only from outside.
+        host = reachable_host(split_address(self._config.trainer.listen)[0])
+        address = join_address(host, split_address(self._folder.address.read_text().strip())[1])
+        self._stub = trainer_pb2_grpc.TrainerServiceStub(connect_blocking(address))
         for index, env in enumerate(envs):
             name = f"replica-{index}"
             shared = (
@@ -127,7 +127,7 @@ class Launcher:
                 replica.start()
                 continue
             self._replicas.remove(replica)
-            if not self._replicas:
+            if all(other.status == 0 for other in self._replicas):  # Those were drained.
                 raise PacelineError(f"no restarts are left; {replica.last_words()}")
             self._display.say(f"warning: {replica.name} {replica.ending()}, with no restarts left")
 

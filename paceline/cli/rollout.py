@@ -37,8 +37,16 @@ def rollout(
     """Run one replica. The trainer tells it everything else."""
     import uvloop
 
+    from paceline.address import checked_host
+    from paceline.security import check_exposure
+
     for address in filter(None, [trainer or "''", listen]):
         check_address(address)
+    try:
+        advertise = advertise and checked_host(advertise)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    check_exposure(listen or "localhost:0")  # Before torch loads. The default is known only later.
     become_service()
     from rollout_svc.replica import Options, serve
 

@@ -51,7 +51,7 @@ class Bench:
         self.sampler, self.ledger = Sampler(config, spec, self.fleet, "run"), Ledger(6, 0, False)
 
     async def add(self, name, behave):
-        class Servicer:
+        class Servicer(rollout_pb2_grpc.RolloutServiceServicer):
             async def Rollout(_, request, context):
                 self.requests.append((name, request))
                 async for response in behave(request):
@@ -120,6 +120,8 @@ async def test_a_long_rollout_that_makes_progress_is_never_timed_out(bench):
         ({"logprobs": np.array([0, np.nan], np.float32)}, "not finite"),
         ({"reward": np.inf}, "not finite"),
         ({"versions": np.array([-1, 0], np.int32)}, "older than version 0"),
+        ({"versions": np.array([0, 1], np.int32)}, "pass the newest, 0"),
+        ({"logprobs": np.array([0, 0.5], np.float32)}, "is positive"),
     ],
 )
 async def test_nonsense_never_reaches_the_loss_and_ends_the_run_if_it_is_all_there_is(
