@@ -82,6 +82,7 @@ def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
                 "step": step,
                 "prompt_id": group.prompt.id,
                 "epoch": group.prompt.epoch,
+                "prompt": group.prompt.row["prompt"],
                 "prompt_tokens": turns[0]["context"] if turns else group.prompt.tokens.tolist(),
                 "tokens": completion.tokens.tolist(),
                 "logprobs": completion.logprobs.tolist(),

@@ -1,6 +1,7 @@
 """What `paceline train` shows: a line a step, a live bar on a terminal, and a summary."""
 
 import json
+import shlex
 import statistics
 import time
 from datetime import timedelta
@@ -11,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from paceline.cli.children import Tail
 from paceline.config import Config
+from paceline.report.pace import measure, recent_rows
+from paceline.report.verdict import judge
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2
 
@@ -71,6 +74,13 @@ class Display:
         self.say(f"  {'tokens':<16} {tokens:,}, at {_rate(steps):,.0f} a second")
         self.say(f"  {'largest lag':<16} {max(row['lag/max'] for row in steps)}")
         self.say(f"  {'model':<16} {self._folder.model}")
+        if pace := measure(recent_rows(self._folder), self._config.grpo):
+            verdict = judge(pace, self._config.grpo)
+            self.say(
+                f"\n{verdict.headline}. The trainer was busy {pace.trainer_busy:.0%} of the time, "
+                f"and the replicas {pace.replicas_busy:.0%}.\n{verdict.advice}"
+            )
+        self.say(f"\nFor charts, run: paceline report {shlex.quote(str(self._folder.root))}")
 
     def _describe(self, row: dict[str, Any]) -> str:
         total = self._config.grpo.steps

@@ -1,6 +1,7 @@
 """Weights & Biases. Its runs cannot be cut back, so each start makes a new one, in one group."""
 
 import itertools
+import secrets
 
 from paceline.config import Config
 from paceline.run_folder import RunFolder, each_row
@@ -18,7 +19,7 @@ class WeightsAndBiases:
             project=project,
             group=folder.root.name,
             name=folder.root.name + (f"-from-{step}" if step else ""),
-            id=wandb.util.generate_id(),  # WANDB_RUN_ID must not lead back to stale steps.
+            id=secrets.token_hex(4),  # WANDB_RUN_ID must not lead back to stale steps.
             dir=folder.root,
             config=config.model_dump(mode="json"),
             # Nothing but the settings and the metrics leaves this machine.

@@ -1,0 +1,143 @@
+"""One HTML page about a run, of a bounded size, with no script and nothing to fetch."""
+
+import itertools
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+from importlib import resources
+from pathlib import PurePath
+from typing import Any
+
+import jinja2
+import yaml
+
+from paceline.config.schema import Grpo
+from paceline.errors import PacelineError, describe, first_line
+from paceline.report.charts import Series, line_chart, timeline_chart
+from paceline.report.pace import Row, measure, recent_rows
+from paceline.report.verdict import judge, seconds
+from paceline.run_folder import RunFolder, each_row, each_row_backwards
+
+MAX_LAGS, MAX_ROLLOUTS_READ, MAX_CHARACTERS = 17, 256, 1500
+
+_KL, _ERROR = "mismatch/gen_kl_error/lag_", "mismatch/token_mult_prob_error/lag_"
+
+
+def render(folder: RunFolder) -> str:
+    if not folder.config.is_file():
+        cause = "it has no config.yaml" if folder.root.is_dir() else "it is no folder"
+        raise PacelineError(f"{folder.root} holds no run: {cause}")
+    try:
+        facts = _facts(folder)
+    except OSError as error:
+        raise PacelineError(f"cannot read {error.filename}: {error.strerror}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError) as error:
+        cause = describe(error) if isinstance(error, KeyError) else first_line(error)
+        raise PacelineError(f"{folder.root} holds no run, or a damaged one: {cause}") from None
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters |= {"seconds": seconds, "clipped": _clipped}
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    return pages.from_string(template).render(facts)
+
+
+def _facts(folder: RunFolder) -> dict[str, Any]:
+    if not folder.metrics.exists():
+        raise PacelineError(f"{folder.root} holds no run: it has no metrics.jsonl")
+    settings = yaml.safe_load(folder.config.read_bytes())
+    grpo, model = Grpo.model_validate(settings["grpo"]), PurePath(settings["model"]["name"])
+    rows = recent_rows(folder)
+    pace = measure(rows, grpo)
+    samples = [_samples(read(folder.rollouts)) for read in (each_row, each_row_backwards)]
+    return {
+        "name": folder.root.resolve().name,
+        "model": model.name if model.is_absolute() else str(model),  # The page gets passed on.
+        "grpo": grpo,
+        "pace": pace,
+        "verdict": pace and judge(pace, grpo),
+        "timeline": timeline_chart(rows),
+        "samples": {step: groups for step, groups in samples if groups},
+        **_metrics(folder),
+    }
+
+
+def _metrics(folder: RunFolder) -> dict[str, Any]:
+    series = {
+        "reward/mean": Series("training"),
+        "eval/reward": Series("held out"),
+        "lag/mean": Series("mean"),
+        "lag/max": Series("largest", peak=True),
+        "time/step": Series("whole step"),
+        "time/exposed_generation": Series("waiting for groups"),
+    }
+    step, first, last = 0, Row(), Row()
+    sums, counts = defaultdict[str, float](float), Counter[str]()
+    for row in each_row(folder.metrics):
+        step = row["step"]
+        for key, value in row.items():
+            if value is not None:
+                first.setdefault(key, value)
+                last[key] = value
+                sums[key] += value
+                counts[key] += 1
+                if key in series:
+                    series[key].add(step, value)
+
+    def chart(*keys: str, whole: bool = False) -> dict[str, Any]:
+        return line_chart([series[key] for key in keys], step, whole=whole)
+
+    lags = sorted(int(key.removeprefix(_KL)) for key in counts if key.startswith(_KL))
+    means = {key: sums[key] / counts[key] for key in counts}
+    figures = {
+        label: f"{first[key]:.3g} → {last[key]:.3g}" if counts[key] > 1 else f"{last[key]:.3g}"
+        for label, key in (("held-out reward", "eval/reward"), ("training reward", "reward/mean"))
+        if key in last
+    }
+    if time := sums["time/step"]:
+        figures["tokens a second"] = f"{sums['tokens/completion'] / time:,.0f}"
+        figures["in training steps"] = str(timedelta(seconds=round(time)))
+    return {
+        "step": step,
+        "figures": figures,
+        "reward": chart("reward/mean", "eval/reward"),
+        "lag": chart("lag/mean", "lag/max", whole=True),
+        "time": chart("time/step", "time/exposed_generation"),
+        "mismatch": [(n, means[f"{_KL}{n}"], means.get(f"{_ERROR}{n}")) for n in lags[:MAX_LAGS]],
+    }
+
+
+def _samples(rollouts: Iterator[Row]) -> tuple[int, list[Row]]:
+    """Of the first step met, the best and worst completion of the two most uneven groups."""
+    rows, groups = list(itertools.islice(rollouts, MAX_ROLLOUTS_READ)), defaultdict(list)
+    for row in rows:
+        if row["step"] == rows[0]["step"]:
+            groups[row["prompt_id"]].append(row)
+
+    def spread(group: list[Row]) -> float:
+        return statistics.pstdev([row["reward"] or 0 for row in group])
+
+    shown = []
+    for group in sorted(groups.values(), key=spread, reverse=True)[:2]:
+        group.sort(key=lambda row: (row["reward"] is not None, row["reward"] or 0), reverse=True)
+        completions = [
+            (row["reward"], len(row["tokens"]), row["finish_reason"], row["completion"])
+            for row in group[:: max(len(group) - 1, 1)]
+        ]
+        prompt = _as_text(group[0].get("prompt", ""))
+        shown.append({"id": group[0]["prompt_id"], "prompt": prompt, "completions": completions})
+    return rows[0]["step"] if rows else 0, shown
+
+
+def _as_text(prompt: str | list[Row]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+
+
+def _clipped(text: str, limit: int = MAX_CHARACTERS) -> str:
+    """Keeps both ends, as the answer is usually last."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-limit // 2 :]}"
+    return text
