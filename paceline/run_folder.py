@@ -33,6 +33,10 @@ class RunFolder:
         return self.root / "rollouts.jsonl"
 
     @property
+    def submitted(self) -> Path:
+        return self.root / "submitted.jsonl"
+
+    @property
     def timeline(self) -> Path:
         return self.root / "timeline.jsonl"
 
@@ -62,7 +66,8 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """A folder counts as used once it holds results: a failed start leaves none."""
-        has_rows = any(p.exists() and p.stat().st_size for p in (self.metrics, self.rollouts))
+        files = self.metrics, self.rollouts, self.submitted
+        has_rows = any(path.exists() and path.stat().st_size for path in files)
         if has_rows or self.model.exists() or self.steps_saved():
             raise PacelineError(
                 f"{self.root} holds a run: continue it with run.resume=true, or set another run.dir"
