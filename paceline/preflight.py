@@ -1,6 +1,7 @@
 """Everything that can be checked before a model loads. Imports no torch."""
 
 import importlib.util
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from paceline.config import Config
@@ -19,15 +20,32 @@ class Inputs:
     train: Rows
     eval: Rows | None
     reward_sha256: str
+    required_columns: Collection[str] = ()
 
 
 def preflight(config: Config, first_rows: int | None = None) -> Inputs:
     """Raises a PacelineError for the first thing that would stop this run."""
     check_exposure(config.trainer.listen)
+    check_run_folder(config)
+    check_packages(config)
+    return check_inputs(config, first_rows)
+
+
+def check_run_folder(config: Config) -> None:
     if not config.run.resume:
         RunFolder(config.run.dir).check_unused()
+
+
+def check_packages(config: Config) -> None:
+    """Those that the trainer needs."""
     if config.trainer.backend == "megatron":
         require_installed("megatron", "trainer.backend")
+    if config.insight.wandb and not is_installed("wandb"):
+        raise PacelineError("insight.wandb is set, but wandb is not installed: pip install wandb")
+
+
+def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
+    """What holds on any machine that sees the same files."""
     reward, data = load_judge(config), config.data
     train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
@@ -39,7 +57,7 @@ def preflight(config: Config, first_rows: int | None = None) -> Inputs:
     check_model(config.model.name)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return Inputs(train, held_out or None, reward.sha256)
+    return Inputs(train, held_out or None, reward.sha256, reward.required_columns)
 
 
 def load_judge(config: Config) -> Agent | WeightedReward:
