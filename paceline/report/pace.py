@@ -32,9 +32,9 @@ def recent_rows(folder: RunFolder) -> list[Row]:
 
 def measure(rows: list[Row], grpo: Grpo) -> Pace | None:
     """None if no step ran with the pipeline full."""
-    # The first step waits for replicas to start, and sampling has run ahead of the last ones.
-    steady = [row for row in rows if _spent([row], "learn")][1:]
-    steady = [row for row in steady[: max(len(steady) - grpo.batches_ahead, 0)] if row["replicas"]]
+    # The first batches go to replicas that are still starting, and sampling is ahead of the last.
+    lead, steps = grpo.batches_ahead, [row for row in rows if _spent([row], "learn")]
+    steady = [row for row in steps[1 + lead : -lead or None] if row["replicas"]]
     sizes = Counter(row["replicas"] for row in reversed(steady))
     replicas = max(sizes, key=lambda size: min(sizes[size], ENOUGH_STEPS), default=0)
     steady = [row for row in steady if row["replicas"] == replicas]

@@ -1,0 +1,60 @@
+"""Real runs that are bound on either side, and what the trainer records and says of them."""
+
+import itertools
+
+import pytest
+
+from paceline.report.pace import measure, recent_rows
+from paceline.report.page import render
+from paceline.report.verdict import judge
+from paceline.run_folder import each_row
+from tests.insight.test_report import Page
+from tests.insight.test_sinks import scalars
+
+pytestmark = pytest.mark.slow
+
+SLOW_PARTS = """
+import time
+
+def flat(completions, **columns):
+    time.sleep(0.15)
+    return [0.0] * len(completions)
+
+def loss(tokens):
+    time.sleep(0.4)
+    return -tokens.logprobs * tokens.advantages
+"""
+
+
+def verdict_of(project):
+    grpo = project.config().grpo
+    return judge(measure(recent_rows(project.folder), grpo), grpo)
+
+
+def test_a_slow_reward_binds_the_replicas_and_its_flat_groups_are_warned_of(project):
+    (project.root / "slow.py").write_text(SLOW_PARTS)
+    project.set({"reward": "slow.py:flat", "scoring.workers": 1, "grpo.steps": 11})
+    output, verdict = project.train().finish(), verdict_of(project)
+    assert verdict.bottleneck == "replicas"
+    assert verdict.headline in output and verdict.advice in output
+    assert verdict.advice in Page(render(project.folder)).text
+    assert output.count("had equal rewards") == 1
+
+
+def test_a_slow_loss_binds_the_trainer_and_the_records_agree(project):
+    (project.root / "slow.py").write_text(SLOW_PARTS)
+    project.set({"algorithm.loss": "slow.py:loss", "scoring.workers": 1, "grpo.steps": 6})
+    output, verdict = project.train("data.eval=train.jsonl").finish(), verdict_of(project)
+    assert verdict.bottleneck == "trainer" and verdict.advice in output
+
+    rows = list(each_row(project.folder.timeline))
+    spans = [span for row in rows for span in row["trainer"]]
+    assert {span[0] for span in spans} == {"wait", "learn", "refit", "save", "eval"}
+    assert all(before[1] < before[2] <= after[1] for before, after in itertools.pairwise(spans))
+    groups = [group for row in rows for group in row["groups"]]
+    trained = {rollout["prompt_id"] for rollout in project.rollouts()}
+    assert sorted(g["prompt_id"] for g in groups if not g["held_out"]) == sorted(trained)
+    assert {group["replica"] for group in groups} == {"replica-0"}
+    written = {(step, key): value for step, key, value in scalars(project.folder.root)}
+    metrics = {(row["step"], k): row[k] for row in project.metrics() for k in row if k != "step"}
+    assert written == pytest.approx(metrics)
