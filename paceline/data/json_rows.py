@@ -40,7 +40,7 @@ def _unwrapped(line: int, value: Any) -> list[tuple[int, Any]]:
     return [(line, value)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):  # JSON would silently keep the last.
         names = [name for name, _ in pairs]
@@ -54,7 +54,7 @@ class _Cursor:
 
     def __init__(self, file: IO[str]) -> None:
         self._file, self._text, self._at = file, "", 0
-        self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+        self._decode = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode
         self.line = 1
 
     def peek(self) -> str:

@@ -4,6 +4,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
+MAX_CHARACTERS_A_TOKEN = 32
+"""Longer text is refused without being tokenised."""
+
 
 def encode(
     tokenizer: Any, prompt: str | list[Message], chat: bool | None = None, system: str | None = None
