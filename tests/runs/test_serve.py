@@ -9,9 +9,9 @@ import shutil
 import openai
 import pytest
 
+from paceline import http as server
 from rollout_svc.engines import Request
 from rollout_svc.inference import AsyncModel
-from rollout_svc.openai import http as server
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from tests.support.project import wait_until

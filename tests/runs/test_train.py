@@ -1,5 +1,6 @@
 """`paceline train`, as a user runs it."""
 
+import contextlib
 import shutil
 import signal
 
@@ -13,6 +14,7 @@ from paceline.config import load_config
 from paceline.models.files import tensor_reader
 from tests.support.history import check_history
 from tests.support.project import wait_until, write_rows
+from tests.support.warm import command_of
 
 METRICS = {
     "step",
@@ -31,13 +33,15 @@ METRICS = {
 
 
 def descendants(process):
-    return psutil.Process(process.pid).children(recursive=True)
+    """Also those that were forked warm, which are known by the folder that they work in."""
+    folder = psutil.Process(process.pid).cwd()
+    found = psutil.process_iter(["cwd"])
+    return [p for p in found if p.info["cwd"] == folder and p.pid != process.pid]
 
 
 def child_with(process, argument):
-    return next(
-        (p for p in psutil.Process(process.pid).children() if argument in p.cmdline()), None
-    )
+    with contextlib.suppress(psutil.Error):
+        return next((p for p in descendants(process) if argument in command_of(p)), None)
 
 
 def assert_gone(processes, seconds=10):
@@ -127,7 +131,7 @@ def test_a_resume_with_other_prompts_is_refused_and_loses_nothing(project):
 
 
 def test_p7_sigkill_to_the_launcher_leaves_no_child_or_grandchild(project):
-    run = project.train("grpo.steps=100000")
+    run = project.train("grpo.steps=100000", cold=True)
     project.wait_for_steps(1)
     children = descendants(run)
     assert any("rollout_svc.reward_worker" in child.cmdline() for child in children)
@@ -136,7 +140,7 @@ def test_p7_sigkill_to_the_launcher_leaves_no_child_or_grandchild(project):
 
 
 def test_p7_sigterm_during_start_up_leaves_no_child(project):
-    run = project.train()
+    run = project.train(cold=True)
     wait_until(lambda: child_with(run, "rollout"), "the replica's process")
     children = descendants(run)
     run.terminate()
@@ -198,6 +202,6 @@ def test_a_replica_that_dies_as_it_starts_is_explained_and_leaves_no_process(pro
 )
 def test_bad_input_gets_one_line_before_torch_is_imported(project, override, cause):
     (project.root / "torch.py").write_text("raise SystemExit('torch was imported')")
-    (line,) = project.train(override).finish(status=1).splitlines()
+    (line,) = project.train(override, cold=True).finish(status=1).splitlines()
     assert line.startswith("error: ") and cause in line
     assert not project.folder.root.exists()

@@ -13,6 +13,8 @@ from paceline.config import load_config
 from paceline.processes import kill_tree, tied_to_this_process
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+from tests.support.models import DEVICE
+from tests.support.warm import Warm
 
 REWARD = """
 import time
@@ -38,12 +40,20 @@ def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-class Process(subprocess.Popen):
-    def __init__(self, command, log, cwd, env=None):
+class Process:
+    """Has the methods of `subprocess.Popen` too."""
+
+    def __init__(self, command, log, cwd, env=None, cold=False):
         self.log = log
+        # CUDA does not survive a fork.
+        start = subprocess.Popen if cold or DEVICE.type == "cuda" else Warm
         with log.open("wb") as file:
-            options = {"stdout": file, "stderr": file, "cwd": cwd, **tied_to_this_process(env)}
-            super().__init__(command, **options)
+            self._own = start(
+                command, stdout=file, stderr=file, cwd=cwd, **tied_to_this_process(env)
+            )
+
+    def __getattr__(self, name):
+        return getattr(self._own, name)
 
     @property
     def output(self):
@@ -92,10 +102,10 @@ class Project:
     def config(self):
         return load_config(self.path)
 
-    def start(self, *arguments, module="paceline", prefix=(), env=None):
+    def start(self, *arguments, module="paceline", prefix=(), env=None, cold=False):
         log = self.root / f"{len(self.processes)}-{arguments[0]}.out"
         command = [*prefix, sys.executable, "-m", module, *map(str, arguments)]
-        self.processes.append(Process(command, log, self.root, env))
+        self.processes.append(Process(command, log, self.root, env, cold or bool(prefix)))
         return self.processes[-1]
 
     def train(self, *overrides, **options):

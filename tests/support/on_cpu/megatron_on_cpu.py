@@ -1,9 +1,10 @@
 """Megatron-Core takes CUDA for granted in its bookkeeping. This points that at the CPU."""
 
+import collections
 import contextlib
 import functools
+import importlib
 import sys
-from unittest import mock
 
 
 class _Trigger:
@@ -13,6 +14,9 @@ class _Trigger:
         if name == "megatron.core":
             sys.meta_path.remove(self)
             _patch()
+            _patch_megatron()
+            return sys.modules[name].__spec__
+        return None
 
 
 def patch_on_import():
@@ -31,7 +35,9 @@ def _patch():
 
         return make
 
-    for name in "tensor", "zeros", "ones", "empty":
+    # `with torch.device(...)` knows the factories by identity, and must learn the real ones.
+    importlib.import_module("torch.utils._device")._device_constructors()
+    for name in "tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like":
         setattr(torch, name, without_cuda(getattr(torch, name)))
 
     real_type = torch.Tensor.type
@@ -49,5 +55,36 @@ def _patch():
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.synchronize = lambda device=None: None
-    torch.cuda.current_stream = lambda device=None: mock.Mock()
+    torch.cuda.Stream = torch.cuda.Event = _Idle
+    torch.cuda.current_stream = torch.cuda.default_stream = _Idle
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    torch.cuda.nvtx._nvtx = _Idle()
+    torch.cuda.memory_stats = lambda device=None: collections.defaultdict(int)
+    torch.cuda.set_device = lambda device: None
+
+    real_exchange = torch.distributed.all_to_all_single
+
+    def exchange(*args, **options):
+        """Megatron turns the sizes into lists only as it moves them off a GPU."""
+        listed = {k: v.tolist() for k, v in options.items() if "sizes" in k and torch.is_tensor(v)}
+        return real_exchange(*args, **options | listed)
+
+    torch.distributed.all_to_all_single = exchange
+
+
+def _patch_megatron():
+    from megatron.core.inference.contexts import dynamic_context
+    from megatron.core.tensor_parallel import random
+
+    random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *args, **options: None
+    dynamic_context.triton_append_key_value_cache = None  # It falls back to torch.
+
+
+class _Idle:
+    """A stream or an event, on a device that is never behind."""
+
+    def __init__(self, *args, **options):
+        pass
+
+    def __getattr__(self, name):
+        return lambda *args, **options: 0 if name == "elapsed_time" else self
