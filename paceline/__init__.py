@@ -1,5 +1,6 @@
 """Asynchronous GRPO for language models. Importing this package loads no torch."""
 
-from paceline.errors import PacelineError
+from paceline.client import AsyncClient, Client
+from paceline.errors import CallError, PacelineError
 
-__all__ = ["PacelineError"]
+__all__ = ["AsyncClient", "CallError", "Client", "PacelineError"]

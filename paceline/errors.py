@@ -11,8 +11,22 @@ class RefusedError(PacelineError):
     """This replica can never serve this run, so it need not try again."""
 
 
-class InvalidError(PacelineError):
-    """A request that could never be served: INVALID_ARGUMENT."""
+class CallError(PacelineError):
+    """A call to a service failed, with the gRPC status `code`."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.args[1]
+
+
+class InvalidError(CallError):
+    """A request that could never be served."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
 class LineError(Exception):

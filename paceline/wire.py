@@ -13,7 +13,13 @@ from paceline.address import join_address, split_address
 from paceline.channels import LIMITS, connect
 from paceline.errors import PacelineError, Stopped
 from paceline.security import Credentials, check_exposure
-from paceline.v1 import refit_pb2_grpc, rollout_pb2_grpc, trainer_pb2_grpc
+from paceline.v1 import (
+    control_pb2_grpc,
+    generate_pb2_grpc,
+    refit_pb2_grpc,
+    rollout_pb2_grpc,
+    trainer_pb2_grpc,
+)
 
 __all__ = ["check_exposure", "connect"]
 
@@ -24,8 +30,12 @@ PROTOCOL = 1
 
 MAX_GROUPS = 4096
 """Under way on one replica."""
+MAX_GENERATIONS = 256
+"""Generate calls under way on one service."""
 
 _SERVICES: dict[str, Callable[..., None]] = {
+    "ControlService": control_pb2_grpc.add_ControlServiceServicer_to_server,
+    "GenerateService": generate_pb2_grpc.add_GenerateServiceServicer_to_server,
     "RefitService": refit_pb2_grpc.add_RefitServiceServicer_to_server,
     "RolloutService": rollout_pb2_grpc.add_RolloutServiceServicer_to_server,
     "TrainerService": trainer_pb2_grpc.add_TrainerServiceServicer_to_server,

@@ -46,8 +46,8 @@ class RefitService:
         self._group: Group | None = None
         self._mappings = Mappings(device)
         self._call: asyncio.Task[Any] | None = None
-        self.on_commit: Callable[[float], Awaitable[None]] | None = None
-        """Gets how long decoding stood still."""
+        self.on_commit: Callable[[int, float], Awaitable[None]] | None = None
+        """Gets the version, and how long decoding stood still."""
 
     def follow(self, source: Source | None) -> None:
         """Drops all that was shared with the sender so far, including a transfer under way."""
@@ -64,7 +64,7 @@ class RefitService:
             await self._transfer(source, context)
         except Exception as error:
             log.warning("A refit failed: %s", describe(error))
-            code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, InvalidError) else code
+            code = error.code if isinstance(error, InvalidError) else code
             await context.abort(code, describe(error)[:2000])
 
     async def _accept_offer(self, context: grpc.aio.ServicerContext) -> Source:
@@ -95,7 +95,7 @@ class RefitService:
             transport.abort()
             raise
         if self.on_commit:
-            await self.on_commit(pause)
+            await self.on_commit(start.version, pause)
         committed = pb.Committed(checksum=start.checksum, pause_seconds=pause)
         await context.write(pb.RefitResponse(committed=committed))
 

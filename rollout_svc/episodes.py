@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
+from paceline import http
 from paceline.data import Row
 from paceline.rewards.agent import Ending
 from paceline.types import Completion, Turn
 from rollout_svc.engines import Request
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
-from rollout_svc.openai import http
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend, derived_seed
 from rollout_svc.openai.requests import ApiError, Common

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paceline import wire
+from paceline import prometheus, wire
 from paceline.address import (
     is_loopback,
     is_wildcard,
@@ -26,8 +26,9 @@ from paceline.v1 import trainer_pb2
 from refit.receiver import Receiver
 from refit.service import RefitService, Source
 from refit.transports.collective import prepare_nccl
-from rollout_svc import membership
+from rollout_svc import membership, meters
 from rollout_svc.engines import make_engine
+from rollout_svc.generate import GenerateService
 from rollout_svc.inference.generator import Generator
 from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
@@ -48,6 +49,7 @@ class Options:
     shared_gpu: bool = False
     patience: float = 600
     max_batch: int | None = None
+    prometheus: str | None = None
     observes: bool = False
     """It takes the weights and no prompts, for `paceline serve`."""
 
@@ -55,13 +57,14 @@ class Options:
 async def serve(options: Options) -> None:
     """Returns when the run is over, or once a SIGTERM has drained this replica."""
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
-        replica = Replica(options, default_device(), Path(folder))
-        living = asyncio.create_task(replica.live())
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, replica.drain, living)
-        await asyncio.wait([living])
-        if not living.cancelled():
-            living.result()
+        async with prometheus.serving(options.prometheus, meters.REGISTRY):
+            replica = Replica(options, default_device(), Path(folder))
+            living = asyncio.create_task(replica.live())
+            for number in signal.SIGTERM, signal.SIGINT:
+                asyncio.get_running_loop().add_signal_handler(number, replica.drain, living)
+            await asyncio.wait([living])
+            if not living.cancelled():
+                living.result()
 
 
 class Replica:
@@ -121,12 +124,17 @@ class Replica:
         self._rollouts = RolloutService(runner, spec, scorer)
         self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
         self._refits.on_commit = self._committed
+        generator = Generator(runner, spec, set(run.end_token_ids))
+        self._generate = GenerateService(generator, config)
+        self._server.add("GenerateService", self._generate)
         self._server.add("RolloutService", self._rollouts)
         self._server.add("RefitService", self._refits)
         await self._server.start()
-        self.built.set_result((Generator(runner, spec, set(run.end_token_ids)), config.model.name))
+        self.built.set_result((generator, config.model.name))
 
-    async def _committed(self, pause: float) -> None:
+    async def _committed(self, version: int, pause: float) -> None:
+        meters.VERSION.set(version)
+        meters.REFIT_PAUSE_SECONDS.observe(pause)
         await self._server.set_serving(self._in_fleet)
 
     async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:
@@ -161,6 +169,7 @@ class Replica:
         trainer_host = split_address(options.trainer)[0]
         self._refits.follow(Source(run.incarnation, trainer_host, self._host, config.refit))
         self._rollouts.progress_seconds = min(5, config.rollout.stall_timeout / 4)
+        self._generate.config = config
         log.info("Joining the trainer at %s, from %s", options.trainer, hello.address)
         self._in_fleet = True
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from dataclasses import dataclass, field
 
 import grpc
@@ -14,6 +15,7 @@ from paceline.errors import describe
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
+from rollout_svc import meters
 from rollout_svc.engines import Request
 from rollout_svc.episodes import Episodes
 from rollout_svc.inference.generator import Generator
@@ -34,7 +36,8 @@ class RolloutService:
 
     async def Rollout(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
         async with self.groups.held(context):
-            await self._answer(message, context)
+            with meters.GROUPS_RUNNING.track_inprogress():
+                await self._answer(message, context)
 
     async def _answer(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
         try:
@@ -95,12 +98,16 @@ class RolloutService:
         return request, row
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
+        began = time.monotonic()
         if self.scorer.agent.name:
             self.runner.check(oldest)
             generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
             completions, error = await self.episodes.play(self.scorer, generator, request, row)
         else:
             completions, error = await self._sample_and_score(request, oldest, row)
+        meters.GROUP_SECONDS.observe(time.monotonic() - began)
+        meters.TOKENS.inc(sum(len(completion.tokens) for completion in completions))
+        meters.REWARD_ERRORS.inc(bool(error))
         return pb.Group(completions=[c.to_proto() for c in completions], reward_error=error)
 
     async def _sample_and_score(

@@ -26,6 +26,10 @@ class Replica:
     load: int = 0
     draining: bool = False
     is_gone: bool = False
+    transport: str = ""
+    generator: Any = None
+    """The stub of its GenerateService."""
+    generations: int = 0
 
 
 @dataclass(order=True)

@@ -8,36 +8,62 @@ import numpy as np
 Outcome = Literal["trained", "filtered", "skipped", "failed"]
 
 
+class _Cursor:
+    """Counts through positions. After a resume, the unsettled ones come first."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.next: int = state.get("next", 0)
+        self.again: list[int] = sorted(state.get("unsettled", []), reverse=True)
+        self.drawn: dict[tuple[int, int], int] = {}  # (epoch, row) -> position
+
+    def take(self) -> int:
+        if self.again:
+            return self.again.pop()
+        self.next += 1
+        return self.next - 1
+
+    def state(self) -> dict[str, Any]:
+        return {"next": self.next, "unsettled": sorted([*self.again, *self.drawn.values()])}
+
+
 class Ledger:
-    """A position counts through all epochs: position = epoch * rows + place in the epoch."""
+    """A position counts through all epochs: position = epoch * rows + place in the epoch.
+
+    Submitted prompts have positions of their own, and are rows past the data's, in epoch 0 alone.
+    """
 
     def __init__(self, rows: int, seed: int, shuffle: bool, state: dict[str, Any] | None = None):
         self._rows, self._seed, self._shuffle = rows, seed, shuffle
-        state = state or {"next": 0, "unsettled": [], "outcomes": {}}
-        self._next: int = state["next"]
-        self._again: list[int] = sorted(state["unsettled"], reverse=True)
-        self._drawn: dict[tuple[int, int], int] = {}  # (epoch, row) -> position
+        state = state or {"outcomes": {}}
+        self._data, self._extra = _Cursor(state), _Cursor(state.get("submitted", {}))
         self._order = -1, np.empty(0, int)
         self.outcomes: Counter[str] = Counter(state["outcomes"])
+        self.submitted = self._extra.next
+        """How many prompts have been submitted. Whoever keeps them raises it."""
+
+    @property
+    def waiting(self) -> int:
+        """Submitted prompts that are yet to be drawn."""
+        return self.submitted - self._extra.next + len(self._extra.again)
 
     def draw(self) -> tuple[int, int]:
-        """The next (epoch, row). After a resume, the unsettled ones come first."""
-        if self._again:
-            position = self._again.pop()
-        else:
-            position, self._next = self._next, self._next + 1
-        epoch, place = divmod(position, self._rows)
+        """The next (epoch, row). Submitted prompts go before the data."""
+        if self.waiting:
+            position = self._extra.take()
+            self._extra.drawn[0, self._rows + position] = position
+            return 0, self._rows + position
+        epoch, place = divmod(position := self._data.take(), self._rows)
         row = int(self._order_of(epoch)[place]) if self._shuffle else place
-        self._drawn[epoch, row] = position
+        self._data.drawn[epoch, row] = position
         return epoch, row
 
     def settle(self, epoch: int, row: int, outcome: Outcome) -> None:
-        del self._drawn[epoch, row]
+        del (self._data if row < self._rows else self._extra).drawn[epoch, row]
         self.outcomes[outcome] += 1
 
     def state(self) -> dict[str, Any]:
-        unsettled = sorted([*self._again, *self._drawn.values()])
-        return {"next": self._next, "unsettled": unsettled, "outcomes": dict(self.outcomes)}
+        extra = {"submitted": self._extra.state()} if self._extra.next else {}
+        return self._data.state() | extra | {"outcomes": dict(self.outcomes)}
 
     def _order_of(self, epoch: int) -> np.ndarray:
         if self._order[0] != epoch:

@@ -10,11 +10,12 @@ from paceline.config import Config
 from paceline.errors import Stopped
 from paceline.types import Prompt
 from paceline.wire import unless_stopped
-from refit.sender import Report, Sender
+from refit.sender import Sender
 from trainer_svc.batch import Batch
 from trainer_svc.checkpoints import Checkpoints, Progress
 from trainer_svc.evaluation import sample_all, summary
 from trainer_svc.fleet import Fleet
+from trainer_svc.gate import Gate
 from trainer_svc.learners import Learner
 from trainer_svc.records import Metrics, Records
 from trainer_svc.rollouts import Rollouts
@@ -39,6 +40,7 @@ class Loop:
     stop: asyncio.Event
     metrics: Metrics = field(default_factory=lambda: {"step": 0})
     """Of the last finished step."""
+    gate: Gate = field(default_factory=Gate)
 
     async def run(self) -> None:
         start = self._saved_step = self.metrics["step"]
@@ -46,34 +48,60 @@ class Loop:
         updates = Updates(self.config, self.learner, self.on_learner)
         self.sampler.on_group = self.records.timeline.add_group
         try:
-            refit = await self._publish(start)
-            self.rollouts.admit()
+            async with self.gate.changing():
+                await self._publish(start)
+                self.rollouts.admit()
             if self.records.last_step != start and (start or self.held_out):
-                await self._report(refit)
+                await self._report()
             self._clock = time.monotonic()
             for step in range(start + 1, self.config.grpo.steps + 1):
                 # A stop cuts short only waits that change no weight, so it finds a whole step.
                 groups = self.records.timeline.waiting(self.rollouts.batch())
                 batch = await unless_stopped(self.stop, updates.gather(step, groups))
-                learned = await updates.apply(batch)
-                refit = await self._publish(step)
-                self.rollouts.advance(batch.groups)
-                await self._measure(batch, learned)
-                if every and self._is_due(every):
-                    await self._checkpoint(refit)
-                await self._report(refit)
+                await self._sit_out_pause()
+                async with self.gate.changing():
+                    learned = await updates.apply(batch)
+                    await self._publish(step)
+                    self.rollouts.advance(batch.groups)
+                    await self._measure(batch, learned)
+                    if every and self._is_due(every):
+                        await self.checkpoint()
+                await self._report()
         except Stopped:
             self.sender.close()
-            await self._checkpoint(refit)
+            async with self.gate.changing():
+                await self.checkpoint()
             raise
         finally:
             self.rollouts.close()
+            await self.gate.close()
             await self._flush()
 
-    async def _publish(self, version: int) -> Report:
+    async def checkpoint(self) -> None:
+        """Begins to write the last finished step, unless it has one. The caller holds the gate."""
+        if (step := self._refit.version) > self._saved_step:
+            await self._flush()
+            ledger, config = self.rollouts.ledger.state(), self.config.model_dump(mode="json")
+            progress = Progress(
+                step, self.metrics, ledger, self._refit.checksum, self.identity, config
+            )
+            self.checkpoints.write(
+                progress, await self.on_learner(Checkpoints.capture, self.learner)
+            )
+            self._saved_step = step
+
+    async def _sit_out_pause(self) -> None:
+        while not self.gate.unpaused.is_set():
+            began = time.monotonic()
+            self.records.timeline.begin(None)
+            await unless_stopped(self.stop, self.gate.unpaused.wait())
+            self.records.timeline.begin("learn")
+            self._clock += time.monotonic() - began
+
+    async def _publish(self, version: int) -> None:
         self.records.timeline.begin("refit")
         self.fleet.newest = version
-        return await self.sender.publish(version, self.learner.weights, self.on_learner)
+        self._refit = await self.sender.publish(version, self.learner.weights, self.on_learner)
 
     async def _measure(self, batch: Batch, learned: Metrics) -> None:
         await self.records.add_rollouts(batch)
@@ -89,30 +117,18 @@ class Loop:
             **{f"prompts/{name}": outcomes[name] for name in ("filtered", "skipped", "failed")},
         }
 
-    async def _report(self, refit: Report) -> None:
+    async def _report(self) -> None:
         scores = {}
         if self.held_out and self._is_due(self.config.eval.every):
             self.records.timeline.begin("eval")
             began = time.monotonic()
             groups = await unless_stopped(
-                self.stop, sample_all(self.sampler, self.held_out, refit.version)
+                self.stop, sample_all(self.sampler, self.held_out, self._refit.version)
             )
             scores = summary(groups, self.config.eval) | {"time/eval": time.monotonic() - began}
             self._clock = time.monotonic()
-        await self.records.add_metrics(self.metrics | scores, refit)
+        await self.records.add_metrics(self.metrics | scores, self._refit)
         self.checkpoints.check()
-
-    async def _checkpoint(self, refit: Report) -> None:
-        if refit.version > self._saved_step:
-            await self._flush()
-            ledger, self._saved_step = self.rollouts.ledger.state(), refit.version
-            config = self.config.model_dump(mode="json")
-            progress = Progress(
-                refit.version, self.metrics, ledger, refit.checksum, self.identity, config
-            )
-            self.checkpoints.write(
-                progress, await self.on_learner(Checkpoints.capture, self.learner)
-            )
 
     async def _flush(self) -> None:
         await self.checkpoints.flush()

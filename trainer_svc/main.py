@@ -9,18 +9,22 @@ import signal
 
 import yaml
 
-from paceline import logs, wire
+from paceline import logs, prometheus, wire
 from paceline.address import checked_host, join_address, reachable_host, split_address
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.preflight import preflight
 from paceline.run_folder import RunFolder, write_atomically
+from trainer_svc.forwarder import Forwarder
+from trainer_svc.meters import Meters
 from trainer_svc.service import TrainerService
 
 log = logging.getLogger(__name__)
 
+_TRAINING = "trainer_svc.assembly"
 
-async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
+
+async def serve(config: Config, job: str = _TRAINING) -> None:
     """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed.
 
     `job` is the module whose `assemble` builds what is run.
@@ -32,23 +36,32 @@ async def serve(config: Config, job: str = "trainer_svc.assembly") -> None:
     logs.log_to_file(folder.log("trainer"))
     service, server = TrainerService(config), _listen(config, folder)
     server.add("TrainerService", service)
-    await server.start()
-    address = join_address(host, server.port)
-    write_atomically(folder.address, address + "\n")
-    log.info("Listening on %s", address)
-    try:
-        # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
-        assembly = await asyncio.to_thread(importlib.import_module, job)
-        async with assembly.assemble(config, inputs, service, address) as loop:
-            write_atomically(
-                folder.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-            )
-            for number in signal.SIGTERM, signal.SIGINT:
-                asyncio.get_running_loop().add_signal_handler(number, loop.stop.set)
-            await server.set_serving(True)
-            await loop.run()
-    finally:
-        await server.stop()
+    server.add("GenerateService", Forwarder(service.fleet))
+    if job == _TRAINING:
+        server.add("ControlService", service.control)
+    meters = Meters(service.status)
+    async with prometheus.serving(config.trainer.prometheus, meters):
+        await server.start()
+        address = join_address(host, server.port)
+        write_atomically(folder.address, address + "\n")
+        log.info("Listening on %s", address)
+        try:
+            # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
+            assembly = await asyncio.to_thread(importlib.import_module, job)
+            async with assembly.assemble(config, inputs, service, address) as loop:
+                write_atomically(
+                    folder.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+                )
+                for number in signal.SIGTERM, signal.SIGINT:
+                    asyncio.get_running_loop().add_signal_handler(number, loop.stop.set)
+                await server.set_serving(True)
+                if job == _TRAINING:
+                    loop.records.listeners.append(meters.add_row)
+                    await service.control.run(loop, inputs.required_columns)
+                else:
+                    await loop.run()
+        finally:
+            await server.stop()
 
 
 def _advertised_host(config: Config) -> str:

@@ -11,7 +11,7 @@ from paceline import wire
 from paceline.address import local_host_towards
 from paceline.config import Config
 from paceline.errors import PacelineError, RefusedError, describe
-from paceline.v1 import refit_pb2_grpc, rollout_pb2_grpc
+from paceline.v1 import generate_pb2_grpc, refit_pb2_grpc, rollout_pb2_grpc
 from paceline.v1 import trainer_pb2 as pb
 from refit.sender import Peer, Sender
 from trainer_svc.fleet import Fleet, Replica
@@ -90,7 +90,9 @@ class Members:
         capacity = min(capacity, wire.MAX_GROUPS // 2)  # Cancelled calls take a moment to end.
         stub = rollout_pb2_grpc.RolloutServiceStub(channel)
         capacity = 1 if self._config.run.deterministic else capacity
-        return Replica(name, hello.address, stub, capacity if hello.max_running else 0)
+        capacity = capacity if hello.max_running else 0
+        generator = generate_pb2_grpc.GenerateServiceStub(channel)
+        return Replica(name, hello.address, stub, capacity, generator=generator)
 
     def _may_leave(self, replica: Replica) -> bool:
         return self._dismissed or (replica.draining and not replica.load)
@@ -119,6 +121,7 @@ class Members:
             on_give_up=gave_up.set_result,
         )
         log.info("%s has joined from %s. Transport: %s", replica.name, replica.address, route)
+        replica.transport = route
         sender.add(peer)
         try:
             cause = await gave_up

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.config import schema
-from paceline.data import Rows
+from paceline.data import Row, Rows
 from paceline.errors import PacelineError, describe
 from paceline.models.chat import encode
 from paceline.models.spec import ModelSpec
@@ -51,11 +51,14 @@ class Prompts:
 
     def get(self, epoch: int, row: int) -> Prompt | None:
         """None if the prompt leaves no room for a completion."""
-        columns, data = self.rows[row], self.settings
         try:
-            tokens = encode(self.spec.tokenizer, columns["prompt"], data.chat, data.system_prompt)
+            return self.encoded(epoch, row, self.rows[row])
         except Exception as error:
             raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None
+
+    def encoded(self, epoch: int, row: int, columns: Row) -> Prompt | None:
+        data = self.settings
+        tokens = encode(self.spec.tokenizer, columns["prompt"], data.chat, data.system_prompt)
         if not 0 < len(tokens) < self.spec.max_length:
             return None
         return Prompt(row, epoch, np.array(tokens, np.int32), columns)

@@ -11,6 +11,7 @@ from trainer_svc.ledger import Ledger, Outcome
 from trainer_svc.prompts import Prompts
 from trainer_svc.sampler import PromptFailedError, Sampler
 from trainer_svc.scheduler import Scheduler, Ticket
+from trainer_svc.submissions import Submissions
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ class Rollouts:
         self.ledger, self._refills, self._has_warned = ledger, refills, False
         self.filtered: list[Group] = []
         """What the current step has replaced."""
-        self._scheduler, self._prompts, self._sampler = scheduler, prompts, sampler
+        self.scheduler, self.prompts, self._sampler = scheduler, prompts, sampler
+        self.submissions: Submissions | None = None
         self._flying: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
         self._landed: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
         self._finished: dict[Ticket, Group] = {}
@@ -40,8 +42,8 @@ class Rollouts:
 
     def admit(self) -> None:
         """Starts as many prompts as the lag allows."""
-        while self._scheduler.has_room:
-            ticket, prompt = self._scheduler.admit(), self._draw()
+        while self.scheduler.has_room:
+            ticket, prompt = self.scheduler.admit(), self._draw()
             task = asyncio.create_task(self._sampler.sample(prompt, ticket.min_version))
             task.add_done_callback(self._landed.put_nowait)
             self._flying[task] = ticket, prompt
@@ -49,10 +51,10 @@ class Rollouts:
     async def batch(self) -> AsyncIterator[Group]:
         """The groups of the current step, as they become available."""
         self.waited, self.filtered = 0.0, []
-        while not self._scheduler.batch_is_full:
+        while not self.scheduler.batch_is_full:
             while not self._landed.empty():
                 self._land(self._landed.get_nowait())
-            if ticket := self._scheduler.take():
+            if ticket := self.scheduler.take():
                 yield self._finished.pop(ticket)
             else:
                 began = time.monotonic()
@@ -63,7 +65,7 @@ class Rollouts:
         for group in trained:
             self.ledger.settle(group.prompt.epoch, group.prompt.id, "trained")
         self._failures = 0
-        self._scheduler.advance()
+        self.scheduler.advance()
         self.admit()
 
     def close(self) -> None:
@@ -74,7 +76,9 @@ class Rollouts:
     def _draw(self) -> Prompt:
         while True:  # Prompts.check has found one that fits.
             epoch, row = self.ledger.draw()
-            if prompt := self._prompts.get(epoch, row):
+            source = self.prompts if row < len(self.prompts.rows) else self.submissions
+            assert source
+            if prompt := source.get(epoch, row):
                 return prompt
             level = logging.INFO if self.ledger.outcomes["skipped"] else logging.WARNING
             log.log(level, "Skipping prompt %d: it does not fit in model.max_length", row)
@@ -99,9 +103,9 @@ class Rollouts:
             log.warning("Too few groups have unequal rewards to fill a step within its refills")
             self._has_warned = True
         self._finished[ticket] = group
-        self._scheduler.finish(ticket, group.oldest_version)
+        self.scheduler.finish(ticket, group.oldest_version)
 
     def _replace(self, ticket: Ticket, prompt: Prompt, outcome: Outcome) -> None:
         self.ledger.settle(prompt.epoch, prompt.id, outcome)
-        self._scheduler.refund(ticket)
+        self.scheduler.refund(ticket)
         self.admit()

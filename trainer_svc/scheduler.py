@@ -34,6 +34,11 @@ class Scheduler:
         return self._taken + self._open.total() < batches * self._batch
 
     @property
+    def slots_left(self) -> int:
+        """How many more prompts the whole run will admit, at least."""
+        return (self._steps - self.version) * self._batch - self._taken - self._open.total()
+
+    @property
     def batch_is_full(self) -> bool:
         return self._taken == self._batch
 

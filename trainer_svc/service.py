@@ -12,6 +12,7 @@ from paceline.config import Config
 from paceline.config.schema import Transport
 from paceline.errors import InvalidError, PacelineError, RefusedError, describe
 from paceline.v1 import trainer_pb2 as pb
+from trainer_svc.control import ControlService
 from trainer_svc.fleet import Fleet
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class TrainerService:
         self._config = config
         self.incarnation = uuid.uuid4().hex
         self.fleet = Fleet()
+        self.control = ControlService(self.fleet)
         self._opened = asyncio.Event()
         self._members: Members | None = None
         self._registering = wire.Limit(MAX_REPLICAS, "waiting replicas")
@@ -63,13 +65,16 @@ class TrainerService:
                     raise PacelineError("the trainer has restarted since this replica registered")
                 await self._members.attend(hello, context)
             except InvalidError as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                await context.abort(error.code, str(error))
             except RefusedError as error:
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             except Exception as error:
                 await context.abort(grpc.StatusCode.ABORTED, describe(error))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
+        return self.status()
+
+    def status(self) -> pb.GetStatusResponse:
         sender = self._members.sender if self._members else None
         report = sender.result().report if sender and sender.done() else None
         replicas = [
@@ -80,14 +85,22 @@ class TrainerService:
                 checksum=replica.checksum,
                 groups=replica.load,
                 draining=replica.draining,
+                capacity=replica.capacity,
+                transport=replica.transport,
             )
             for replica in self.fleet.replicas.values()
         ]
+        loop = self.control.loop
         return pb.GetStatusResponse(
             version=report.version if report else None,
             checksum=report.checksum if report else "",
             steps=self._config.grpo.steps,
             replicas=replicas,
+            state=self.control.state,
+            model=self._config.model.name,
+            folder=str(self._config.run.dir),
+            metrics={k: v for k, v in loop.metrics.items() if k != "step"} if loop else {},
+            waiting_prompts=loop.rollouts.ledger.waiting if loop else 0,
         )
 
 

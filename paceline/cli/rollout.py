@@ -33,6 +33,9 @@ def rollout(
         float, typer.Option(min=1, help="Seconds to wait for a trainer that does not answer.")
     ] = 600,
     max_batch: MaxBatch = None,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = None,
 ) -> None:
     """Run one replica. The trainer tells it everything else."""
     import uvloop
@@ -40,18 +43,27 @@ def rollout(
     from paceline.address import checked_host
     from paceline.security import check_exposure
 
-    for address in filter(None, [trainer or "''", listen]):
+    for address in filter(None, [trainer or "''", listen, prometheus]):
         check_address(address)
     try:
         advertise = advertise and checked_host(advertise)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    check_exposure(listen or "localhost:0")  # Before torch loads. The default is known only later.
+    for own in listen, prometheus:  # Before torch loads. A default is checked once it is known.
+        check_exposure(own or "localhost:0")
     become_service()
     from rollout_svc.replica import Options, serve
 
     name = name or f"{socket.gethostname()}-{os.getpid()}"
     options = Options(
-        trainer, name, listen, advertise, transport or "", shared_gpu, patience, max_batch
+        trainer,
+        name,
+        listen,
+        advertise,
+        transport or "",
+        shared_gpu,
+        patience,
+        max_batch,
+        prometheus,
     )
     uvloop.new_event_loop().run_until_complete(serve(options))

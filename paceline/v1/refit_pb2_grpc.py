@@ -53,6 +53,7 @@ class RefitServiceServicer(object):
         receiver:         Ready                   Committed
 
         Chunks are sent on the stream route alone. Cancelling the call aborts the transfer.
+        INVALID_ARGUMENT: a message is out of turn.
         FAILED_PRECONDITION: the offer does not fit this replica's model or trainer.
         ABORTED: the transfer failed, and the version was not committed.
         """

@@ -31,6 +31,7 @@ class RefitServiceStub:
       receiver:         Ready                   Committed
 
     Chunks are sent on the stream route alone. Cancelling the call aborts the transfer.
+    INVALID_ARGUMENT: a message is out of turn.
     FAILED_PRECONDITION: the offer does not fit this replica's model or trainer.
     ABORTED: the transfer failed, and the version was not committed.
     """
@@ -48,6 +49,7 @@ class RefitServiceAsyncStub:
       receiver:         Ready                   Committed
 
     Chunks are sent on the stream route alone. Cancelling the call aborts the transfer.
+    INVALID_ARGUMENT: a message is out of turn.
     FAILED_PRECONDITION: the offer does not fit this replica's model or trainer.
     ABORTED: the transfer failed, and the version was not committed.
     """
@@ -67,6 +69,7 @@ class RefitServiceServicer(metaclass=abc.ABCMeta):
           receiver:         Ready                   Committed
 
         Chunks are sent on the stream route alone. Cancelling the call aborts the transfer.
+        INVALID_ARGUMENT: a message is out of turn.
         FAILED_PRECONDITION: the offer does not fit this replica's model or trainer.
         ABORTED: the transfer failed, and the version was not committed.
         """

@@ -56,6 +56,7 @@ class RolloutServiceServicer(object):
         Cancelling the call cancels the sampling.
         INVALID_ARGUMENT: the request could never run on this model.
         FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+        RESOURCE_EXHAUSTED: too many groups are under way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -29,6 +29,7 @@ class RolloutServiceStub:
     Cancelling the call cancels the sampling.
     INVALID_ARGUMENT: the request could never run on this model.
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+    RESOURCE_EXHAUSTED: too many groups are under way.
     """
 
     Sleep: grpc.UnaryUnaryMultiCallable[
@@ -50,6 +51,7 @@ class RolloutServiceAsyncStub:
     Cancelling the call cancels the sampling.
     INVALID_ARGUMENT: the request could never run on this model.
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+    RESOURCE_EXHAUSTED: too many groups are under way.
     """
 
     Sleep: grpc.aio.UnaryUnaryMultiCallable[
@@ -73,6 +75,7 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
         Cancelling the call cancels the sampling.
         INVALID_ARGUMENT: the request could never run on this model.
         FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
+        RESOURCE_EXHAUSTED: too many groups are under way.
         """
 
     @abc.abstractmethod

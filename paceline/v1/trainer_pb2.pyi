@@ -7,10 +7,42 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _RunState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RunStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RunState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RUN_STATE_UNSPECIFIED: _RunState.ValueType  # 0
+    RUN_STATE_STARTING: _RunState.ValueType  # 1
+    """The model is loading."""
+    RUN_STATE_RUNNING: _RunState.ValueType  # 2
+    RUN_STATE_PAUSED: _RunState.ValueType  # 3
+    RUN_STATE_ENDING: _RunState.ValueType  # 4
+    """It takes no more steps, and is writing its checkpoint or its model."""
+
+class RunState(_RunState, metaclass=_RunStateEnumTypeWrapper): ...
+
+RUN_STATE_UNSPECIFIED: RunState.ValueType  # 0
+RUN_STATE_STARTING: RunState.ValueType  # 1
+"""The model is loading."""
+RUN_STATE_RUNNING: RunState.ValueType  # 2
+RUN_STATE_PAUSED: RunState.ValueType  # 3
+RUN_STATE_ENDING: RunState.ValueType  # 4
+"""It takes no more steps, and is writing its checkpoint or its model."""
+global___RunState = RunState
 
 @typing.final
 class RegisterRequest(google.protobuf.message.Message):
@@ -214,18 +246,50 @@ global___GetStatusRequest = GetStatusRequest
 class GetStatusResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSION_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    WAITING_PROMPTS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The newest version of the weights, which is the last finished step. Absent while starting."""
     checksum: builtins.str
     """That version's checksum."""
     steps: builtins.int
     """The step at which the run ends."""
+    state: global___RunState.ValueType
+    model: builtins.str
+    """model.name."""
+    folder: builtins.str
+    """run.dir, as the trainer sees it."""
+    waiting_prompts: builtins.int
+    """Submitted prompts that have not yet been sent to a replica."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Of the last finished step, without its refit and its evaluation."""
+
     def __init__(
         self,
         *,
@@ -233,9 +297,14 @@ class GetStatusResponse(google.protobuf.message.Message):
         checksum: builtins.str = ...,
         steps: builtins.int = ...,
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
+        state: global___RunState.ValueType = ...,
+        model: builtins.str = ...,
+        folder: builtins.str = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        waiting_prompts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "checksum", b"checksum", "replicas", b"replicas", "steps", b"steps", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "checksum", b"checksum", "folder", b"folder", "metrics", b"metrics", "model", b"model", "replicas", b"replicas", "state", b"state", "steps", b"steps", "version", b"version", "waiting_prompts", b"waiting_prompts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
@@ -250,6 +319,8 @@ class ReplicaStatus(google.protobuf.message.Message):
     CHECKSUM_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     version: builtins.int
@@ -259,6 +330,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     groups: builtins.int
     """Groups in flight."""
     draining: builtins.bool
+    capacity: builtins.int
+    """The most groups that it is sent at once. 0 for a server that only follows the weights."""
+    transport: builtins.str
+    """How its weights travel: "nccl", "gloo", "ipc" or "grpc". Empty while the trainer starts."""
     def __init__(
         self,
         *,
@@ -268,9 +343,11 @@ class ReplicaStatus(google.protobuf.message.Message):
         checksum: builtins.str = ...,
         groups: builtins.int = ...,
         draining: builtins.bool = ...,
+        capacity: builtins.int = ...,
+        transport: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "address", b"address", "checksum", b"checksum", "draining", b"draining", "groups", b"groups", "name", b"name", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "address", b"address", "capacity", b"capacity", "checksum", b"checksum", "draining", b"draining", "groups", b"groups", "name", b"name", "transport", b"transport", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___ReplicaStatus = ReplicaStatus

@@ -67,6 +67,7 @@ class TrainerServiceServicer(object):
     def Join(self, request_iterator, context):
         """A replica is in the fleet for as long as this call lasts. It sends one Hello, then a
         Heartbeat several times a lease, and the trainer answers each message.
+        INVALID_ARGUMENT: the hello is missing or malformed.
         FAILED_PRECONDITION: the replica is refused for good, and the message says why.
         Any other status: register and join again.
         """

@@ -35,6 +35,7 @@ class TrainerServiceStub:
     ]
     """A replica is in the fleet for as long as this call lasts. It sends one Hello, then a
     Heartbeat several times a lease, and the trainer answers each message.
+    INVALID_ARGUMENT: the hello is missing or malformed.
     FAILED_PRECONDITION: the replica is refused for good, and the message says why.
     Any other status: register and join again.
     """
@@ -62,6 +63,7 @@ class TrainerServiceAsyncStub:
     ]
     """A replica is in the fleet for as long as this call lasts. It sends one Hello, then a
     Heartbeat several times a lease, and the trainer answers each message.
+    INVALID_ARGUMENT: the hello is missing or malformed.
     FAILED_PRECONDITION: the replica is refused for good, and the message says why.
     Any other status: register and join again.
     """
@@ -93,6 +95,7 @@ class TrainerServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[paceline.v1.trainer_pb2.JoinResponse], collections.abc.AsyncIterator[paceline.v1.trainer_pb2.JoinResponse]]:
         """A replica is in the fleet for as long as this call lasts. It sends one Hello, then a
         Heartbeat several times a lease, and the trainer answers each message.
+        INVALID_ARGUMENT: the hello is missing or malformed.
         FAILED_PRECONDITION: the replica is refused for good, and the message says why.
         Any other status: register and join again.
         """

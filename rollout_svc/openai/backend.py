@@ -10,9 +10,6 @@ from paceline.models import chat
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
 
-MAX_CHARACTERS_A_TOKEN = 32
-"""Longer text is refused without being tokenised."""
-
 
 class Backend:
     def __init__(self, generator: Generator, name: str) -> None:
@@ -37,7 +34,7 @@ class Backend:
         return request.sampling()
 
     def encode(self, text: str, is_raw: bool) -> list[int]:
-        if len(text) > MAX_CHARACTERS_A_TOKEN * (limit := self.generator.spec.max_length):
+        if len(text) > chat.MAX_CHARACTERS_A_TOKEN * (limit := self.generator.spec.max_length):
             raise TooLongError(f"the prompt has {len(text)} characters: over {limit} tokens")
         if is_raw:
             return chat.encode(self.tokenizer, text, chat=False)

@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
+from paceline import http
 from paceline.devices import default_device
 from paceline.errors import Stopped
 from paceline.wire import unless_stopped
 from rollout_svc.inference import AsyncModel
-from rollout_svc.openai import http
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError

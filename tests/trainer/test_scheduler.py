@@ -125,6 +125,18 @@ def test_l4_a_resumed_and_paused_trainer_admits_only_its_lead():
     assert len(admit_all(Scheduler(batch=4, max_lag=1, lead=1, steps=999, version=100))) == 8
 
 
+def test_submitted_prompts_go_first_and_a_resume_draws_each_unsettled_one_once():
+    ledger = Ledger(8, seed=0, shuffle=False)
+    assert ledger.draw() == (0, 0)
+    ledger.submitted = 3
+    assert [ledger.draw(), ledger.draw()] == [(0, 8), (0, 9)]
+    ledger.settle(0, 9, "trained")
+    resumed = Ledger(8, 0, False, ledger.state())
+    resumed.submitted = 4  # One came after the checkpoint.
+    assert resumed.waiting == 3
+    assert [resumed.draw()[1] for _ in range(5)] == [8, 10, 11, 0, 1]
+
+
 def test_l5_a_resume_hands_out_exactly_what_was_not_trained():
     ledger = Ledger(8, seed=0, shuffle=False)
     assert [ledger.draw()[1] for _ in range(6)] == [0, 1, 2, 3, 4, 5]

@@ -1,15 +1,15 @@
-"""Runs the app inside this process's event loop."""
+"""Runs an ASGI app inside this process's event loop."""
 
 import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import uvicorn
 
 from paceline.address import join_address
 from paceline.errors import PacelineError
-from rollout_svc.openai.app import App
 
 
 class _Server(uvicorn.Server):
@@ -31,8 +31,10 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 @contextlib.asynccontextmanager
-async def serving(app: App, listener: socket.socket, grace: int) -> AsyncIterator[None]:
-    """On the way out, requests under way get `grace` seconds to end."""
+async def serving(
+    app: Any, listener: socket.socket, grace: int, **options: Any
+) -> AsyncIterator[None]:
+    """On the way out, requests under way get `grace` seconds to end. `options` are uvicorn's."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -41,6 +43,7 @@ async def serving(app: App, listener: socket.socket, grace: int) -> AsyncIterato
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=grace,
+        **options,
     )
     server = _Server(config)
     running = asyncio.create_task(server.serve([listener]))

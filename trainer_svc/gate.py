@@ -1,0 +1,39 @@
+"""Lets an operator act only between two whole steps."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+
+from paceline.errors import CallError
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+        self.is_closed = False
+
+    @contextlib.asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """For the loop, while the weights and the ledger may be of different steps."""
+        async with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.is_closed = True  # Half a step must never get into a checkpoint.
+                raise
+
+    @contextlib.asynccontextmanager
+    async def between_steps(self) -> AsyncIterator[None]:
+        async with self._lock:
+            if self.is_closed:
+                raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "the run is ending")
+            yield
+
+    async def close(self) -> None:
+        """Returns once no operator is at work."""
+        async with self._lock:
+            self.is_closed = True
