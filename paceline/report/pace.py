@@ -77,13 +77,25 @@ def _shares(groups: Iterable[Row]) -> dict[int, float]:
 
 
 def _alone(groups: list[Row], shares: list[float]) -> list[float]:
-    """What each would have taken alone, by how a token's time was seen to grow with the load.
-
-    If the load never varied there is no telling, and it is taken to grow in proportion.
-    """
+    """What each would have taken alone, by how a token's time was seen to grow with the load."""
     took = np.array([group["ended"] - group["began"] for group in groups])
-    load, fixed, each = took / shares, 0.0, 1.0
-    if load.std() > 0.15 * load.mean():
-        a_token = took / [max(group["longest"], 1) for group in groups]
-        each, fixed = np.polyfit(load, a_token, 1).clip(0)
+    load = took / shares
+    if load.std() < 0.15 * load.mean():  # No telling: take it to grow in proportion.
+        return shares
+    a_token = took / [max(group["longest"], 1) for group in groups]
+    line = np.polyfit(load, a_token, 1)
+    if line[0] * load.mean() < -0.25 * a_token.mean():
+        # Slowest at a low load: either the last of a queue, or a straggler that others passed.
+        return np.where(_were_passed(groups), took, shares).tolist()
+    each, fixed = line.clip(0)
     return (took * (fixed + each) / (fixed + each * load)).tolist()
+
+
+def _were_passed(groups: list[Row]) -> list[bool]:
+    """Whether its replica finished one first that it had begun much later."""
+    latest, passed = defaultdict[str, float](float), {}
+    for group in sorted(groups, key=lambda group: group["ended"]):
+        replica, began = group["replica"], group["began"]
+        passed[id(group)] = latest[replica] - began > (group["ended"] - began) / 4
+        latest[replica] = max(latest[replica], began)
+    return [passed[id(group)] for group in groups]

@@ -91,7 +91,7 @@ def _metrics(folder: RunFolder) -> dict[str, Any]:
     lags = sorted(int(key.removeprefix(_KL)) for key in counts if key.startswith(_KL))
     means = {key: sums[key] / counts[key] for key in counts}
     figures = {
-        label: f"{first[key]:.3g} → {last[key]:.3g}" if counts[key] > 1 else f"{last[key]:.3g}"
+        label: f"{first[key]:.3f} → {last[key]:.3f}" if counts[key] > 1 else f"{last[key]:.3f}"
         for label, key in (("held-out reward", "eval/reward"), ("training reward", "reward/mean"))
         if key in last
     }

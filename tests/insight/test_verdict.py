@@ -56,6 +56,20 @@ def test_a_long_group_takes_as_long_alone_if_load_does_not_slow_a_token():
     assert slowed.slowest == pytest.approx(10)
 
 
+def test_the_last_of_a_queue_is_not_taken_for_a_slow_group():
+    grpo = Grpo(prompts_per_step=6, max_lag=0)
+    pace = measure(list(steps(3, [(3 * place, 9) for place in range(1, 7)])), grpo)
+    assert pace.slowest < 9 and "could at best cut the wait" in judge(pace, grpo).advice
+
+
+def test_a_straggler_that_others_pass_is_slow_in_itself():
+    rows = list(steps(6, [(18, 9), (1, 9), (1, 9)]))
+    for row in rows:
+        for group in row["groups"][1:]:
+            group |= {"began": group["began"] + 9, "ended": group["ended"] + 9}
+    assert measure(rows, Grpo(prompts_per_step=3)).slowest == 18
+
+
 def test_only_the_last_start_and_the_newest_settled_fleet_count(tmp_path):
     folder, grpo, group = RunFolder(tmp_path), Grpo(prompts_per_step=1), [(1, 1)]
     rows = [
