@@ -39,11 +39,12 @@ class Axis:
     def __init__(self, low: float, high: float, *, whole: bool = False, pad: bool = True) -> None:
         """With `pad` it grows to begin and end at a tick. With `whole` the ticks are integers."""
         high = high if high > low + 1e-12 else low + max(1, abs(low))
-        power = 10 ** math.floor(math.log10((high - low) / 5))
+        power: float = 10 ** math.floor(math.log10((high - low) / 5))
         gap = next(m * power for m in (1, 2, 5, 10, 20) if m * power * 5.001 >= high - low)
         gap = max(gap, 1) if whole else gap
         first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
-        self._low, self._high = (first * gap, last * gap) if pad else (low, high)
+        self._low: float = first * gap if pad else low
+        self._high: float = last * gap if pad else high
         ticks = ((self.at(n * gap), f"{n * gap:,.10g}") for n in range(first, last + 1))
         self.ticks = [(place, text) for place, text in ticks if 0 <= place <= 100]
 
@@ -75,7 +76,7 @@ def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
         width = round(x.at(ended) - left, 2)
         return {"kind": kind, "x": left, "width": width, "title": f"{title}, {ended - began:.2f} s"}
 
-    trainer = [bar(name, *times, f"step {step}: {name}") for step, name, *times in spans]
+    trainer = [bar(name, began, ended, f"step {n}: {name}") for n, name, began, ended in spans]
     lanes = [("trainer", [[one for one in trainer if one["width"] >= 0.03]])]
     groups = sorted((g for row in shown for g in row["groups"]), key=lambda g: g["began"])
     names = sorted({group["replica"] for group in groups}, key=lambda name: (len(name), name))

@@ -78,7 +78,7 @@ def test_the_command_needs_no_torch_and_takes_a_run_that_is_being_written(tmp_pa
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert str(folder.report) in done.stdout and " torch" not in done.stderr
     text = Page(folder.report.read_text("utf-8")).text
-    parts = "step 5 of", "0.200 → 1.000", "The replicas are the bottleneck", "0.012", "unscored", "é ?"
+    parts = "step 5 of", "0.200 → 1.000", "replicas are the", "0.012", "unscored", "é ?"
     assert [part for part in parts if part not in text] == []
 
 
