@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import traceback
 from typing import Any
 
@@ -16,6 +17,9 @@ from paceline.rewards.function import Sampled
 def main() -> None:
     """The first line is the config. It may hold secrets, so it is not on the command line."""
     die_with_parent()
+    # Slurm signals every process, and a draining replica still needs its scores. Unlike SIG_IGN,
+    # a handler is not inherited by the programs that a reward starts.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     # The pipes move aside, so that a reward may print, or read its input, without harm.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
