@@ -42,8 +42,13 @@ def test_g11_two_replicas_share_the_work_and_one_drains_without_losing_any(proje
     trainer = project.trainer()
     stays, leaves = project.replica("--name", "a"), project.replica("--name", "b")
     wait_until(lambda: project.serving() == {"a", "b"}, "both replicas")
-    assert services_of(project.address) == {"paceline.v1.TrainerService"}
+    assert services_of(project.address) == {
+        "paceline.v1.ControlService",
+        "paceline.v1.GenerateService",
+        "paceline.v1.TrainerService",
+    }
     assert services_of(project.status().replicas[0].address) == {
+        "paceline.v1.GenerateService",
         "paceline.v1.RolloutService",
         "paceline.v1.RefitService",
     }
