@@ -8,6 +8,9 @@ PROTOC := $(UV) tool run --quiet --python .venv/bin/python --from grpcio-tools==
 	--with mypy-protobuf==3.6.0 python -m grpc_tools.protoc -I protos
 stubs = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) \
 	--mypy_grpc_out=quiet:$(1) protos/paceline/v1/*.proto
+# The tests themselves stay on loopback, so the one real model is fetched before them.
+FETCH_MODEL := hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+	--include "*.json" --include "*.safetensors" --include "*.txt" --exclude "*/*"
 
 # .ci/need installs programs, some of them into .tools/.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
@@ -15,7 +18,8 @@ export UV_SYSTEM_CERTS ?= 1
 # With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition lint docs protos
+.PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
+	test-slurm lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -28,12 +32,10 @@ install-all: .venv-all/installed
 test: install
 	.venv/bin/pytest -m "not slow and not gpu"
 
-# The tests themselves stay on loopback, so the one real model is fetched before them.
 # A program that cannot be installed stops only the tests that use it.
 test-all: install-all
 	-.ci/need shellcheck grpcurl
-	.venv-all/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
-		--include "*.json" --include "*.safetensors" --include "*.txt" --exclude "*/*"
+	.venv-all/bin/$(FETCH_MODEL)
 	.venv-all/bin/pytest
 
 test-chaos: install
@@ -42,10 +44,14 @@ test-chaos: install
 test-presets: install
 	PRESET_SEEDS=3 .venv/bin/pytest -s tests/runs/test_learning.py -k each_preset
 
-# Needs root.
+# These need root. Each makes a network of its own, and leaves this machine's alone.
 test-partition: install
 	.ci/need ip nft
 	.venv/bin/pytest tests/runs/partition.py
+
+test-slurm: install
+	.ci/need ip sbatch slurmctld slurmd
+	.venv/bin/pytest tests/deploy/sbatch.py
 
 lint: install
 	.venv/bin/ruff check .

@@ -1,7 +1,68 @@
 """What `paceline slurm` asks the cluster for."""
 
-from paceline.config.base import Section
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from paceline.config.base import Count, Name, Natural, Positive, Section, refuse_if
+
+
+def _checked_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} is not one line of printable text")
+    return text
+
+
+def _checked_option(option: str) -> str:
+    if not option.startswith("--") or " " in option.partition("=")[0]:
+        raise ValueError(f"{option!r} is not of the form --name or --name=value")
+    return option
+
+
+def _checked_mount(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"{path!r} is not an absolute path")
+    return path
+
+
+Line = Annotated[Name, AfterValidator(_checked_line)]
 
 
 class Slurm(Section):
-    pass
+    partition: Line | None = None
+    """Default: the cluster's."""
+    account: Line | None = None
+    """Default: the cluster's."""
+    hours: Annotated[Positive, Field(le=8760)] | None = None
+    """The time limit. Default: the partition's."""
+    gpus_per_node: Natural = 8
+    """Most GPUs to use on a node. With 0, the trainer and each replica get CPU nodes to
+    themselves."""
+    trainer_nodes: Count | None = None
+    """Nodes over which `trainer.ranks` are spread evenly. Default: as few as will do."""
+    cpus_per_node: Count | None = None
+    """Default: whole nodes, shared with no other job."""
+    memory_gib: Count | None = None
+    """For each node. Default: all of a whole node's, or else the cluster's default."""
+    grace: Annotated[Count, Field(le=65535)] = 300
+    """Seconds before the time limit at which the trainer is told to checkpoint."""
+    max_requeues: Natural = 20
+    """How often a job queues itself again, after pre-emption or at its time limit."""
+    container: Line | None = None
+    """An image with `paceline` in it. Default: none; the nodes use this Python environment."""
+    container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    """What runs the image."""
+    mounts: tuple[Annotated[Line, AfterValidator(_checked_mount)], ...] = ()
+    """Paths that the container sees, besides the working, the config's and the run's folder."""
+    options: tuple[Annotated[Line, AfterValidator(_checked_option)], ...] = ()
+    """More options for sbatch, such as `--constraint=h100`."""
+
+    @model_validator(mode="after")
+    def _every_setting_can_apply(self) -> Self:
+        refuse_if({
+            "mounts and container_runtime need slurm.container":
+                not self.container and (self.mounts or self.container_runtime != "pyxis"),
+            "hours must be at least twice slurm.grace, or little time is left to train":
+                self.hours and self.hours * 3600 < 2 * self.grace,
+        })  # fmt: skip
+        return self

@@ -1,0 +1,1 @@
+"""Jobs for Slurm: `layout` decides what runs where, and `scripts` writes that down."""
