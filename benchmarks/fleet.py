@@ -21,7 +21,7 @@ from benchmarks import harness
 from paceline.cli.children import Tail
 from paceline.processes import tied_to_this_process
 from paceline.run_folder import RunFolder
-from rollout_svc import replica
+from rollout_svc import replica, runner
 
 WARM_UP = 50
 
@@ -125,7 +125,7 @@ def main():
     parser.add_argument("--replicas", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
-    replica.make_engine = TrivialEngine
+    runner.make_engine = TrivialEngine
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work:
         config = prepare(Path(work))

@@ -23,12 +23,12 @@ from paceline import wire
 from paceline.config import schema
 from paceline.devices import default_device, synchronize
 from paceline.models.hf import named_weights
+from paceline.ranks.collectives import prepare_nccl
 from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.sender import Peer, Sender
 from refit.service import RefitService, Source
-from refit.transports.collective import prepare_nccl
 
 DEVICE = default_device()
 SETTINGS = schema.Refit(delta="never")
@@ -68,7 +68,7 @@ def baselines(rank, weights, rendezvous):
 
 def start(rank, rendezvous):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    prepare_nccl(gpu_is_shared=rank == 1, on_loopback=True)
+    prepare_nccl(on_loopback=True, host_id=f"rank-{rank}")
     weights = [(name, t.detach()) for name, t in named_weights(workload.random_model())]
     return weights, baselines(rank, weights, rendezvous)
 

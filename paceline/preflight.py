@@ -8,6 +8,7 @@ from paceline.config import Config
 from paceline.data import Rows, read_rows
 from paceline.errors import PacelineError
 from paceline.losses import load_loss
+from paceline.models.fit import check_fit
 from paceline.models.hub import check_model
 from paceline.rewards.agent import Agent
 from paceline.rewards.weighted import WeightedReward
@@ -38,7 +39,7 @@ def check_run_folder(config: Config) -> None:
 
 def check_packages(config: Config) -> None:
     """Those that the trainer needs."""
-    if config.trainer.backend == "megatron":
+    if config.trainer.needs_megatron:
         require_installed("megatron", "trainer.backend")
     if config.insight.wandb and not is_installed("wandb"):
         raise PacelineError("insight.wandb is set, but wandb is not installed: pip install wandb")
@@ -54,7 +55,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
     )
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
-    check_model(config.model.name)
+    check_fit(config, check_model(config.model.name))
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
     return Inputs(train, held_out or None, reward.sha256, reward.required_columns)

@@ -49,6 +49,7 @@ class Drawn(Protocol):
     logprobs: list[float]
     versions: list[int]
     kept: list[Ids]
+    experts: bytearray
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,8 @@ class Completion:
     """Those ids, token after token."""
     turns: tuple[Turn, ...] = ()
     """Of an episode. The group's prompt then plays no part."""
+    experts: bytes = b""
+    """Under router replay: uint8 [tokens read, layers, experts a token], the prompt's first."""
 
     @classmethod
     def of(
@@ -92,6 +95,7 @@ class Completion:
             kept_counts=np.array([len(ids) for ids in drawn.kept], np.int32),
             kept_ids=np.concatenate([np.empty(0, np.int32), *drawn.kept]),
             turns=tuple(turns),
+            experts=bytes(drawn.experts),
         )
 
     def sequences(self, prompt: Prompt) -> list[tuple[Ids, Ids]]:
@@ -118,6 +122,7 @@ class Completion:
             scores=self.scores,
             kept_counts=self.kept_counts.tobytes(),
             kept_ids=self.kept_ids.tobytes(),
+            experts=self.experts,
             turns=[
                 rollout_pb2.Turn(context=t.context.tobytes(), length=t.length, extends=t.extends)
                 for t in self.turns
@@ -136,6 +141,7 @@ class Completion:
             scores=dict(sorted(message.scores.items())),
             kept_counts=np.frombuffer(message.kept_counts, np.int32),
             kept_ids=np.frombuffer(message.kept_ids, np.int32),
+            experts=message.experts,
             turns=tuple(
                 Turn(np.frombuffer(t.context, np.int32), t.length, t.extends) for t in message.turns
             ),

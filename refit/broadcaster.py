@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from paceline.errors import PacelineError, describe
+from paceline.ranks.collectives import host_store
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery
 from refit.snapshots import Payload
-from refit.transports.collective import Group, host_store
+from refit.transports.collective import Group
 
 log = logging.getLogger(__name__)
 

@@ -30,15 +30,26 @@ class Checksum:
             rows.bitwise_xor_(rows >> 32).mul_(_ODD)
         self._sums.append(torch.cat([words.sum(1), rows.sum(1, keepdim=True)], 1))
 
+    def sums(self) -> bytes:
+        return torch.cat(self._sums).cpu().numpy().tobytes() if self._sums else b""
+
     def hexdigest(self) -> str:
-        sums = torch.cat(self._sums).cpu().numpy()
-        return hashlib.blake2b(sums.tobytes(), digest_size=16).hexdigest()
+        return digest(self.sums())
 
 
-def checksum(plan: Plan, flat: Tensor) -> str:
+def digest(sums: bytes) -> str:
+    return hashlib.blake2b(sums, digest_size=16).hexdigest()
+
+
+def bucket_sums(plan: Plan, flat: Tensor) -> bytes:
+    """Of a run of buckets. Those of several shards join into the whole's."""
     total, whole = Checksum(), len(flat) - len(flat) % plan.bucket_size
-    for run in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size):
+    for run in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size) if whole else ():
         total.update(run, len(run) // plan.bucket_size)
     if whole < len(flat):
         total.update(flat[whole:])
-    return total.hexdigest()
+    return total.sums()
+
+
+def checksum(plan: Plan, flat: Tensor) -> str:
+    return digest(bucket_sums(plan, flat))

@@ -1,7 +1,7 @@
 """Lossless sparse deltas. One optimizer step changes only a few percent of bf16 weights.
 
-The flat bytes are read as 16-bit words, in segments that bound the scratch memory, and each
-segment in blocks of 255 words. A segment is encoded as:
+The flat bytes are read as 16-bit words, bucket by bucket, and each bucket in blocks of 255 words.
+So the deltas of several shards join into that of the whole. A bucket is encoded as:
 
     one byte a block     how many of its words changed
     one byte a change    the word's place in its block
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 BLOCK = 255
-SEGMENT_WORDS = BLOCK << 19
 
 
-def encode(base: Tensor, new: Tensor, limit: int) -> Tensor | None:
+def encode(base: Tensor, new: Tensor, bucket_size: int, limit: int) -> Tensor | None:
     """None if the delta would be over `limit` bytes."""
     parts, size = [], 0
-    for old_words, words in zip(_segments(base), _segments(new), strict=True):
+    for old_words, words in zip(_words(base, bucket_size), _words(new, bucket_size), strict=True):
         changed, blocks = old_words != words, _blocks(words)
         count = int(changed.count_nonzero())
         size += blocks + 3 * count
@@ -30,9 +29,9 @@ def encode(base: Tensor, new: Tensor, limit: int) -> Tensor | None:
     return torch.cat(parts)
 
 
-def apply(flat: Tensor, delta: Tensor) -> None:
+def apply(flat: Tensor, delta: Tensor, bucket_size: int) -> None:
     """Turns the base in `flat` into the new version. A damaged delta never writes outside it."""
-    for words in _segments(flat):
+    for words in _words(flat, bucket_size):
         counts, delta = delta[: _blocks(words)].long(), delta[_blocks(words) :]
         count = int(counts.sum())
         if len(counts) < _blocks(words) or len(delta) < 3 * count:
@@ -44,8 +43,8 @@ def apply(flat: Tensor, delta: Tensor) -> None:
             words[places.clamp_(max=len(words) - 1)] = values.clone().view(torch.int16)
 
 
-def _segments(flat: Tensor) -> tuple[Tensor, ...]:
-    return flat.view(torch.int16).split(SEGMENT_WORDS)
+def _words(flat: Tensor, bucket_size: int) -> tuple[Tensor, ...]:
+    return flat.view(torch.int16).split(bucket_size // 2)
 
 
 def _blocks(words: Tensor) -> int:

@@ -15,12 +15,18 @@ def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:
 
 
 @torch.no_grad()
-def pack(weights: Weights, targets: Weights) -> None:
-    """Copies `weights` into the `views` of a flat buffer."""
-    for (name, tensor), (planned, target) in zip(weights, targets, strict=True):
-        if (name, tensor.dtype, tensor.shape) != (planned, target.dtype, target.shape):
-            raise PacelineError(f"{name} is not the tensor {planned} that the plan has here")
-        target.copy_(tensor, non_blocking=True)
+def pack(plan: Plan, weights: Weights, flat: Tensor, start: int = 0) -> None:
+    """Copies into `flat` those bytes of `weights` that the plan has from `start` on."""
+    for (name, tensor), entry in zip(weights, plan.entries, strict=True):
+        if (name, tensor.dtype, tensor.shape) != (entry.name, entry.dtype, entry.shape):
+            raise PacelineError(f"{name} is not the tensor {entry.name} that the plan has here")
+        low, high = max(entry.offset, start), min(entry.end, start + len(flat))
+        if low < high:
+            data = tensor.contiguous().view(-1).view(torch.uint8)
+            own = (
+                data if high - low == entry.size else data[low - entry.offset : high - entry.offset]
+            )
+            flat[low - start : high - start].copy_(own, non_blocking=True)
 
 
 def unpack(plan: Plan, buckets: Iterable[Tensor], device: torch.device) -> Weights:

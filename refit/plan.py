@@ -52,6 +52,11 @@ class Plan:
         size = _round_up(max(end, 1), BUCKET_ALIGNMENT)
         return cls(tuple(entries), size, min(size, _round_up(bucket_size, BUCKET_ALIGNMENT)))
 
+    def shard(self, rank: int, ranks: int) -> range:
+        """The bytes that one rank keeps of a snapshot: a run of whole buckets."""
+        each = _round_up(-(-self.size // ranks), self.bucket_size)
+        return range(self.size)[rank * each : (rank + 1) * each]
+
     def check_covers(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Engines accept a partial update in silence, so the names are checked here."""
         offered = {entry.name: entry.shape for entry in self.entries}

@@ -65,7 +65,7 @@ class Receiver:
             if is_delta:
                 payload = torch.empty(start.delta.size, dtype=torch.uint8, device=self._device)
                 _fill(payload, buckets)
-                delta.apply(stage, payload)
+                delta.apply(stage, payload, plan.bucket_size)
             else:
                 _fill(stage, buckets)
             _verify(checksum(plan, stage), start.checksum)

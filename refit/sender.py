@@ -5,19 +5,20 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
 from paceline.config import schema
-from paceline.devices import gpu_uuid
 from paceline.errors import PacelineError, describe
 from paceline.v1 import refit_pb2 as pb
 from refit.broadcaster import Broadcaster
 from refit.delivery import Delivery
 from refit.plan import Plan, Weights
-from refit.snapshots import OnOwner, Payload, Snapshots, snapshot_device
+from refit.snapshots import OnOwner, Payload, Snapshots
+from refit.store import Shard, Store
 from refit.transports import stream
 
 log = logging.getLogger(__name__)
@@ -75,19 +76,20 @@ class Sender:
         plan: Plan,
         device: torch.device,
         settings: schema.Refit,
-        home: torch.device | None = None,
+        store: Store | None = None,
     ) -> None:
-        """`home` is where the snapshots are kept; by default `device`, if they fit."""
         self._plan, self._device, self._settings = plan, device, settings
-        self._home = home or snapshot_device(plan, device)
+        self._store = store or Shard(plan, device)
         self._offer = pb.Offer(incarnation=incarnation, plan=plan.to_proto())
-        self._snapshots = Snapshots(plan, device, self._home)
+        self._snapshots = Snapshots(self._store)
         self._followers: dict[Peer, asyncio.Task[None]] = {}
         self._published = asyncio.Event()
         self.report: Report | None = None
         """Of the newest version."""
         self.is_busy: Callable[[], bool] = lambda: False
         """Whether the owner of the weights is at work. A joiner's stream gives way to it."""
+        self.turn: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        """Is held while a receiver needs its GPU."""
         self._broadcaster = Broadcaster(
             device=torch.device("cpu") if settings.transport == "gloo" else device,
             bucket_size=plan.bucket_size,
@@ -107,7 +109,7 @@ class Sender:
     def choose_route(self, wanted: str, gpu: str) -> Route:
         """For a receiver on `gpu`. Raises if it wants a transport that cannot reach it."""
         possible: dict[Route, bool] = {
-            "ipc": bool(gpu) and gpu == gpu_uuid(self._home),
+            "ipc": bool(gpu) and gpu == self._store.gpu,
             "nccl": bool(gpu) and self._collective == "nccl",
             "gloo": self._collective == "gloo",
             "grpc": True,
@@ -165,21 +167,22 @@ class Sender:
             while not self._is_behind(peer):
                 peer.is_late = False
                 await self._published.wait()
-            delivery = Delivery(peer.name, peer.stub, self._settings.timeout)
-            try:
-                await self._deliver(peer, delivery)
-                failures = 0
-            except Exception as error:
-                if delivery.is_excused:
-                    continue
-                failures, peer.is_late = failures + 1, True
-                log.warning("The refit of %s failed: %s", peer.name, describe(error))
-                if failures == MAX_FAILURES_IN_A_ROW:
-                    peer.on_give_up(describe(error))
-                    return
-                await asyncio.sleep(0.25 * failures)
-            finally:
-                delivery.close()
+            async with self.turn():
+                delivery = Delivery(peer.name, peer.stub, self._settings.timeout)
+                try:
+                    await self._deliver(peer, delivery)
+                    failures = 0
+                except Exception as error:
+                    if delivery.is_excused:
+                        continue
+                    failures, peer.is_late = failures + 1, True
+                    log.warning("The refit of %s failed: %s", peer.name, describe(error))
+                    if failures == MAX_FAILURES_IN_A_ROW:
+                        peer.on_give_up(describe(error))
+                        return
+                    await asyncio.sleep(0.25 * failures)
+                finally:
+                    delivery.close()
 
     async def _deliver(self, peer: Peer, delivery: Delivery) -> None:
         await delivery.offer(self._offer)
@@ -189,7 +192,7 @@ class Sender:
             payload = await self._broadcaster.send(delivery, peer.local_host)
         elif peer.route == "ipc":
             payload = await self._payload([delivery], "ipc")
-            await delivery.start(payload, ipc=payload.snapshot.buffer.ipc_route)
+            await delivery.start(payload, ipc=self._store.ipc_route(payload.snapshot.slot))
         else:
             peer.is_late, streaming_since = True, time.monotonic()
             payload = await self._payload([delivery], "grpc")
@@ -219,7 +222,7 @@ class Sender:
     async def _payload(self, deliveries: list[Delivery], route: Route) -> Payload:
         # A step changes nearly every fp32 weight, and a CPU encodes more slowly than NCCL sends.
         pays = any(entry.dtype.itemsize == 2 for entry in self._plan.entries) and (
-            route != "ipc" and not (route == "nccl" and self._home.type == "cpu")
+            route != "ipc" and not (route == "nccl" and self._store.home.type == "cpu")
         )
         bases = {delivery.base for delivery in deliveries}
         use_delta = pays and self._settings.delta == "auto" and len(bases) == 1

@@ -1,24 +1,17 @@
 """The sender's copies of the weights: at most two, so training can go on while one is sent."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from paceline.devices import side_stream, synchronize, total_memory
 from paceline.v1 import refit_pb2
-from refit import delta
-from refit.checksum import checksum
-from refit.pack import pack, views
-from refit.plan import Plan, Weights
-from refit.transports import ipc
-
-MAX_DELTA_FRACTION = 1 / 8
+from refit.checksum import digest
+from refit.plan import Weights
+from refit.store import Data, Store
 
 OnOwner = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Runs a function on the thread that owns the weights."""
@@ -31,21 +24,11 @@ class Reader(Protocol):
     def excuse(self) -> None: ...
 
 
-class Buffer:
-    def __init__(self, plan: Plan, device: torch.device, *, pinned: bool) -> None:
-        self.flat = torch.zeros(plan.size, dtype=torch.uint8, device=device, pin_memory=pinned)
-        self.views = views(plan, self.flat)
-
-    @functools.cached_property
-    def ipc_route(self) -> refit_pb2.IpcRoute:
-        return ipc.share(self.flat)
-
-
 @dataclass(eq=False)
 class Snapshot:
     version: int
     checksum: str
-    buffer: Buffer
+    slot: int
     readers: list[Reader] = field(default_factory=list)
     deltas: dict[int, asyncio.Future[Tensor | None]] = field(default_factory=dict)
 
@@ -57,7 +40,7 @@ class Snapshot:
 @dataclass(frozen=True)
 class Payload:
     snapshot: Snapshot
-    data: Tensor
+    data: Data
     base: int | None = None
     """Set when `data` is a delta."""
 
@@ -67,14 +50,9 @@ class Payload:
         return refit_pb2.Start(version=version, checksum=checksum, delta=delta, **route)
 
 
-def snapshot_device(plan: Plan, device: torch.device) -> torch.device:
-    """The GPU, unless two snapshots would take over an eighth of it."""
-    return device if 2 * plan.size <= total_memory(device) // 8 else torch.device("cpu")
-
-
 class Snapshots:
-    def __init__(self, plan: Plan, device: torch.device, home: torch.device) -> None:
-        self._plan, self._device, self._home = plan, device, home
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._kept: list[Snapshot] = []  # Oldest first.
         self._taking = asyncio.Lock()
 
@@ -82,10 +60,10 @@ class Snapshots:
         self, version: int, weights: Callable[[], Weights], on_owner: OnOwner, patience: float
     ) -> Snapshot:
         async with self._taking:
-            buffer = await self._reclaim(patience) if len(self._kept) == 2 else None
-            snapshot = await on_owner(lambda: self._fill(version, weights(), buffer))
-            self._kept.append(snapshot)
-            return snapshot
+            slot = await self._reclaim(patience) if len(self._kept) == 2 else len(self._kept)
+            sums = await on_owner(lambda: self._store.fill(slot, weights))
+            self._kept.append(Snapshot(version, digest(sums), slot))
+            return self._kept[-1]
 
     async def payload(self, readers: Iterable[Reader], base: int | None) -> Payload:
         """The newest version, as a delta if `base` is still kept and little has changed.
@@ -97,19 +75,19 @@ class Snapshots:
             snapshot.readers = [r for r in (*snapshot.readers, *readers) if r.is_open]
             old = next((kept for kept in self._kept if kept.version == base), None)
             if old and old.version not in snapshot.deltas:
-                encoding = asyncio.to_thread(self._encode, old.buffer.flat, snapshot.buffer.flat)
+                encoding = asyncio.to_thread(self._store.delta, old.slot, snapshot.slot)
                 snapshot.deltas[old.version] = asyncio.ensure_future(encoding)
         data = await asyncio.shield(snapshot.deltas[old.version]) if old else None
         return (
-            Payload(snapshot, snapshot.buffer.flat)
+            Payload(snapshot, self._store.data(snapshot.slot))
             if data is None
             else Payload(snapshot, data, base)
         )
 
-    async def _reclaim(self, patience: float) -> Buffer:
+    async def _reclaim(self, patience: float) -> int:
         """Frees the older snapshot, unless a slow reader is on it: that one must get to finish."""
         older, newer = self._kept
-        await asyncio.gather(*newer.deltas.values())  # They read both buffers.
+        await asyncio.gather(*newer.deltas.values())  # They read both slots.
         deadline = time.monotonic() + patience
         while older.is_read and newer.is_read and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
@@ -118,17 +96,4 @@ class Snapshots:
             reader.excuse()
         self._kept.remove(victim)
         self._kept[0].deltas.clear()
-        return victim.buffer
-
-    def _fill(self, version: int, weights: Weights, buffer: Buffer | None) -> Snapshot:
-        buffer = buffer or Buffer(self._plan, self._home, pinned=self._home != self._device)
-        pack(weights, buffer.views)
-        if self._home != self._device:
-            synchronize(self._device)
-        return Snapshot(version, checksum(self._plan, buffer.flat), buffer)
-
-    def _encode(self, old: Tensor, new: Tensor) -> Tensor | None:
-        with side_stream(self._home, "delta"):
-            data = delta.encode(old, new, int(len(new) * MAX_DELTA_FRACTION))
-            synchronize(self._home)
-        return data
+        return victim.slot

@@ -25,9 +25,8 @@ from paceline.models.spec import ModelSpec, digests
 from paceline.v1 import trainer_pb2
 from refit.receiver import Receiver
 from refit.service import RefitService, Source
-from refit.transports.collective import prepare_nccl
 from rollout_svc import membership, meters
-from rollout_svc.engines import make_engine
+from rollout_svc.engines import Setup
 from rollout_svc.generate import GenerateService
 from rollout_svc.inference.generator import Generator
 from rollout_svc.runner import Runner
@@ -50,6 +49,7 @@ class Options:
     patience: float = 600
     max_batch: int | None = None
     prometheus: str | None = None
+    rendezvous: str | None = None
     observes: bool = False
     """It takes the weights and no prompts, for `paceline serve`."""
 
@@ -65,6 +65,8 @@ async def serve(options: Options) -> None:
             await asyncio.wait([living])
             if not living.cancelled():
                 living.result()
+            if replica.built.done():
+                replica.built.result()[0].runner.close()  # Its other nodes end with success.
 
 
 class Replica:
@@ -87,7 +89,7 @@ class Replica:
         run = await self._register()
         await self._build(run)
         following = asyncio.create_task(self._follow(run))
-        crashed = asyncio.wrap_future(self._rollouts.runner.crashed)
+        crashed = asyncio.shield(asyncio.wrap_future(self._rollouts.runner.crashed))
         try:
             done, _ = await asyncio.wait([following, crashed], return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -96,6 +98,7 @@ class Replica:
             self._rollouts.scorer.close()
             await self._rollouts.episodes.close()
             await self._server.stop()
+            crashed.cancel()
 
     async def _register(self) -> trainer_pb2.RegisterResponse:
         return await membership.register(self._options.trainer, self._gpu, self._options.patience)
@@ -106,10 +109,6 @@ class Replica:
         self._host = local_host_towards(self._options.trainer)
         self._server = wire.Server(self._options.listen or join_address(self._host, 0))
         scorer = await self._scorer(run)
-        shared = run.gpu_is_shared or self._options.shared_gpu
-        if self._gpu:
-            chosen = prepare_nccl(gpu_is_shared=shared, on_loopback=is_loopback(self._host))
-            log.info("Set for NCCL: %s", chosen)
         for name, content in run.files.items():
             if Path(name).name != name:
                 raise PacelineError(f"the trainer sent a file with the unsafe name {name!r}")
@@ -119,7 +118,16 @@ class Replica:
 
         batch = self._options.max_batch or config.rollout.max_running
         settings = config.rollout.model_copy(update={"max_running": batch})
-        runner = Runner(lambda: make_engine(settings, spec, self._device, shared))
+        setup = Setup(
+            settings,
+            spec,
+            self._device,
+            is_crowded=self._options.shared_gpu or (run.gpu_is_shared and not settings.takes_turns),
+            reports_experts=config.trainer.router_replay,
+            rendezvous=self._options.rendezvous,
+            on_loopback=is_loopback(self._host),
+        )
+        runner = Runner(setup)
         self._max_running = (await asyncio.wrap_future(runner.started)).max_running
         self._rollouts = RolloutService(runner, spec, scorer)
         self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)

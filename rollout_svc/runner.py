@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.errors import PacelineError
+from paceline.ranks.team import Team
 from paceline.types import Version
 from refit.plan import Weights
-from rollout_svc.engines import Engine, Request, Sample
+from rollout_svc.engines import Engine, Request, Sample, Setup
+from rollout_svc.engines.build import make_engine
 
 Future = concurrent.futures.Future
 
@@ -23,7 +25,7 @@ class WrongVersionError(PacelineError):
 class Runner:
     """Its methods may be called from any thread."""
 
-    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+    def __init__(self, setup: Setup) -> None:
         self.started: Future[Engine] = Future()
         self.crashed: Future[None] = Future()
         """Gets the error that ended the thread."""
@@ -33,8 +35,13 @@ class Runner:
         self._watchers: dict[Request, Callable[[], Any]] = {}
         self.version: Version | None = None
         self._is_whole = False
+        self._is_asleep = False
+        self._sleepers: list[Future[None]] = []
+        self._team = Team()
+        # When a rank is lost, the thread may be stuck in a collective with it.
+        self._team.failed.add_done_callback(lambda failed: self._crash(failed.exception()))
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
-        threading.Thread(target=self._run, args=[make_engine], name="engine", daemon=True).start()
+        threading.Thread(target=self._run, args=[setup], name="engine", daemon=True).start()
 
     def submit(
         self, request: Request, oldest: Version | None, on_step: Callable[[], Any] | None = None
@@ -71,7 +78,8 @@ class Runner:
 
     def close(self) -> None:
         """Ends the thread. Whoever still waits gets an error."""
-        self._commands.put(_close)
+        self._crash(PacelineError("the model is closed"))
+        self._team.close()
 
     def progress(self, request: Request) -> int:
         """Changes while `request` moves, or older ones that it may be queued behind."""
@@ -86,27 +94,52 @@ class Runner:
         """Blocks until the engine serves `version`. Returns how long it stood still."""
         future: Future[float] = Future()
         self._commands.put(functools.partial(self._swap, weights, version, future))
-        either: list[Future[Any]] = [future, self.crashed]
-        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
-        if not future.done():
-            self.crashed.result()
-        return future.result()
+        return self._outcome(future)
 
-    def _run(self, make_engine: Callable[[], Engine]) -> None:
+    def sleep(self) -> None:
+        """Blocks until the engine is idle and has freed its GPU. Any work wakes it again."""
+        future: Future[None] = Future()
+        self._commands.put(functools.partial(self._sleepers.append, future))
+        self._outcome(future)
+
+    def _outcome(self, future: Future[Any]) -> Any:
+        concurrent.futures.wait([future, self.crashed], None, concurrent.futures.FIRST_COMPLETED)
+        return (future if future.done() else self.crashed).result()
+
+    def _run(self, setup: Setup) -> None:
         try:
-            self._engine = make_engine()
-            self.started.set_result(self._engine)
-            while True:
-                while not self._commands.empty() or not (self._live and self._is_whole):
+            self._engine = make_engine(setup, self._team)
+            _resolve(self.started, self._engine)
+            while not self.crashed.done():
+                if self._live and self._is_whole and self._commands.empty():
+                    self._finish(self._awake().step())
+                    for on_step in self._watchers.values():
+                        on_step()
+                elif self._sleepers and not self._live:
+                    self._fall_asleep()
+                else:
                     self._commands.get()()
-                self._finish(self._engine.step())
-                for on_step in self._watchers.values():
-                    on_step()
         except BaseException as error:
-            _resolve(self.crashed, error)
-            waiting: list[Future[Any]] = [self.started, *self._unanswered.copy()]
-            for future in waiting:
-                _resolve(future, error)
+            self._crash(error)
+
+    def _crash(self, error: BaseException | None) -> None:
+        _resolve(self.crashed, error)
+        waiting: list[Future[Any]] = [self.started, *self._unanswered.copy()]
+        for future in waiting:
+            _resolve(future, self.crashed.exception())
+        self._commands.put(lambda: None)
+
+    def _awake(self) -> Engine:
+        if self._is_asleep:
+            self._engine.wake()
+            self._is_asleep = False
+        return self._engine
+
+    def _fall_asleep(self) -> None:
+        if not self._is_asleep:
+            self._engine.sleep()
+            self._is_asleep = True
+        self._sleepers.pop().set_result(None)
 
     def _add(
         self,
@@ -121,7 +154,7 @@ class Runner:
             _resolve(future, error)
         else:
             self._live[request] = future
-            self._engine.add(request)
+            self._awake().add(request)
             if on_step:
                 self._watchers[request] = on_step
 
@@ -131,7 +164,7 @@ class Runner:
             self._engine.cancel(request)
 
     def _swap(self, weights: Weights, version: Version, future: Future[float]) -> None:
-        self._finish(self._engine.settle())
+        self._finish(self._awake().settle())
         began = time.monotonic()
         for request, waiter in list(self._live.items()):
             if self.version and self.version.incarnation == version.incarnation:
@@ -159,10 +192,6 @@ class Runner:
     def _stamp(self, sample: Sample) -> None:
         assert self.version
         sample.versions += [self.version.number] * (len(sample.tokens) - len(sample.versions))
-
-
-def _close() -> None:
-    raise PacelineError("the model is closed")
 
 
 def _resolve(future: Future[Any], outcome: Any) -> None:

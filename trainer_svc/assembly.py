@@ -1,17 +1,15 @@
 """Builds the loop's parts, cheapest first, and puts the run away when the loop ends."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import torch
 
-from paceline.address import is_loopback, split_address
 from paceline.config import Config
 from paceline.devices import default_device, gpu_uuid
 from paceline.errors import PacelineError
@@ -24,21 +22,22 @@ from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
-from refit.transports.collective import prepare_nccl
 from trainer_svc import storage
 from trainer_svc.checkpoints import Checkpoints, Progress
 from trainer_svc.health import Health
-from trainer_svc.learners import Learner, make_learner
+from trainer_svc.learner_thread import LearnerThread
 from trainer_svc.ledger import Ledger
 from trainer_svc.loop import Loop
 from trainer_svc.members import Members
 from trainer_svc.prompts import Prompts
+from trainer_svc.ranks import Ranks, start_team
 from trainer_svc.records import Records
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
 from trainer_svc.scheduler import Scheduler
 from trainer_svc.service import TrainerService
 from trainer_svc.sinks import Sinks
+from trainer_svc.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +46,7 @@ log = logging.getLogger(__name__)
 async def assemble(
     config: Config, inputs: Inputs, service: TrainerService, address: str
 ) -> AsyncIterator[Loop]:
-    thread = concurrent.futures.ThreadPoolExecutor(1, "learner")
-    working: set[asyncio.Future[Any]] = set()
-
-    def on_learner(function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        working.add(work := asyncio.wrap_future(thread.submit(function, *arguments)))
-        work.add_done_callback(working.discard)
-        return work
-
+    on_learner, stop = LearnerThread(), asyncio.Event()
     folder, device = RunFolder(config.run.dir), default_device()
     spec = await on_learner(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
     prompts = Prompts(inputs.train, spec, config.data)
@@ -65,11 +57,24 @@ async def assemble(
     resumed: Progress | None = await on_learner(checkpoints.newest)
     _check_resumable(config, folder, resumed, identity)
 
-    members = open_to_replicas(config, inputs, spec, device, service)
-    learner = await on_learner(_learner, config, spec, device, checkpoints, resumed)
-    plan = await on_learner(lambda: Plan.of(learner.weights(), config.refit.bucket_mib << 20))
-    sender = Sender(service.incarnation, plan, device, config.refit)
-    sender.is_busy = lambda: bool(working)
+    team, takes_turns = (
+        await on_learner(start_team, config, spec, device),
+        config.rollout.takes_turns,
+    )
+    on_learner.watch(team)
+    # Engines start while the learner loads, unless they need its room for that.
+    members = None if takes_turns else open_to_replicas(config, inputs, spec, device, service)
+    learner: Ranks = await on_learner(Ranks.start, config, spec, device, team)
+    if resumed:
+        await on_learner(checkpoints.restore, resumed.step, learner)
+    sender = await on_learner(_sender, config, device, service.incarnation, learner)
+    sender.is_busy = on_learner.is_busy
+    if not members:
+        await on_learner(learner.offload)
+        turns = Turns(config, service.fleet, lambda: on_learner.out_of_turn(learner.offload), stop)
+        on_learner.turn, sender.turn = turns.for_learner, turns.for_engines
+        service.fleet.turn = turns.for_engines
+        members = open_to_replicas(config, inputs, spec, device, service)
     members.sender.set_result(sender)
 
     grpo, sampler = config.grpo, Sampler(config, spec, service.fleet, service.incarnation)
@@ -101,7 +106,7 @@ async def assemble(
             records=records,
             checkpoints=checkpoints,
             identity=identity,
-            stop=asyncio.Event(),
+            stop=stop,
             metrics=resumed.metrics if resumed else {"step": 0},
         )
         await asyncio.gather(members.dismiss(), on_learner(_export, folder, spec, learner))
@@ -109,6 +114,7 @@ async def assemble(
     finally:
         reminder.cancel()
         sender.close()
+        team.close()
         await asyncio.to_thread(sinks.close)
 
 
@@ -142,10 +148,7 @@ def _check_resumable(
 def open_to_replicas(
     config: Config, inputs: Inputs, spec: ModelSpec, device: torch.device, service: TrainerService
 ) -> Members:
-    if device.type == "cuda":
-        on_loopback = is_loopback(split_address(config.trainer.listen)[0])
-        log.info("Set for NCCL: %s", prepare_nccl(gpu_is_shared=False, on_loopback=on_loopback))
-    elif config.refit.transport in ("nccl", "ipc"):
+    if device.type != "cuda" and config.refit.transport in ("nccl", "ipc"):
         raise PacelineError(f"refit.transport={config.refit.transport} needs a GPU")
     resolved, files = spec.resolve(config), spec.files()
     members = Members(config, digests(files, resolved), service.fleet)
@@ -160,20 +163,12 @@ def open_to_replicas(
     return members
 
 
-def _learner(
-    config: Config,
-    spec: ModelSpec,
-    device: torch.device,
-    checkpoints: Checkpoints,
-    resumed: Progress | None,
-) -> Learner:
-    torch.manual_seed(config.run.seed)
-    learner = make_learner(config, spec, device)
-    if resumed:
-        checkpoints.restore(resumed.step, learner)
-    return learner
+def _sender(config: Config, device: torch.device, incarnation: str, learner: Ranks) -> Sender:
+    plan = Plan.of(learner.weights(), config.refit.bucket_mib << 20)
+    home = torch.device("cpu") if config.rollout.takes_turns else None
+    return Sender(incarnation, plan, device, config.refit, learner.store(plan, device, home))
 
 
-def _export(folder: RunFolder, spec: ModelSpec, learner: Learner) -> None:
+def _export(folder: RunFolder, spec: ModelSpec, learner: Ranks) -> None:
     with storage.atomic_folder(folder.model) as partial:
         save_model(partial, spec, learner.weights())

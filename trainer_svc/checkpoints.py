@@ -6,23 +6,26 @@ import logging
 import shutil
 import time
 import zlib
+from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from paceline.errors import PacelineError, describe
-from paceline.models.files import host_copy, save_tensors, tensor_reader
+from paceline.models.files import save_index
 from paceline.run_folder import RunFolder
 from trainer_svc import storage
-from trainer_svc.learners import Learner
+from trainer_svc.ranks import Ranks
+from trainer_svc.ranks.rank import Written
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
+
+Captured = Callable[[Path], list[Written]]
+"""Has each rank write its share into a folder."""
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,18 @@ class Checkpoints:
             raise PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
         return None
 
-    def restore(self, step: int, learner: Learner) -> None:
+    def restore(self, step: int, learner: Ranks) -> None:
         """On the learner's thread."""
-        read = tensor_reader(self._path(step), "state")
-        learner.load_state(read)
-        torch.set_rng_state(read("rng"))
+        learner.restore(self._path(step))
 
     @staticmethod
-    def capture(learner: Learner) -> dict[str, Tensor]:
+    def capture(learner: Ranks) -> Captured:
         """On the learner's thread. Training waits for this copy alone."""
-        return host_copy(learner.state()) | {"rng": torch.get_rng_state()}
+        return learner.capture()
 
-    def write(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    def write(self, progress: Progress, captured: Captured) -> None:
         """Returns at once. Call `flush` before the next capture."""
-        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, tensors))
+        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, captured))
 
     def check(self) -> None:
         """Raises if the write in the background has failed."""
@@ -88,12 +89,18 @@ class Checkpoints:
         if self._writing:
             await self._writing
 
-    def _write(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    def _write(self, progress: Progress, captured: Captured) -> None:
         for leftover in self._folder.checkpoints.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with storage.atomic_folder(self._path(progress.step)) as partial:
-            save_tensors(partial, tensors, "state")
-            body = asdict(progress) | {"files": {p.name: _crc(p) for p in partial.iterdir()}}
+            file_of, crcs = (
+                dict(ChainMap(*parts)) for parts in zip(*captured(partial), strict=True)
+            )
+            if lost := [name for name in crcs if not (partial / name).exists()]:
+                raise PacelineError(f"{lost[0]} is not in {partial}: all ranks must share run.dir")
+            save_index(partial, file_of, "state")
+            crcs |= {p.name: storage.crc(p) for p in partial.iterdir() if p.name not in crcs}
+            body = asdict(progress) | {"files": crcs}
             manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(body), **body}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
             # A checkpoint vouches for the rows up to its step.
@@ -117,18 +124,10 @@ def verified(path: Path) -> Progress:
     if body.pop("crc32") != _crc_of(body):
         raise ValueError(f"{_MANIFEST} fails its checksum")
     for name, expected in body.pop("files").items():
-        if _crc(path / name) != expected:
+        if storage.crc(path / name) != expected:
             raise ValueError(f"{name} fails its checksum")
     return Progress(**body)
 
 
 def _crc_of(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
-
-
-def _crc(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(16 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc

@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,9 @@ class Fleet:
         self.replicas: dict[str, Replica] = {}
         self.newest = 0
         """No replica can hold a later version."""
+        self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]]
+        self.turn = contextlib.nullcontext
+        """Is held while the engines need their GPUs."""
         self._waiters: list[_Waiter] = []  # Most urgent first.
         self._serials = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
@@ -85,7 +88,8 @@ class Fleet:
         bisect.insort(self._waiters, waiter)
         self._assign()
         try:
-            yield await waiter.assigned
+            async with self.turn():
+                yield await waiter.assigned
         finally:
             if waiter.assigned.done() and not waiter.assigned.cancelled():
                 waiter.assigned.result().load -= 1

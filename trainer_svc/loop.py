@@ -16,7 +16,7 @@ from trainer_svc.checkpoints import Checkpoints, Progress
 from trainer_svc.evaluation import sample_all, summary
 from trainer_svc.fleet import Fleet
 from trainer_svc.gate import Gate
-from trainer_svc.learners import Learner
+from trainer_svc.ranks import Ranks
 from trainer_svc.records import Metrics, Records
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
@@ -26,7 +26,7 @@ from trainer_svc.updates import Updates
 @dataclass
 class Loop:
     config: Config
-    learner: Learner
+    learner: Ranks
     on_learner: Callable[..., Awaitable[Any]]
     """Calls a function on the learner's thread."""
     rollouts: Rollouts

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.config import Config
 from paceline.types import Completion, Floats, Group, Ids, Prompt
+from paceline.v1 import rollout_pb2
 from trainer_svc import grpo
 
 
@@ -21,6 +24,36 @@ class Pack:
     """Tokens that the model reads."""
     start_logprobs: Floats | None = None
     """Of the targets, under the weights with which the step began, once they are known."""
+    weight: float = 1.0
+
+    @classmethod
+    def blank(cls) -> Self:
+        """Adds nothing. It is for a rank that has no pack, but must join the others' passes."""
+        one = np.zeros(1, np.int32)
+        pack, completion = cls(weight=0), Completion(one, np.zeros(1, np.float32), one, "", 0, "")
+        pack.add(Prompt(0, 0, one, {}), completion, 0)
+        return pack
+
+    def to_wire(self) -> Any:
+        """For another rank."""
+        parts = [
+            (prompt.tokens, [completion.to_proto().SerializeToString() for completion in part])
+            for prompt, part in self.parts.items()
+        ]
+        start = None if self.start_logprobs is None else self.start_logprobs.tobytes()
+        return parts, self.advantages, self.size, start, self.weight
+
+    @classmethod
+    def from_wire(cls, message: Any) -> Self:
+        parts, advantages, size, start, weight = message
+        decode = rollout_pb2.Completion.FromString
+        revived = {
+            Prompt(0, 0, np.frombuffer(tokens, np.int32), {}): [
+                Completion.from_proto(decode(bytes(item))) for item in part
+            ]
+            for tokens, part in parts
+        }
+        return cls(revived, advantages, size, start and np.frombuffer(start, np.float32), weight)
 
     @property
     def completions(self) -> list[Completion]:
@@ -83,6 +116,18 @@ class Pack:
         ids = np.concatenate([completion.kept_ids for completion in self.completions])
         table[np.arange(counts.max()) < counts[:, None]] = ids
         return table
+
+    def experts(self) -> NDArray[np.uint8] | None:
+        """[inputs, layers x experts a token], as the sampler chose them. None without replay."""
+        rows = []
+        for prompt, completions in self.parts.items():
+            for index, completion in enumerate(completions):
+                if not completion.experts:
+                    return None
+                read = len(prompt.tokens) + len(completion.tokens) - 1
+                table = np.frombuffer(completion.experts, np.uint8).reshape(read, -1)
+                rows.append(table[len(prompt.tokens) if index else 0 :])
+        return np.concatenate(rows)
 
     def per_target(self, values: Sequence[float], dtype: type = np.float32) -> np.ndarray:
         """Spreads one value a completion over its targets."""

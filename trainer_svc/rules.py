@@ -6,6 +6,7 @@ import numpy as np
 
 from paceline.config import schema
 from paceline.errors import PacelineError
+from paceline.models.shape import Shape
 from paceline.types import Completion
 from paceline.v1 import rollout_pb2 as pb
 
@@ -19,6 +20,8 @@ class Rules:
     vocab_size: int
     max_length: int
     agent: schema.Agent
+    replayed: Shape | None = None
+    """The model's, under router replay."""
 
     def check(self, completion: Completion, request: pb.RolloutRequest, newest: int) -> None:
         """`newest` is the last version that was published."""
@@ -42,6 +45,16 @@ class Rules:
         if completion.finish_reason not in ("stop", "length"):
             raise PacelineError("a completion has no known finish reason")
         self._check_kept(completion, request.top_k)
+        self._check_experts(completion.experts, len(request.prompt_tokens) // 4 + len(tokens) - 1)
+
+    def _check_experts(self, experts: bytes, tokens_read: int) -> None:
+        shape = self.replayed
+        if len(experts) != (tokens_read * shape.layers * shape.experts_a_token if shape else 0):
+            raise PacelineError("the experts do not match the tokens")
+        if shape:
+            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, shape.experts_a_token))
+            if int(table.max()) >= shape.experts or not np.diff(table).all():
+                raise PacelineError("a token has an unknown expert, or one twice")
 
     def _check_kept(self, completion: Completion, top_k: int) -> None:
         tokens, counts, kept = completion.tokens, completion.kept_counts, completion.kept_ids

@@ -31,7 +31,8 @@ class Sampler:
     def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
-        self._rules = Rules(spec.vocab_size, spec.max_length, config.agent)
+        replayed = spec.shape if config.trainer.router_replay else None
+        self._rules = Rules(spec.vocab_size, spec.max_length, config.agent, replayed)
         self._reward_errors = 0
         self.on_group: Callable[[Group, str, float, bool], None] = lambda *_: None
         """Gets each group, its replica's name, when that began it, and whether it is held out."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,3 +53,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def crc(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(16 << 20):
+            total = zlib.crc32(block, total)
+    return total

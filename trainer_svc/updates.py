@@ -12,8 +12,8 @@ from paceline.errors import PacelineError
 from paceline.types import Group
 from trainer_svc import grpo
 from trainer_svc.batch import Batch
-from trainer_svc.learners import Learner
 from trainer_svc.packing import Pack, Packer
+from trainer_svc.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ MAX_NON_FINITE_IN_A_ROW = 5
 @dataclass
 class Updates:
     config: Config
-    learner: Learner
+    learner: Ranks
     on_learner: Callable[..., Awaitable[Any]]
     """Calls a function on the learner's thread."""
     _non_finite: int = 0
@@ -32,20 +32,31 @@ class Updates:
         """Works on each group while the rest are still being sampled. Changes no weight."""
         batch, packer = Batch(step), Packer(self.config)
         size = self.config.grpo.prompts_per_step // self.config.algorithm.minibatches
+        chunk: list[Pack] = []
         async for group in groups:
             if len(batch.groups) % size == 0:
                 batch.minibatches.append([])
             batch.groups.append(group)
             is_last = len(batch.groups) % size == 0
-            for pack in [*packer.add(group), *(packer.flush() if is_last else ())]:
-                batch.minibatches[-1].append(pack)
-                if len(batch.minibatches) == 1:
-                    result = await self.on_learner(self.learner.accumulate, pack)
-                    pack.start_logprobs = result.logprobs
-                    batch.summed_loss += float(result.losses.sum())
-                elif self.config.algorithm.correction != "ratio":
-                    pack.start_logprobs = await self.on_learner(self.learner.logprobs, pack)
+            chunk += [*packer.add(group), *(packer.flush() if is_last else ())]
+            # Whole rounds, while there is a choice: in a broken one, some ranks would idle.
+            if count := len(chunk) - (0 if is_last else len(chunk) % self.learner.appetite):
+                await self._begin(batch, chunk[:count])
+                del chunk[:count]
         return batch
+
+    async def _begin(self, batch: Batch, packs: list[Pack]) -> None:
+        batch.minibatches[-1] += packs
+        if len(batch.minibatches) == 1:
+            results = await self.on_learner(self.learner.accumulate, packs)
+            batch.summed_loss += sum(float(result.losses.sum()) for result in results)
+            logprobs = [result.logprobs for result in results]
+        elif self.config.algorithm.correction != "ratio":
+            logprobs = await self.on_learner(self.learner.logprobs, packs)
+        else:
+            return
+        for pack, found in zip(packs, logprobs, strict=True):
+            pack.start_logprobs = found
 
     async def apply(self, batch: Batch) -> dict[str, float]:
         """Returns the means, over the updates, of the loss and the gradient's norm."""
@@ -63,7 +74,7 @@ class Updates:
         return {"loss": sum(losses) / len(losses), "grad_norm": statistics.fmean(norms), "lr": lr}
 
     async def _accumulate(self, packs: list[Pack]) -> float:
-        results = [await self.on_learner(self.learner.accumulate, pack) for pack in packs]
+        results = await self.on_learner(self.learner.accumulate, packs) if packs else []
         return sum(float(result.losses.sum()) for result in results)
 
     def _watch(self, step: int, norm: float) -> None:

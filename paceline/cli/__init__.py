@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from paceline.cli import check, inference, report, rollout, slurm, status
+from paceline.cli import check, inference, ranks, report, rollout, slurm, status
 from paceline.cli.common import ConfigFile, Overrides, become_service
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for commands in rollout, check, inference, status, report, slurm:
+for commands in rollout, ranks, check, inference, status, report, slurm:
     app.add_typer(commands.app)
 
 STOPPED = 75
@@ -39,7 +39,19 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run the trainer service alone. It waits for replicas."""
-    _serve_as_trainer(config, overrides or [], "trainer_svc.assembly")
+    from paceline.config import load_config
+    from paceline.errors import PacelineError
+    from paceline.ranks.place import given_place
+
+    overrides = overrides or []
+    settings = load_config(config, overrides).trainer
+    if place := given_place(settings.ranks):
+        if "ranks" in settings.model_fields_set and settings.ranks != place.size:
+            raise PacelineError(f"trainer.ranks is {settings.ranks}, but {place.size} were started")
+        if place.rank:
+            ranks.rank(place.size)
+        overrides.append(f"trainer.ranks={place.size}")
+    _serve_as_trainer(config, overrides, "trainer_svc.assembly")
 
 
 @app.command(hidden=True)

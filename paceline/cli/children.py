@@ -1,8 +1,6 @@
-"""The launcher's services: where they run, and what they have logged."""
+"""The launcher's services, and what they have logged."""
 
-import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -76,30 +74,3 @@ class Child:
             return f"{self.name}: {error}"
         end = "\n".join(text.split("\n")[-_LINES_SHOWN:]).strip()
         return f"{self.name} {self.ending()}. Its log, {self.log}, ends:\n{end}".rstrip()
-
-
-def place(replicas: int, trains: bool) -> list[dict[str, str]]:
-    """The environment of the trainer, then of each replica."""
-    threads = {"OMP_NUM_THREADS": str(_cores() // (1 + replicas))}
-    if _cores() < 2 * (1 + replicas):
-        # One side often waits for the other, which can then use its core if no thread spins on it.
-        threads = {"OMP_NUM_THREADS": str(min(2, _cores())), "OMP_WAIT_POLICY": "PASSIVE"}
-    shared = {name: value for name, value in threads.items() if name not in os.environ}
-    if not (gpus := _gpus()):
-        return [shared] * (1 + replicas)
-    others = (gpus[1:] or gpus) if trains else gpus
-    chosen = [gpus[0], *(others[index % len(others)] for index in range(replicas))]
-    return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in chosen]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in visible.split(",") if gpu and gpu != "-1"]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    return re.findall(r"^GPU (\d+):", listing.stdout, re.MULTILINE)

@@ -14,6 +14,10 @@ Overrides = Annotated[
 ]
 
 MaxBatch = Annotated[int | None, typer.Option(min=1, help="Most completions decoded at once.")]
+Rendezvous = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="On this machine, where `paceline node` joins it."),
+]
 
 
 def check_address(address: str) -> None:

@@ -3,26 +3,33 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from paceline.cli.common import MaxBatch, become_service, check_address
+from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_address
 from paceline.cli.weights import loadable
 
 app = typer.Typer()
 
 _MODEL_HELP = "A Hugging Face name, a folder, a run folder or a checkpoint."
-Engine = Annotated[Literal["auto", "transformers", "vllm"], typer.Option()]
+Engine = Annotated[Literal["auto", "transformers", "vllm", "megatron"], typer.Option()]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()]
 MaxLength = Annotated[
     int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
 ]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")]
+Gpus = Annotated[int, typer.Option(min=1, help="As in the config's rollout section.")]
+
+_OF_THE_MODEL = (
+    "engine", "dtype", "max_length", "max_batch", "chat_template",
+    "tensor_parallel", "pipeline_parallel", "expert_parallel", "nodes", "rendezvous",
+)  # fmt: skip
 
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: Annotated[str, typer.Option(help=_MODEL_HELP)],
     prompt: Annotated[str | None, typer.Option(help="Its completion is streamed as text.")] = None,
     input: Annotated[str | None, typer.Option(help="Prompts, in any format of data.train.")] = None,
@@ -40,10 +47,16 @@ def generate(
     max_length: MaxLength = None,
     max_batch: MaxBatch = None,
     chat_template: ChatTemplate = None,
+    tensor_parallel: Gpus = 1,
+    pipeline_parallel: Gpus = 1,
+    expert_parallel: Gpus = 1,
+    nodes: Gpus = 1,
+    rendezvous: Rendezvous = None,
 ) -> None:
     """Complete one prompt, or a file of them."""
     if (prompt is None) == (input is None):
         raise typer.BadParameter("give either --prompt or --input")
+    options = _model_options(context)
     import uvloop
 
     from paceline.config.schema import Data
@@ -57,14 +70,7 @@ def generate(
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
     with generate.opened(output) as out, tempfile.TemporaryDirectory() as scratch:
-        loaded = AsyncModel(
-            loadable(model, Path(scratch)),
-            engine=engine,
-            dtype=dtype,
-            max_length=max_length,
-            max_batch=max_batch,
-            chat_template=chat_template,
-        )
+        loaded = AsyncModel(loadable(model, Path(scratch)), **options)
         if prompt is not None and not output and samples == 1:
             uvloop.run(generate.stream_text(loaded, prompt, sampling, raw))
         elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):
@@ -73,6 +79,7 @@ def generate(
 
 @app.command()
 def serve(
+    context: typer.Context,
     model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
     trainer: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Follow this live run instead.")
@@ -88,16 +95,22 @@ def serve(
     max_length: MaxLength = None,
     max_batch: MaxBatch = None,
     chat_template: ChatTemplate = None,
+    tensor_parallel: Gpus = 1,
+    pipeline_parallel: Gpus = 1,
+    expert_parallel: Gpus = 1,
+    nodes: Gpus = 1,
+    rendezvous: Rendezvous = None,
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
     from paceline.address import is_loopback
 
     if (model is None) == (trainer is None):
         raise typer.BadParameter("give either --model or --trainer")
+    options = _model_options(context)
     if trainer is not None:
         check_address(trainer)
-        if max_length or chat_template or (engine, dtype) != ("auto", "auto"):
-            raise typer.BadParameter("the run decides the engine, dtype, length and template")
+        if decided := sorted(options.keys() - {"max_batch", "rendezvous"}):
+            raise typer.BadParameter(f"the run decides --{decided[0].replace('_', '-')}")
     key = os.environ.get("PACELINE_API_KEY")
     if not (key or is_loopback(host) or os.environ.get("PACELINE_INSECURE") == "1"):
         raise typer.BadParameter(
@@ -110,15 +123,16 @@ def serve(
 
     with tempfile.TemporaryDirectory() as scratch:
         if model is None:
-            source = serve.live_run(trainer or "", name, max_batch)
+            source = serve.live_run(trainer or "", name, **options)
         else:
-            source = serve.own_model(
-                loadable(model, Path(scratch)),
-                name or model,
-                engine=engine,
-                dtype=dtype,
-                max_length=max_length,
-                max_batch=max_batch,
-                chat_template=chat_template,
-            )
+            source = serve.own_model(loadable(model, Path(scratch)), name or model, **options)
         uvloop.new_event_loop().run_until_complete(serve.serve(source, host, port, key, max_queue))
+
+
+def _model_options(context: typer.Context) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    if context.params["rendezvous"]:
+        check_address(context.params["rendezvous"])
+    flags = [flag for flag in context.command.params if flag.name in _OF_THE_MODEL]
+    values = {str(flag.name): (context.params[str(flag.name)], flag.default) for flag in flags}
+    return {name: value for name, (value, default) in values.items() if value != default}

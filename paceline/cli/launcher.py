@@ -10,7 +10,8 @@ import grpc
 from paceline.address import join_address, reachable_host, split_address
 from paceline.channels import connect_blocking
 from paceline.cli import STOPPED
-from paceline.cli.children import Child, place
+from paceline.cli.children import Child
+from paceline.cli.placement import Placement, environment, visible_gpus
 from paceline.cli.progress import Display
 from paceline.config import Config, load_config
 from paceline.errors import PacelineError, Stopped
@@ -32,8 +33,10 @@ def launch(path: Path, overrides: list[str]) -> None:
 
 
 def prepare(config: Config) -> RunFolder:
-    if config.rollout.engine == "vllm":
-        require_installed("vllm", "rollout.engine")
+    if config.rollout.engine in ("vllm", "megatron"):
+        require_installed(config.rollout.engine, "rollout.engine")
+    if config.rollout.nodes > 1:
+        raise PacelineError("rollout.nodes is above 1, and this is one machine: use paceline slurm")
     preflight(config, _ROWS_CHECKED)
     folder = RunFolder(config.run.dir)
     folder.create()
@@ -59,15 +62,18 @@ class Launcher:
         self._trains = command == "trainer"
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, self._count_signal)
-        trainer_env, *replica_envs = place(self._config.rollout.replicas, self._trains)
-        old_address = self._address_stamp()
+        placement = Placement.of(self._config, visible_gpus(), self._trains)
+        if placement.takes_turns and not self._config.rollout.takes_turns:
+            self._display.say("The trainer and the replicas take turns, as both would not fit.")
+            arguments = [*arguments, "rollout.colocate=turns"]
+        old_address, env = self._address_stamp(), environment(self._config, placement.trainer)
         self._trainer = Child(
-            command, [command, "--", *arguments], trainer_env, self._folder.log("trainer")
+            command, [command, "--", *arguments], env, self._folder.log("trainer")
         )
         try:
             while self._trainer.status is None and not self._signals:
                 if not self._stub and self._address_stamp() != old_address:
-                    self._start_replicas(replica_envs)
+                    self._start_replicas(placement)
                 self._tick()
                 self._supervise()
         finally:
@@ -85,16 +91,14 @@ class Launcher:
     def _address_stamp(self) -> int:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
 
-    def _start_replicas(self, envs: list[dict[str, str]]) -> None:
+    def _start_replicas(self, placement: Placement) -> None:
         # Not `trainer.advertise`, which may lead here only from outside.
         host = reachable_host(split_address(self._config.trainer.listen)[0])
         address = join_address(host, split_address(self._folder.address.read_text().strip())[1])
         self._stub = trainer_pb2_grpc.TrainerServiceStub(connect_blocking(address))
-        for index, env in enumerate(envs):
-            name = f"replica-{index}"
-            shared = (
-                ["--shared-gpu"] if "CUDA_VISIBLE_DEVICES" in env and envs.count(env) > 1 else []
-            )
+        for index, gpus in enumerate(placement.replicas):
+            name, env = f"replica-{index}", environment(self._config, gpus)
+            shared = ["--shared-gpu"] * placement.is_crowded(index)
             arguments = ["rollout", "--trainer", address, "--name", name, *shared]
             self._replicas.append(Child(name, arguments, env, self._folder.log(name)))
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from paceline.cli.common import MaxBatch, become_service, check_address
+from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_address
 
 app = typer.Typer()
 
@@ -36,6 +36,7 @@ def rollout(
     prometheus: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
     ] = None,
+    rendezvous: Rendezvous = None,
 ) -> None:
     """Run one replica. The trainer tells it everything else."""
     import uvloop
@@ -43,7 +44,7 @@ def rollout(
     from paceline.address import checked_host
     from paceline.security import check_exposure
 
-    for address in filter(None, [trainer or "''", listen, prometheus]):
+    for address in filter(None, [trainer or "''", listen, prometheus, rendezvous]):
         check_address(address)
     try:
         advertise = advertise and checked_host(advertise)
@@ -65,5 +66,6 @@ def rollout(
         patience,
         max_batch,
         prometheus,
+        rendezvous,
     )
     uvloop.new_event_loop().run_until_complete(serve(options))

@@ -16,6 +16,12 @@ from paceline.errors import PacelineError, first_line
 S = TypeVar("S", bound=BaseModel)
 
 PATH_KEYS = {"data.train", "data.eval", "model.chat_template", "run.dir"}
+REMOVED = {
+    "buffer_guaranteed_fraction": "rollout.max_running, with rollout.kv_cache_gib",
+    "unified_memory_level": "rollout.colocate=turns, which frees the KV cache between turns",
+    "buffer_overflow_factor": "rollout.max_batch_tokens",
+}
+"""Retired keys with what replaces them, in any section and among engine arguments."""
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -37,7 +43,8 @@ def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S
     try:
         return section.model_validate(_nest(settings) if section is Config else settings)
     except ValidationError as error:
-        raise PacelineError(prefix + "; ".join(map(_explain, error.errors()))) from None
+        causes = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
+        raise PacelineError(prefix + "; ".join(map(_explain, causes))) from None
 
 
 def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -108,6 +115,10 @@ def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _known(key: str, value: Any) -> str:
+    inner = value if key == "rollout.engine_args" and isinstance(value, dict) else ()
+    for full in key, *(f"{key}.{name}" for name in inner):
+        if instead := REMOVED.get(full.rpartition(".")[2]):
+            raise PacelineError(f"{full} is retired: use {instead}")
     if key in KEYS:
         return key
     misplaced = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]

@@ -38,9 +38,9 @@ def _choices(annotation: Any) -> str:
 def _default(field: Any) -> str:
     if field.is_required():
         return "required"
-    if field.default is None or "Default: " in field.description:
+    if field.default is None or "Default:" in field.description:
         return ""
-    return "`" + json.dumps(field.default).strip('"') + "`"
+    return "`" + json.dumps(field.get_default(call_default_factory=True)).strip('"') + "`"
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from paceline.address import split_address
 from paceline.config.algorithm import Algorithm
-from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
+from paceline.config.base import Count, Name, Natural, Positive, Section, refuse_if
 from paceline.config.insight import Insight
+from paceline.config.rollout import Rollout
 from paceline.config.slurm import Slurm
+from paceline.config.trainer import Trainer
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
@@ -19,13 +20,7 @@ MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
 HUB_PREFIX = "hf:"
 PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")
 
-Beta = Annotated[float, Field(ge=0, lt=1)]
 Transport = Literal["auto", "nccl", "gloo", "ipc", "grpc"]
-
-
-def _checked_address(address: str) -> str:
-    split_address(address)
-    return address
 
 
 def _checked_template(template: str) -> str:
@@ -181,67 +176,6 @@ class Lora(Section):
     """The linear layers that get adapters, such as `q_proj`. Default: all but the output head."""
 
 
-class Trainer(Section):
-    backend: Literal["auto", "transformers", "megatron"] = "auto"
-    """`auto` takes Megatron-Core on a GPU, if it is installed and knows the model."""
-    lr: NonNegative = 1e-6
-    """AdamW's learning rate."""
-    warmup_steps: Natural = 0
-    """The learning rate rises in a line over this many steps."""
-    decay: Literal["none", "linear", "cosine"] = "none"
-    """How it then falls towards `min_lr`, by the end of the run."""
-    min_lr: NonNegative = 0.0
-    """Where a decay ends."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
-    weight_decay: NonNegative = 0.0
-    """AdamW's weight decay, on matrices only."""
-    max_grad_norm: Positive = 1.0
-    """Gradients are scaled down to this norm."""
-    micro_batch_tokens: Count = 8192
-    """Tokens in one forward pass. It sets the memory used, not the result."""
-    listen: Annotated[str, AfterValidator(_checked_address)] = "127.0.0.1:0"
-    """The trainer's `host:port`. Port 0 takes a free one."""
-    advertise: Name | None = None
-    """The host in the run's `address`, where others reach the trainer. Default: found for you."""
-    prometheus: Annotated[str, AfterValidator(_checked_address)] | None = None
-    """A `host:port` at which the trainer serves Prometheus metrics."""
-    ranks: Count = 1
-    """Processes that train, one a GPU."""
-
-
-class Rollout(Section):
-    engine: Literal["auto", "transformers", "vllm"] = "auto"
-    """`auto` takes vLLM on a GPU, if it is installed and knows the model."""
-    replicas: Count = 1
-    """How many replicas `paceline train` starts."""
-    tensor_parallel: Count = 1
-    """GPUs over which a replica splits each layer."""
-    pipeline_parallel: Count = 1
-    """Stages into which a replica splits the layers."""
-    expert_parallel: Count = 1
-    """GPUs over which Megatron's engine spreads the experts."""
-    nodes: Count = 1
-    """Machines that each replica spans."""
-    max_running: Count | None = None
-    """Most completions that a replica decodes at once. Default: 512 for vLLM, 64 otherwise."""
-    kv_cache_gib: Positive | None = None
-    """The size of vLLM's KV cache. Default: what the GPU has left, or a tenth of a shared GPU."""
-    lease: Positive = 10
-    """Seconds without a heartbeat after which a replica is evicted."""
-    stall_timeout: Positive = 300
-    """Seconds without progress after which a prompt is sent elsewhere."""
-    max_retries: Natural = 3
-    """How often a prompt is sent again before it counts as failed."""
-    max_restarts: Natural = 3
-    """How often `paceline train` restarts each crashed replica."""
-
-    @property
-    def ranks(self) -> int:
-        """Processes in one replica, one a GPU."""
-        return math.lcm(self.tensor_parallel, self.expert_parallel) * self.pipeline_parallel
-
-
 class Refit(Section):
     transport: Transport = "auto"
     """`auto` takes CUDA IPC on a shared GPU, NCCL between GPUs, gloo between CPUs, else gRPC."""
@@ -251,7 +185,8 @@ class Refit(Section):
     """`auto` sends only what changed, when that is faster."""
     stage: Literal["auto", "always", "never"] = "auto"
     """Whether a replica receives into a spare copy while it decodes, or into its model while it
-    pauses. `auto` stages weights of up to a quarter of the replica's memory."""
+    pauses. `auto` stages weights of up to a quarter of the replica's memory, unless it has several
+    GPUs or takes turns."""
     timeout: Positive = 60
     """Seconds without progress after which a transfer is aborted."""
 
@@ -307,8 +242,16 @@ class Config(Section):
             "the eval settings need data.eval": self.data.eval is None and self.eval != Eval(),
             "data.system_prompt needs chats, but data.chat is false":
                 self.data.system_prompt and self.data.chat is False,
-            "rollout.kv_cache_gib needs rollout.engine=vllm":
-                rollout.kv_cache_gib and rollout.engine != "vllm",
+            "refit.stage=always could deadlock a replica of several GPUs, unless "
+            "refit.transport=grpc": self.refit.stage == "always" and rollout.ranks > 1
+                and self.refit.transport != "grpc",
+            "refit.transport=ipc needs a trainer of one rank, which does not take turns":
+                self.refit.transport == "ipc" and (trainer.ranks > 1 or rollout.takes_turns),
+            "trainer.router_replay cannot apply to an agent's episodes":
+                trainer.router_replay and self.agent.name,
+            "trainer.router_replay needs the embedded engine, or vLLM without pipeline_parallel":
+                trainer.router_replay
+                and (rollout.needs_megatron or rollout.pipeline_parallel > 1),
             "run.deterministic needs grpo.max_lag=0 and rollout.replicas=1":
                 self.run.deterministic and (grpo.max_lag or rollout.replicas > 1),
             "algorithm.overlong_zone measures one completion, so it must be 0 with an agent":
@@ -321,6 +264,6 @@ class Config(Section):
                 trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
             "the lora settings need lora.rank": not self.lora.rank and self.lora != Lora(),
             "lora.rank needs trainer.backend=transformers":
-                self.lora.rank and trainer.backend == "megatron",
+                self.lora.rank and trainer.needs_megatron,
         })  # fmt: skip
         return self

@@ -1,22 +1,26 @@
 """Reads and writes weights as safetensors, in the layout that Transformers and vLLM load."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import huggingface_hub
 import safetensors
+import safetensors.torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.models.experts import unfused
 from paceline.models.spec import ModelSpec
 
 Read = Callable[[str], Tensor]
 
+MAX_FILE_BYTES = 4 << 30
+
 
 def tensor_reader(folder: Path, stem: str = "model") -> Read:
-    """Reads one tensor at a time, by name, so the whole model is never in host memory."""
+    """Maps the files, so only the parts of a tensor that are used are ever read."""
     index, names = folder / f"{stem}.safetensors.index.json", {f"{stem}.safetensors"}
     try:
         if index.exists():
@@ -35,17 +39,44 @@ def tensor_reader(folder: Path, stem: str = "model") -> Read:
 
 
 def host_copy(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors}
+    return {name: _on_host(tensor) for name, tensor in tensors}
 
 
-def save_tensors(folder: Path, tensors: dict[str, Tensor], stem: str = "model") -> None:
-    pattern = stem + "{suffix}.safetensors"
-    huggingface_hub.save_torch_state_dict(tensors, folder, filename_pattern=pattern)
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).contiguous()
+
+
+def save_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str) -> dict[str, str]:
+    """Holds one file's worth at a time. Returns the file of each tensor."""
+    file_of: dict[str, str] = {}
+    batch: dict[str, Tensor] = {}
+
+    def flush(name: str) -> None:
+        safetensors.torch.save_file(batch, folder / name, {"format": "pt"})
+        file_of.update(dict.fromkeys(batch, name))
+        batch.clear()
+
+    size, numbered = 0, (f"{stem}-{n:05}.safetensors" for n in itertools.count(1))
+    for name, tensor in tensors:
+        if size > MAX_FILE_BYTES:
+            flush(next(numbered))
+            size = 0
+        batch[name], size = tensor, size + tensor.nbytes
+    flush(next(numbered) if file_of else f"{stem}.safetensors")
+    return file_of
+
+
+def save_index(folder: Path, file_of: dict[str, str], stem: str) -> None:
+    """Writes nothing if one file has it all."""
+    if set(file_of.values()) != {f"{stem}.safetensors"}:
+        index = {"metadata": {}, "weight_map": file_of}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
 def save_model(folder: Path, spec: ModelSpec, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Writes the weights, the config and the tokenizer into the empty `folder`."""
-    save_tensors(folder, host_copy(weights))
+    copies = ((name, _on_host(tensor)) for name, tensor in unfused(spec.config, weights))
+    save_index(folder, save_tensors(folder, copies, "model"), "model")
     config = type(spec.config).from_dict(spec.config.to_dict() | {"dtype": spec.dtype})
     config.save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -9,17 +10,19 @@ from huggingface_hub import errors
 from paceline.errors import PacelineError, first_line
 
 
-def check_model(name: str) -> None:
-    """Fails unless `name` is a model. Fetches its config at most."""
+def check_model(name: str) -> dict[str, Any]:
+    """Fails unless `name` is a model. Returns its config, and fetches nothing else."""
     config = Path(name, "config.json") if Path(name).is_absolute() else _fetch_config(name)
     try:
-        model_type = json.loads(config.read_bytes()).get("model_type")
+        settings = json.loads(config.read_bytes())
+        model_type = settings.get("model_type")
     except OSError as error:
         raise PacelineError(f"model.name: cannot read {config}: {error.strerror}") from None
     except (ValueError, AttributeError):
         raise PacelineError(f"model.name: {config} is not a JSON object") from None
     if not model_type:
         raise PacelineError(f"model.name: {config} has no model_type")
+    return settings
 
 
 def model_folder(name: str) -> Path:

@@ -11,8 +11,8 @@ import transformers
 
 from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
-
-DEFAULT_PROMPT_ROOM = 8192
+from paceline.models.fit import DEFAULT_PROMPT_ROOM
+from paceline.models.shape import Shape
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class ModelSpec:
     def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.config.to_dict())
+
     def resolve(self, run: Config) -> Config:
         """`run` with nothing about the model left for a replica to decide."""
         update: dict[str, Any] = {
@@ -55,7 +59,11 @@ class ModelSpec:
             "max_length": self.max_length,
         }
         update["chat_template"] = None  # It travels inside the tokenizer's files.
-        return run.model_copy(update={"model": run.model.model_copy(update=update)})
+        resolved: dict[str, Any] = {"model": run.model.model_copy(update=update)}
+        # Receiving beside a replica's own collectives can deadlock NCCL, and turns leave no room.
+        if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.takes_turns):
+            resolved["refit"] = run.refit.model_copy(update={"stage": "never"})
+        return run.model_copy(update=resolved)
 
     def end_ids(self) -> set[int]:
         """Chat models often list their end-of-turn id in generation_config.json alone."""
@@ -77,7 +85,8 @@ class ModelSpec:
 
 def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
     """What a replica's engine is built from. It cannot serve a trainer that differs in these."""
-    engine = run.rollout.engine, run.rollout.max_running, run.rollout.kv_cache_gib
+    of_the_fleet = {"replicas", "lease", "stall_timeout", "max_retries", "max_restarts"}
+    engine = run.rollout.model_dump(exclude=of_the_fleet), run.trainer.router_replay
     parts = {
         "model": files["config.json"],
         "tokenizer": b"".join(files[name] for name in sorted(files) if name != "config.json"),

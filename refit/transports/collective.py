@@ -3,10 +3,8 @@
 import concurrent.futures
 import contextlib
 import os
-import socket
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -18,40 +16,11 @@ from torch import Tensor
 
 from paceline.devices import side_stream, synchronize
 from paceline.errors import PacelineError
+from refit.store import Data
 from refit.transports import bucket_sizes
-
-# In torch 2.11 the flight recorder can crash when two groups begin at once, on two threads.
-# It reads this as the first group of any kind is made.
-os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
 BUFFERS = 2
 _POLL_SECONDS = 0.0005
-
-
-def prepare_nccl(*, gpu_is_shared: bool, on_loopback: bool) -> dict[str, str]:
-    """Sets NCCL's environment, before its first use. Returns what was set; the user's wins."""
-    wanted = {"NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "2"}  # Thrice the TCP rate.
-    if gpu_is_shared:  # NCCL refuses two ranks on one GPU, unless it thinks them on two hosts.
-        wanted["NCCL_HOSTID"] = f"paceline-{uuid.uuid4().hex}"
-    if on_loopback:
-        wanted["NCCL_SOCKET_IFNAME"] = "lo"
-    chosen = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(chosen)
-    return chosen
-
-
-def host_store(host: str, timeout: float) -> dist.TCPStore:
-    """A rendezvous on a free port of `host`. Left to itself it would listen on every interface."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family, backlog=1024)
-    return dist.TCPStore(
-        host,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
 
 
 class Group:
@@ -90,7 +59,7 @@ class Group:
     def abort(self) -> None:
         self._aborted.set()
 
-    def send(self, payload: Tensor, bucket_size: int) -> None:
+    def send(self, payload: Data, bucket_size: int) -> None:
         with side_stream(self._device, "broadcast"), self._aborting():
             flying: deque[Any] = deque()
             for index, bucket in enumerate(payload.split(bucket_size)):

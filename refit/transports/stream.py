@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.devices import side_stream
 from paceline.errors import PacelineError
+from refit.store import Data
 from refit.transports import bucket_sizes
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
@@ -20,10 +21,10 @@ _BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
 Write = Callable[[bytes], Awaitable[None]]
 
 
-async def send(payload: Tensor, write: Write) -> None:
-    # Several chunks are fetched at once, as each copy waits for its turn on a busy GPU.
-    for gulp in payload.split(_GULP_SIZE):
-        data = await asyncio.to_thread(_to_host, gulp) if gulp.is_cuda else gulp
+async def send(payload: Data, write: Write) -> None:
+    # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
+    gulps = map(_to_host, payload.split(_GULP_SIZE))
+    while (data := await asyncio.to_thread(next, gulps, None)) is not None:
         for chunk in data.split(CHUNK_SIZE):
             await write(chunk.numpy().tobytes())
 

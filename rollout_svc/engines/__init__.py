@@ -1,6 +1,7 @@
 """An engine decodes. It is synchronous and lives on one thread, which `Runner` owns."""
 
-import logging
+import functools
+import random
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,13 +9,8 @@ import torch
 
 from paceline.config import schema
 from paceline.models.spec import ModelSpec
-from paceline.preflight import is_installed, require_installed
 from paceline.types import Ids
 from refit.plan import Weights
-
-log = logging.getLogger(__name__)
-
-_KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(eq=False)
@@ -31,7 +27,13 @@ class Sample:
     """For each token, the ids that it was drawn from, if the request wants them."""
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
     """For each token, the likeliest ids and their logprobs, if the request wants some."""
+    experts: bytearray = field(default_factory=bytearray)
+    """uint8 [tokens read, layers, experts a token], if the engine reports them."""
     finish_reason: str = ""
+
+    @functools.cached_property
+    def dice(self) -> random.Random:
+        return random.Random(self.seed)
 
     def append(self, token: int, logprob: float) -> bool:
         """Returns whether the sample is now finished. Other threads may read what has a logprob,
@@ -83,30 +85,23 @@ class Engine(Protocol):
     def load(self, weights: Weights) -> None:
         """Replaces all weights in place. Running samples continue; later ones reuse no prefix."""
 
+    def sleep(self) -> None:
+        """Frees the GPU. Nothing may be running, and the next call must be `wake`."""
 
-def make_engine(
-    settings: schema.Rollout, spec: ModelSpec, device: torch.device, shared: bool
-) -> Engine:
-    """Its weights are unset. `shared` says that other processes use the same GPU."""
-    name, reason = _choose(settings, spec, device)
-    log.info("Engine: %s, as %s", name, reason)
-    if name == "vllm":
-        require_installed("vllm", "rollout.engine")
-        from rollout_svc.engines.vllm import VllmEngine
-
-        return VllmEngine(settings, spec, device, shared)
-    from rollout_svc.engines.transformers import TransformersEngine
-
-    return TransformersEngine(settings, spec, device)
+    def wake(self) -> None:
+        """Has the weights back."""
 
 
-def _choose(settings: schema.Rollout, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
-    if settings.engine != "auto":
-        return settings.engine, "configured"
-    if device.type != "cuda":
-        return "transformers", "there is no GPU"
-    if not is_installed("vllm"):
-        return "transformers", "vLLM is not installed"
-    if spec.config.model_type not in _KNOWN_TO_VLLM:
-        return "transformers", f"refitting {spec.config.model_type} into vLLM is untested"
-    return "vllm", "it is installed and there is a GPU"
+@dataclass(frozen=True)
+class Setup:
+    """What an engine is built from."""
+
+    settings: schema.Rollout
+    spec: ModelSpec
+    device: torch.device
+    is_crowded: bool = False
+    """Other processes use the same GPU at the same time."""
+    reports_experts: bool = False
+    rendezvous: str | None = None
+    """Where the other nodes of a replica join this one."""
+    on_loopback: bool = True

@@ -1,29 +1,28 @@
 """The embedded engine: continuous batching over any Transformers causal LM."""
 
-import random
 from collections import deque
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from paceline.config import schema
 from paceline.models import hf
-from paceline.models.spec import ModelSpec
+from paceline.models.experts import Routers
+from paceline.offload import Offloader
 from refit.plan import Weights
-from rollout_svc.engines import Request, Sample
+from rollout_svc.engines import Request, Sample, Setup, sampling
 from rollout_svc.engines.decoders import Decoder, PlainDecoder, PooledDecoder
 
 _PREFILL_TOKENS = 2048
 
 
 class TransformersEngine:
-    def __init__(self, settings: schema.Rollout, spec: ModelSpec, device: torch.device) -> None:
-        self.max_running = settings.max_running or 64
-        self.model = hf.empty_model(spec, device)
-        decoder = PooledDecoder if hf.is_packable(spec) else PlainDecoder
-        self._decoder: Decoder = decoder(self.model)
+    def __init__(self, setup: Setup) -> None:
+        self.max_running, self._setup = setup.settings.max_running or 64, setup
+        self.model = hf.empty_model(setup.spec, setup.device)
+        self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
+        self._decoder = self._new_decoder()
         self._waiting: deque[Request] = deque()
-        self._running: dict[Sample, random.Random] = {}
+        self._running: dict[Sample, None] = {}
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -39,21 +38,16 @@ class TransformersEngine:
     def step(self) -> list[Sample]:
         if admitted := self._admit():
             samples = [sample for request in admitted for sample in request.samples]
-            self._running |= {sample: random.Random(sample.seed) for sample in samples}
+            self._running |= dict.fromkeys(samples)
             rows = [row for row, request in enumerate(admitted) for _ in request.samples]
             logits = self._decoder.prefill(admitted)[rows]
+            self._note_experts([(len(r.prompt), r.samples) for r in admitted])
         elif samples := list(self._running):
             logits = self._decoder.decode(samples)
+            self._note_experts([(1, [sample]) for sample in samples])
         else:
             return []
-        temperatures = [sample.request.temperature or 1 for sample in samples]
-        logits = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
-        for row, sample in zip(logits, samples, strict=True):
-            _narrow(row, sample)
-        # Negative dice stand for a greedy draw.
-        dice = [self._running[s].random() if s.request.temperature else -1 for s in samples]
-        draws = zip(samples, _draw(logits, dice), strict=True)
-        finished = [sample for sample, draw in draws if sample.append(*draw)]
+        finished = sampling.append(samples, *sampling.draw(logits, samples))
         for sample in finished:
             self._retire(sample)
         return finished
@@ -63,6 +57,26 @@ class TransformersEngine:
 
     def load(self, weights: Weights) -> None:
         hf.assign_weights(self.model, weights)
+
+    def sleep(self) -> None:
+        self._decoder = self._new_decoder()
+        self._offloader.offload()
+
+    def wake(self) -> None:
+        self._offloader.restore()
+
+    def _new_decoder(self) -> Decoder:
+        return (PooledDecoder if hf.is_packable(self._setup.spec) else PlainDecoder)(self.model)
+
+    def _note_experts(self, runs: list[tuple[int, list[Sample]]]) -> None:
+        """Each run of the last pass's tokens was read for some samples."""
+        if self._setup.reports_experts:
+            ends = np.cumsum([count for count, _ in runs])
+            for table, (_, samples) in zip(
+                np.split(self._routers.chosen().cpu().numpy(), ends[:-1]), runs, strict=True
+            ):
+                for sample in samples:
+                    sample.experts += table.tobytes()
 
     def _admit(self) -> list[Request]:
         """Whole groups, so that each prompt is computed once. An idle engine takes any group."""
@@ -79,31 +93,3 @@ class TransformersEngine:
     def _retire(self, sample: Sample) -> None:
         del self._running[sample]
         self._decoder.release(sample)
-
-
-def _narrow(logits: Tensor, sample: Sample) -> None:
-    """Applies top-k and top-p to one row in place, and notes what the request wants of it."""
-    request = sample.request
-    if request.temperature and (request.top_k or request.top_p < 1):
-        top, ids = logits.topk(min(request.top_k or len(logits), len(logits)))
-        if request.top_p < 1:
-            probabilities = top.softmax(0)
-            count = int((probabilities.cumsum(0) - probabilities < request.top_p).sum())
-            top, ids = top[:count], ids[:count]
-        logits.fill_(-torch.inf)[ids] = top
-        if request.wants_kept:
-            sample.kept.append(ids.int().cpu().numpy())
-    if request.alternatives:
-        top, ids = logits.log_softmax(0).topk(min(request.alternatives, len(logits)))
-        sample.alternatives.append(list(zip(ids.tolist(), top.tolist(), strict=True)))
-
-
-def _draw(logits: Tensor, dice: list[float]) -> list[tuple[int, float]]:
-    """By inverse CDF: far cheaper than torch.multinomial, and each sample brings its own dice."""
-    logprobs = logits.log_softmax(-1)
-    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    points = torch.tensor(dice, dtype=torch.float64, device=logits.device)[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.shape[1] - 1)
-    if min(dice) < 0:
-        tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
-    return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))

@@ -65,6 +65,7 @@ class Output:
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     kept: list[Ids] = field(default_factory=list, repr=False)
+    experts: bytearray = field(default_factory=bytearray, repr=False)
     finish_reason: str | None = None
     """`stop` or `length`, on the last piece."""
 

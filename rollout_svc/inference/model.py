@@ -17,7 +17,7 @@ from paceline.models import chat, hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.spec import ModelSpec
 from paceline.types import Version
-from rollout_svc.engines import make_engine
+from rollout_svc.engines import Setup
 from rollout_svc.inference.generator import Generator, Output, Sampling
 from rollout_svc.runner import Runner
 
@@ -37,17 +37,24 @@ class AsyncModel:
         max_length: int | None = None,
         max_batch: int | None = None,
         chat_template: str | Path | None = None,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
+        expert_parallel: int = 1,
+        nodes: int = 1,
+        rendezvous: str | None = None,
     ) -> None:
         """Blocks until the model has loaded."""
         given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
         given |= {"chat_template": chat_template and str(chat_template)}
         anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
         model = validated(schema.Model, anchored)
-        settings = validated(schema.Rollout, {"engine": engine, "max_running": max_batch})
+        given = {"engine": engine, "max_running": max_batch, "nodes": nodes}
+        given |= {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
+        settings = validated(schema.Rollout, given | {"expert_parallel": expert_parallel})
         check_model(model.name)
         device = default_device()
         spec = ModelSpec.of(model_folder(model.name), model, device, DEFAULT_MAX_LENGTH)
-        runner = Runner(lambda: make_engine(settings, spec, device, shared=False))
+        runner = Runner(Setup(settings, spec, device, rendezvous=rendezvous))
         try:
             weights = hf.named_weights(hf.load_model(spec, torch.device("cpu")))
             runner.swap(weights, Version("local", 0))

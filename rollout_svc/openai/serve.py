@@ -37,14 +37,10 @@ def own_model(path: str, name: str, **options: Any) -> Source:
     return load
 
 
-def live_run(trainer: str, name: str | None, max_batch: int | None) -> Source:
+def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
     async def load(folder: Path) -> tuple[Backend, Awaitable[Any]]:
-        options = Options(
-            trainer,
-            f"server-{socket.gethostname()}-{os.getpid()}",
-            observes=True,
-            max_batch=max_batch,
-        )
+        own_name = f"server-{socket.gethostname()}-{os.getpid()}"
+        options = Options(trainer, own_name, observes=True, **flags)
         replica = Replica(options, default_device(), folder)
         living = asyncio.create_task(replica.live())
         either: list[asyncio.Future[Any]] = [living, replica.built]

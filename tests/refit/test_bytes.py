@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from paceline.errors import PacelineError
 from paceline.models.hf import assign_weights, empty_model, named_weights, weight_shapes
 from refit import delta
-from refit.checksum import checksum
+from refit.checksum import checksum, digest
 from refit.pack import pack, unpack, views
 from refit.plan import Plan
+from refit.store import Shard
 from tests.support.models import DEVICE, configure, random_model
 from tests.support.receivers import CPU, assert_identical, awkward_weights
 
@@ -18,7 +19,7 @@ from tests.support.receivers import CPU, assert_identical, awkward_weights
 def packed(weights, bucket_size=1024):
     plan = Plan.of(weights.items(), bucket_size)
     flat = torch.zeros(plan.size, dtype=torch.uint8)
-    pack(weights.items(), views(plan, flat))
+    pack(plan, weights.items(), flat)
     return plan, flat
 
 
@@ -108,18 +109,33 @@ def test_the_checksum_notices_reordering_and_repeats(unit, order):
 
 
 @pytest.mark.parametrize("fraction", [0, 0.001, 0.02, 0.5, 1])
-def test_a_delta_is_lossless_across_blocks_and_segments(monkeypatch, fraction):
-    monkeypatch.setattr(delta, "SEGMENT_WORDS", 255 * 7)
+def test_a_delta_is_lossless_across_blocks_and_buckets(fraction):
+    size = 2 * 255 * 7
     base = FLAT.to(DEVICE, copy=True)
     changed = torch.rand(len(base) // 2, generator=torch.Generator().manual_seed(1)) < fraction
     new = (base.view(torch.int16) + 257 * changed.to(DEVICE, torch.int16)).view(torch.uint8)
-    encoded = delta.encode(base, new, limit=1 << 30)
+    encoded = delta.encode(base, new, size, limit=1 << 30)
     assert len(encoded) == 33 + 3 * changed.sum()
-    assert delta.encode(base, new, limit=len(encoded) - 1) is None
-    delta.apply(base, encoded)
+    assert delta.encode(base, new, size, limit=len(encoded) - 1) is None
+    delta.apply(base, encoded, size)
     assert torch.equal(base, new)
 
 
 def test_a_delta_that_is_cut_short_is_refused():
     with pytest.raises(ValueError, match="cut short"):
-        delta.apply(FLAT.clone(), delta.encode(FLAT, FLAT + 1, 1 << 30)[:-1])
+        delta.apply(FLAT.clone(), delta.encode(FLAT, FLAT + 1, 4096, 1 << 30)[:-1], 4096)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 50])
+def test_shards_join_into_the_whole_with_its_checksum_and_its_delta(monkeypatch, ranks):
+    monkeypatch.setattr("refit.store.MAX_DELTA_FRACTION", 2)
+    (plan, old), (_, new) = packed(awkward_weights(0)), packed(awkward_weights(1))
+    spans = [plan.shard(rank, ranks) for rank in range(ranks)]
+    shards = [Shard(plan, CPU, span=span) for span in spans]
+    for slot, whole in enumerate([old, new]):
+        sums = b"".join(shard.fill(slot, awkward_weights(slot).items) for shard in shards)
+        assert digest(sums) == checksum(plan, whole)
+        assert torch.equal(torch.cat([shard.data(slot) for shard in shards]), whole)
+    assert max(map(len, spans)) < plan.size / ranks + plan.bucket_size
+    delta.apply(old, torch.cat([shard.delta(0, 1) for shard in shards]), plan.bucket_size)
+    assert torch.equal(old, new)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from refit.transports.collective import prepare_nccl
+from paceline.ranks.collectives import prepare_nccl
 from tests.support.models import DEVICE
 from tests.support.receivers import CPU, Rig, assert_identical, nudged
 
@@ -29,7 +29,7 @@ async def test_r5_r6_r7_r13_every_tensor_arrives_bit_for_bit(project, tmp_path, 
     """The receiver is set to 256 MiB buckets, and the sender's plan to 1,024 bytes."""
     receiver = project.start(".", stage, module="tests.support.receivers")
     receiver.wait_for("address")
-    prepare_nccl(gpu_is_shared=False, on_loopback=True)
+    prepare_nccl(on_loopback=True)
     rig = Rig(DEVICE, home, transport=route)
     rig.connect("only", re.search(r"address (\S+)", receiver.output)[1], route)
     try:

@@ -1,96 +1,29 @@
 """The contract of `Engine`, as `Runner` drives it."""
 
 import concurrent.futures
-import functools
 import math
 
 import pytest
 import torch
 
-from paceline.models.hf import PACKABLE, named_weights
+from paceline.models.hf import PACKABLE
 from paceline.types import Version
-from rollout_svc.engines import Request, make_engine
-from rollout_svc.engines.transformers import _draw
-from rollout_svc.runner import Runner, WrongVersionError
-from tests.support.models import DEVICE, EOS, OTHER_EOS, configure, plain_logprobs, random_model
-from tests.support.project import wait_until
+from rollout_svc.engines import Request, Setup
+from rollout_svc.engines.sampling import pick
+from rollout_svc.engines.transformers import TransformersEngine
+from rollout_svc.runner import WrongVersionError
+from tests.support.models import DEVICE, EOS, OTHER_EOS, configure
+from tests.support.rig import PROMPT, Rig
 
-PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
-
-
-class Rig:
-    def __init__(self, folder, kind, engine):
-        # vLLM's GPU kernels take no fp32.
-        self.is_exact = DEVICE.type == "cpu" or engine != "vllm"
-        model = {"dtype": "float32" if self.is_exact else "bfloat16"}
-        config, self.spec = configure(
-            folder, model=model, rollout={"engine": engine, "max_running": 16}
-        )
-        self.runner = Runner(lambda: make_engine(config.rollout, self.spec, DEVICE, shared=True))
-        self.engine, self.version = self.runner.started.result(400), -1
-        self.model = functools.cache(
-            lambda seed: random_model(kind, seed).to(self.spec.dtype).float()
-        )
-
-    def weights(self, seed):
-        tensors = named_weights(self.model(seed))
-        return [(name, t.detach().to(DEVICE, self.spec.dtype)) for name, t in tensors]
-
-    def swap(self, seed):
-        self.version += 1
-        self.runner.swap(self.weights(seed), Version("run", self.version))
-        return self.version
-
-    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=(), **top):
-        request = Request(prompt, list(seeds), length, temperature, frozenset(stop), **top)
-        return request, self.runner.submit(request, Version("run", self.version))
-
-    def sample(self, *args, **options):
-        return self.submit(*args, **options)[1].result(200)
-
-    def pause(self, request, tokens):
-        """Holds the engine's thread once `request` has that many tokens. Returns its release."""
-        held, released, step = (
-            concurrent.futures.Future(),
-            concurrent.futures.Future(),
-            self.engine.step,
-        )
-
-        def gated():
-            if len(request.samples[0].tokens) >= tokens and not held.done():
-                held.set_result(None)
-                released.result(60)
-            return step()
-
-        self.engine.step = gated
-        held.result(200)
-        del self.engine.step
-        return lambda: released.set_result(None)
-
-    def swap_in_flight(self, request, seed):
-        release = self.pause(request, 3)
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            swapping = pool.submit(self.swap, seed)
-            wait_until(lambda: not self.runner._commands.empty(), "the swap to be queued")
-            release()
-            return swapping.result(200)
-
-    @torch.no_grad()
-    def gaps(self, sample, seed):
-        request = sample.request
-        expected = plain_logprobs(
-            self.model(seed), request.prompt, sample.tokens, request.temperature
-        )
-        return (expected - torch.tensor(sample.logprobs)).abs()
-
-    def agrees(self, gaps):
-        return gaps.max() < (2e-4 if self.is_exact else 0.15)
+SLOW_ENGINES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("vllm", "dynamic", "static")
+]
 
 
-@pytest.fixture(
-    scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=["transformers", *SLOW_ENGINES])
 def shared_rig(request, models):
+    if request.param in ("dynamic", "static"):
+        return Rig(models("qwen3"), "qwen3", "megatron", batching=request.param)
     return Rig(models("qwen3"), "qwen3", request.param)
 
 
@@ -239,6 +172,18 @@ def test_r1_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
     assert all(rig.agrees(rig.gaps(sample, 2)) for sample in future.result(200))
 
 
+def test_a_sleeping_engine_has_its_weights_back_before_it_samples_or_refits(rig):
+    _, running = rig.submit(length=30)
+    rig.runner.sleep()
+    assert running.done()
+    if "Vllm" not in type(rig.engine).__name__:  # vLLM unmaps its memory, and only on a GPU.
+        assert not any(p.untyped_storage().nbytes() for p in rig.engine.model.parameters())
+    assert all(rig.agrees(rig.gaps(sample, 0)) for sample in rig.sample())
+    rig.runner.sleep()
+    rig.swap(1)
+    assert all(rig.agrees(rig.gaps(sample, 1)) for sample in rig.sample())
+
+
 @pytest.mark.parametrize("ahead, incarnation", [(1, "run"), (0, "another trainer")])
 def test_a_request_for_other_weights_is_refused(rig, ahead, incarnation):
     request = Request(PROMPT, [1], 2, 1.0, frozenset())
@@ -268,7 +213,7 @@ def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
 
 def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
     config, spec = configure(models())
-    engine = make_engine(config.rollout, spec, DEVICE, shared=True)
+    engine = TransformersEngine(Setup(config.rollout, spec, DEVICE))
     engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
     engine._decoder.release = lambda _: None
     engine.add(Request([1], [1], 1, 0.5, frozenset()))
@@ -277,7 +222,8 @@ def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
 
 
 def test_the_embedded_engine_never_draws_an_impossible_token():
-    assert _draw(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16]) == [(1, 0)] * 2
+    tokens, logprobs = pick(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16])
+    assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0, 0])
 
 
 def test_an_engine_that_crashes_tells_all_who_wait(models):

@@ -12,7 +12,7 @@ from paceline.rewards.weighted import WeightedReward
 from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
-from rollout_svc.engines import make_engine, transformers
+from rollout_svc.engines import Setup, transformers
 from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
 from rollout_svc.service import RolloutService
@@ -27,7 +27,7 @@ ROW = {"prompt": "1+1", "answer": 2}
 class Served:
     async def start(self, folder):
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
-        runner = Runner(lambda: make_engine(config.rollout, self.spec, DEVICE, shared=True))
+        runner = Runner(Setup(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
             runner, self.spec, Scorer(config, WeightedReward(config.reward).sha256)

@@ -50,7 +50,7 @@ KINDS = {
     "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, "sliding_window": 4},
     "mixtral": {"num_local_experts": 4},
     "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 32},
-    "qwen3_moe": EXPERTS,
+    "qwen3_moe": EXPERTS | {"head_dim": 64, "norm_topk_prob": True},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 

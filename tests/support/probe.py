@@ -10,6 +10,7 @@ import torch
 
 from paceline import wire
 from paceline.preflight import preflight
+from tests.support.steps import restore, saved
 from trainer_svc.assembly import assemble
 from trainer_svc.batch import Batch
 from trainer_svc.packing import Packer
@@ -44,20 +45,12 @@ async def trainer_in_this_process(project):
 
 
 def perturb(learner):
-    state, generator = (
-        dict(learner.state()),
-        torch.Generator(next(iter(learner.weights()))[1].device),
-    )
-    generator.manual_seed(0)
-
-    def read(name):
-        tensor = state[name]
-        if not name.startswith("weights/"):
-            return tensor
-        noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
-        return tensor + 0.3 * noise * tensor.std().clamp(min=0.2 if "lora_" in name else 0.02)
-
-    learner.load_state(read)
+    state, generator = saved(learner), torch.Generator().manual_seed(0)
+    for name, tensor in sorted(state.items()):
+        if name.startswith("weights/"):
+            noise = torch.randn(tensor.shape, generator=generator)
+            tensor += 0.3 * noise * tensor.std().clamp(min=0.2 if "lora_" in name else 0.02)
+    restore(learner, state)
 
 
 async def mismatch(loop, prompts, version):
@@ -65,8 +58,8 @@ async def mismatch(loop, prompts, version):
     groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
     packer = Packer(loop.config)
     packs = [*(pack for group in groups for pack in packer.add(group)), *packer.flush()]
-    for pack in packs:
-        pack.start_logprobs = await loop.on_learner(loop.learner.logprobs, pack)
+    for pack, found in zip(packs, await loop.on_learner(loop.learner.logprobs, packs), strict=True):
+        pack.start_logprobs = found
     batch = Batch(version + 1, groups, [packs])
     return batch.metrics()["mismatch/token_mult_prob_error"]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import subprocess
 import sys
 import time
@@ -107,6 +108,13 @@ class Project:
         command = [*prefix, sys.executable, "-m", module, *map(str, arguments)]
         self.processes.append(Process(command, log, self.root, env, cold or bool(prefix)))
         return self.processes[-1]
+
+    def call(self, function, *arguments):
+        """Its result, from a process of its own: only one set of ranks can live in a process."""
+        path = self.root / f"call-{len(self.processes)}.pickle"
+        path.write_bytes(pickle.dumps((function, arguments)))
+        self.start(path.name, module="tests.support.call").finish()
+        return pickle.loads(path.read_bytes())
 
     def train(self, *overrides, **options):
         return self.start("train", self.path, *overrides, **options)

@@ -1,6 +1,7 @@
 """A real sender and real receivers over loopback gRPC, with a dictionary for a model."""
 
 import asyncio
+import os
 import signal
 import sys
 from pathlib import Path
@@ -11,12 +12,13 @@ from paceline import wire
 from paceline.config import schema
 from paceline.devices import default_device
 from paceline.models.files import host_copy
+from paceline.ranks.collectives import prepare_nccl
 from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.sender import Peer, Sender
 from refit.service import RefitService, Source
-from refit.transports.collective import prepare_nccl
+from refit.store import Shard
 
 CPU = torch.device("cpu")
 
@@ -115,7 +117,9 @@ class Rig:
     def __init__(self, device=CPU, home=None, incarnation="run", **settings):
         self.weights, self.version, self.gave_up = awkward_weights(0, device), -1, {}
         self.plan = Plan.of(self.weights.items(), 1024)
-        self.sender = Sender(incarnation, self.plan, device, schema.Refit(**settings), home)
+        self.sender = Sender(
+            incarnation, self.plan, device, schema.Refit(**settings), Shard(self.plan, device, home)
+        )
         self.peers, self.sinks = {}, []
 
     def connect(self, name, address, route):
@@ -156,7 +160,7 @@ class Rig:
 
 async def serve_as_a_process(folder, stage, fate=""):
     """Saves each version into `folder`. NCCL and CUDA IPC need the two sides in two processes."""
-    prepare_nccl(gpu_is_shared=True, on_loopback=True)
+    prepare_nccl(on_loopback=True, host_id=str(os.getpid()))
 
     class Saving(Sink):
         def swap(self, weights, version):

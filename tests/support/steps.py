@@ -1,14 +1,18 @@
 """One real step on a tiny model, and the same batch under plain Transformers."""
 
 import asyncio
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from paceline.models.files import host_copy
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
 from trainer_svc.learners import make_learner
+from trainer_svc.ranks import Ranks
 from trainer_svc.updates import Updates
 
 TEMPERATURE, LONGEST = 0.7, 10
@@ -29,8 +33,24 @@ def sampled(noise):
     return groups
 
 
+def saved(learner):
+    """All of its state, by way of a checkpoint's files if it has ranks."""
+    if not isinstance(learner, Ranks):
+        return host_copy(learner.state())
+    with tempfile.TemporaryDirectory() as folder:
+        learner.capture()(Path(folder))
+        files = map(safetensors.torch.load_file, Path(folder).iterdir())
+        return host_copy(item for file in files for item in file.items())
+
+
+def restore(learner, state):
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_file(state, f"{folder}/state.safetensors")
+        learner.restore(Path(folder))
+
+
 def slot(learner, name):
-    state = host_copy(learner.state())
+    state = saved(learner)
     return {key.split("/", 1)[1]: t for key, t in state.items() if key.startswith(f"{name}/")}
 
 
@@ -51,7 +71,7 @@ def updates_for(folder, trainer=None, **sections):
         trainer=usual | {"micro_batch_tokens": 16} | (trainer or {}),
         **sections,
     )
-    return Updates(config, make_learner(config, spec, DEVICE), asyncio.to_thread)
+    return Updates(config, Ranks.alone(make_learner(config, spec, DEVICE)), asyncio.to_thread)
 
 
 async def step(updates, groups, number=1):

@@ -19,6 +19,7 @@ from tests.support.steps import (
     gradient,
     padded,
     sampled,
+    saved,
     slot,
     step,
     updates_for,
@@ -150,7 +151,7 @@ async def test_several_updates_clip_around_the_policy_with_which_the_step_began(
         losses.append(-token_mean(terms, mask))
         expected = gradient(model, losses[-1])
         optimizer.step()
-    assert clipped and int(dict(updates.learner.state())["updates"]) == 4
+    assert clipped and int(saved(updates.learner)["updates"]) == 4
     assert loss == pytest.approx(torch.stack(losses).mean().item(), abs=1e-3)
     assert distance(found, expected) < 1e-2
 

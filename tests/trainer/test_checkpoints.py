@@ -12,11 +12,14 @@ from paceline.errors import PacelineError
 from paceline.run_folder import RunFolder
 from trainer_svc import storage
 from trainer_svc.checkpoints import Checkpoints, Progress
+from trainer_svc.ranks import Ranks
 from trainer_svc.records import Records
 
 
 class Tensors:
     """Stands where a learner would: these tests are about the files."""
+
+    lane = 0
 
     def __init__(self, value):
         self.weight = torch.full([5000], float(value))
@@ -37,7 +40,7 @@ def folder(tmp_path):
 async def save(checkpoints, *steps):
     for step in steps:
         progress = Progress(step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {})
-        checkpoints.write(progress, Checkpoints.capture(Tensors(step)))
+        checkpoints.write(progress, Checkpoints.capture(Ranks.alone(Tensors(step))))
         await checkpoints.flush()
 
 
@@ -51,7 +54,7 @@ async def test_the_newest_are_kept_and_restore_tensors_and_random_state(folder):
     expected = torch.rand(3)
     assert names(folder) == ["step_10", "step_9"]
     assert checkpoints.newest().ledger == {"next": 10}
-    checkpoints.restore(10, learner)
+    checkpoints.restore(10, Ranks.alone(learner))
     assert learner.weight.unique().tolist() == [10]
     assert torch.equal(torch.rand(3), expected)
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from paceline.models.megatron_names import from_hf, to_hf
 
 from paceline.config.algorithm import Algorithm
 from paceline.losses import Tokens
-from paceline.models.megatron_names import from_hf, to_hf
 from tests.support.groups import arriving, completion, group, packs, settings
 from trainer_svc import grpo
 from trainer_svc.batch import Batch

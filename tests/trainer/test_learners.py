@@ -3,12 +3,9 @@
 import copy
 import dataclasses
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -43,7 +40,7 @@ def build(folder, backend, dtype="float32", kl=0.0, **trainer):
 
 def train(learner, groups, budget=10_000):
     """Returns the loss, the gradient's norm and the gradient."""
-    losses = [learner.accumulate(pack).losses for pack in packs(groups, budget)]
+    losses = [found.losses for found in learner.accumulate(packs(groups, budget))]
     norm = learner.step(sum(map(len, losses)))
     return np.concatenate(losses).mean(), norm, slot(learner, "exp_avg")
 
@@ -75,7 +72,7 @@ def reference(model, groups, kl=0.0, initial=None):
     return loss.item(), gradients
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_loss_and_gradients_match_the_reference(models, backend, kind):
     loss, norm, gradients = train(build(models(kind), backend), uneven_groups())
     expected_loss, expected = reference(random_model(kind), uneven_groups())
@@ -85,7 +82,8 @@ def test_loss_and_gradients_match_the_reference(models, backend, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [*sorted(PACKABLE - {"llama", "qwen2", "qwen3"}), "gemma2", "lfm2", "bloom"]
+    "kind",
+    [*sorted(PACKABLE - {"llama", "qwen2", "qwen3", "qwen3_moe"}), "gemma2", "lfm2", "bloom"],
 )
 def test_other_architectures_match_the_reference(models, kind):
     _, _, gradients = train(build(models(kind), "transformers"), uneven_groups())
@@ -124,19 +122,6 @@ def test_g1_micro_batches_and_logit_chunks_do_not_change_the_gradient(
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
 
 
-def test_g1_g9_two_ranks_match_one_even_when_a_rank_is_empty(models, tmp_path, backend):
-    command = [sys.executable, "-m", "tests.trainer.two_ranks", models(), backend, tmp_path]
-    ranks = [subprocess.Popen([*command, str(rank)]) for rank in (0, 1)]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    expected = reference(random_model("qwen3"), uneven_groups())[1]
-    for name in "shared-0", "shared-1", "alone-0", "alone-1":
-        assert distance(safetensors.torch.load_file(tmp_path / name), expected) < 1e-4
-
-
 def test_the_kl_penalty_pulls_towards_the_initial_model(models, backend):
     learner, initial = build(models(), backend, kl=0.5), random_model("qwen3")
     train(learner, uneven_groups(1))
@@ -166,7 +151,7 @@ def test_two_updates_match_torchs_clipped_adamw(models, backend):
 
 def test_g8_pad_ids_are_trained_in_a_completion_and_attended_to_in_a_prompt(models, backend):
     one = group([1, 2, 20], [completion([5, 6, 2])])
-    found = build(models(), backend).accumulate(packs([one])[0]).logprobs
+    found = build(models(), backend).accumulate(packs([one]))[0].logprobs
     expected = plain_logprobs(random_model("qwen3"), [1, 2, 20], [5, 6, 2], TEMPERATURE)
     assert found == pytest.approx(expected.detach().numpy(), abs=1e-4)
 
@@ -201,20 +186,20 @@ def test_g10_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(
 def test_a_non_finite_gradient_changes_nothing_and_does_not_linger(models, backend):
     learner = build(models(), backend)
     before, (pack,) = host_copy(learner.state()), packs(uneven_groups())
-    learner.accumulate(dataclasses.replace(pack, advantages=[math.nan] * len(pack.advantages)))
+    learner.accumulate([dataclasses.replace(pack, advantages=[math.nan] * len(pack.advantages))])
     assert math.isnan(learner.step(10))
     assert distance(host_copy(learner.state()), before) == 0
     gradients = train(learner, uneven_groups())[2]
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_r8_the_export_is_bit_exact_and_has_a_head_only_when_untied(
     models, tmp_path, backend, kind
 ):
     learner, original = build(models(kind), backend), random_model(kind)
     assert distance(host_copy(learner.weights()), host_copy(named_weights(original))) == 0
-    assert ("lm_head.weight" in dict(learner.weights())) == (kind == "qwen3")
+    assert ("lm_head.weight" in dict(learner.weights())) == kind.startswith("qwen3")
     save_model(tmp_path, configure(models(kind))[1], learner.weights())
     loaded, ids = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path),

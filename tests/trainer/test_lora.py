@@ -6,7 +6,7 @@ from paceline.models.files import host_copy
 from paceline.models.hf import assign_weights, named_weights
 from tests.support.groups import packs
 from tests.support.models import random_model
-from tests.support.steps import distance, padded, sampled, step, updates_for
+from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "qwen3_moe", "gemma2"])
@@ -20,11 +20,13 @@ async def test_engines_get_a_plain_model_that_computes_what_the_adapters_do(mode
     merged = host_copy(learner.weights())
     changed = {name for name in merged if not torch.equal(merged[name], initial[name])}
     assert changed and all(merged[name].ndim == 2 and "embed" not in name for name in changed)
-    assert all("lora_" in name for name, _ in learner.state() if name != "updates")
+    assert all("lora_" in name for name in saved(learner) if "/" in name)
     assign_weights(plain, merged.items())
     logprobs, _, mask = padded(plain, groups)
     (pack,) = packs(groups)
-    assert learner.logprobs(pack) == pytest.approx(logprobs[mask > 0].detach().numpy(), abs=1e-4)
+    assert learner.logprobs([pack])[0] == pytest.approx(
+        logprobs[mask > 0].detach().numpy(), abs=1e-4
+    )
 
 
 async def test_the_kl_reference_is_the_model_without_its_adapters(models):
@@ -34,7 +36,7 @@ async def test_the_kl_reference_is_the_model_without_its_adapters(models):
     free, held, groups, model = build(0), build(0.5), sampled(0), random_model("qwen3")
     initial, _, mask = padded(model, groups)
     await step(free, groups)
-    held.learner.load_state(host_copy(free.learner.state()).__getitem__)
+    restore(held.learner, saved(free.learner))
     assign_weights(model, host_copy(held.learner.weights()).items())
     gap = (initial - padded(model, groups)[0])[mask > 0]
     extra = (await step(held, groups))[0] - (await step(free, groups))[0]
@@ -44,6 +46,6 @@ async def test_the_kl_reference_is_the_model_without_its_adapters(models):
 
 def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
     learner = updates_for(models(), lora={"rank": 2, "targets": ["q_proj"]}).learner
-    assert all("q_proj" in name for name, _ in learner.state() if name != "updates")
+    assert all("q_proj" in name for name in saved(learner) if "/" in name)
     with pytest.raises(PacelineError, match=r"lm_head is none of this model's layers: down_proj"):
         updates_for(models(), lora={"rank": 2, "targets": ["lm_head"]})

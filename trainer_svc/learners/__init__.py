@@ -1,17 +1,21 @@
 """A learner holds the model and its optimizer. It is synchronous and lives on one thread."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from paceline.config import Config
 from paceline.errors import PacelineError
+from paceline.models.experts import has_routers
 from paceline.models.files import Read
-from paceline.models.megatron_names import why_unsupported
+from paceline.models.fit import check_trainer
+from paceline.models.megatron.names import why_unsupported
 from paceline.models.spec import ModelSpec
-from paceline.preflight import is_installed
+from paceline.preflight import is_installed, require_installed
 from paceline.types import Floats
 from refit.plan import Weights
 from trainer_svc.packing import Pack
@@ -28,11 +32,18 @@ class Pass:
 
 
 class Learner(Protocol):
-    def accumulate(self, pack: Pack) -> Pass:
-        """Adds the gradient of the pack's summed loss. Never syncs ranks."""
+    """One rank's part. With several ranks, all make the same calls, with as many packs each."""
 
-    def logprobs(self, pack: Pack) -> Floats:
-        """Of the pack's targets. Leaves the gradient alone."""
+    lane: int
+    """Ranks of one lane take the same packs. Lanes are data-parallel."""
+    is_sharded: bool
+    """Whether `weights` needs every rank."""
+
+    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
+        """Adds the gradient of the summed loss. Only a last pipeline stage has results."""
+
+    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
+        """Of each pack's targets. Leaves the gradient alone."""
 
     def step(self, divisor: int, lr: float | None = None) -> float:
         """Reduces the gradient, divides it by `divisor`, which counts all ranks, clips and updates.
@@ -41,16 +52,19 @@ class Learner(Protocol):
         """
 
     def weights(self) -> Weights:
-        """What engines run: Transformers names, in the model's dtype, in a fixed order."""
+        """What engines run: whole tensors in Transformers' names and order, one at a time."""
 
     def state(self) -> Weights:
-        """Master weights and optimizer state, in Transformers names. Any learner loads it."""
+        """Likewise the master weights and optimizer state. Any learner and layout loads it."""
 
     def load_state(self, read: Read) -> None: ...
 
+    def tensors(self) -> Iterable[Tensor]:
+        """All that it keeps on its device."""
+
 
 def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learner:
-    name, reason = _choose(config, spec, device)
+    name, reason = choose_learner(config, spec, device)
     log.info("Learner: %s, as %s", name, reason)
     if name == "megatron":
         from trainer_svc.learners.megatron import MegatronLearner
@@ -61,17 +75,24 @@ def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learn
     return TransformersLearner(config, spec, device)
 
 
-def _choose(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
+def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
+    """Its name, and the reason. Raises if the settings do not fit the model."""
+    check_trainer(config, spec.shape, spec.max_length)
+    if config.trainer.router_replay and not has_routers(spec.config):
+        raise PacelineError(f"trainer.router_replay is for Qwen3-MoE, not {spec.config.model_type}")
     lacking = why_unsupported(spec.config)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
     lacking = "LoRA" if config.lora.rank else lacking
-    if config.trainer.backend == "megatron" and lacking:
+    if config.trainer.needs_megatron and lacking:
         raise PacelineError(
             f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"
         )
     if config.trainer.backend != "auto":
         return config.trainer.backend, "configured"
+    if config.trainer.splits_model:
+        require_installed("megatron", "trainer.backend")
+        return "megatron", "the parallel sizes need it"
     if device.type != "cuda":
         return "transformers", "there is no GPU"
     if not is_installed("megatron"):

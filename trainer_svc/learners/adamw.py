@@ -1,6 +1,6 @@
 """AdamW over named fp32 master weights, with state that exists from the start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
@@ -9,12 +9,16 @@ from torch import Tensor
 from paceline.config import schema
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+SLOTS = ("weights", *MOMENTS)
 
 
 class AdamW(torch.optim.AdamW):
-    def __init__(self, masters: dict[str, Tensor], settings: schema.Trainer) -> None:
-        matrices = [master for master in masters.values() if master.ndim > 1]
-        vectors = [master for master in masters.values() if master.ndim <= 1]
+    def __init__(
+        self, masters: dict[str, Tensor], shapes: Mapping[str, Tensor], settings: schema.Trainer
+    ) -> None:
+        """`masters` may be flat shards. `shapes` has a tensor with the true axes of each."""
+        matrices = [master for name, master in masters.items() if shapes[name].ndim > 1]
+        vectors = [master for name, master in masters.items() if shapes[name].ndim <= 1]
         groups = [
             {"params": matrices, "weight_decay": settings.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
@@ -34,11 +38,12 @@ class AdamW(torch.optim.AdamW):
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
         return norm
 
-    def slots(self) -> Iterator[tuple[str, str, Tensor]]:
-        """(slot, name, tensor) for all that a checkpoint needs, but `updates`."""
-        for name, master in self._masters.items():
-            yield "weights", name, master.detach()
-            yield from ((moment, name, self.state[master][moment]) for moment in MOMENTS)
+    def slot(self, slot: str, name: str) -> Tensor:
+        master = self._masters[name]
+        return master.detach() if slot == "weights" else self.state[master][slot]
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (self.slot(slot, name) for name in self._masters for slot in SLOTS)
 
     @property
     def updates(self) -> Tensor:

@@ -73,10 +73,12 @@ def _patch():
 
 
 def _patch_megatron():
+    from megatron.core.inference import communication_utils
     from megatron.core.inference.contexts import dynamic_context
     from megatron.core.tensor_parallel import random
 
     random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *args, **options: None
+    communication_utils._is_cuda = lambda tensor: None
     dynamic_context.triton_append_key_value_cache = None  # It falls back to torch.
 
 

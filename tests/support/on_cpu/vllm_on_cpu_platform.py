@@ -16,3 +16,10 @@ class Platform(CpuPlatform):
         config.compilation_config.custom_ops = ["none"]
         config.compilation_config.mode = 0  # No compiler.
         install_kernels()
+
+    @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+
+        # vLLM would import itself once more, in a new process, to look at the model's class.
+        registry._run_in_subprocess = lambda function: function()

@@ -4,8 +4,8 @@ vLLM's front end would add a process hop and Python work for every token, and wo
 old-weight tokens after a pause. Stepping the core ourselves, a swap falls exactly between steps.
 """
 
+import contextlib
 import itertools
-import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,29 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.config import schema
-from paceline.devices import synchronize, total_memory
+from paceline.devices import synchronize
 from paceline.errors import PacelineError
-from paceline.models.megatron_names import head_size
-from paceline.models.spec import ModelSpec
+from paceline.models.experts import unfused
 from refit.plan import Weights
-from rollout_svc.engines import Request, Sample
+from rollout_svc.engines import Request, Sample, Setup
 
-log = logging.getLogger(__name__)
-
-_GIB = 1 << 30
 _ROOM_FOR_TIES = 64
 
 
 class VllmEngine:
-    def __init__(
-        self, settings: schema.Rollout, spec: ModelSpec, device: torch.device, shared: bool
-    ) -> None:
-        self.max_running, self._device = settings.max_running or 512, device
-        self._core = _start_core(
-            _engine_arguments(settings, spec, device, shared, self.max_running)
-        )
-        self._vocab_size = spec.vocab_size
+    def __init__(self, setup: Setup) -> None:
+        self.max_running, self._setup = setup.settings.max_running or 512, setup
+        self._core = _start_core(setup, self.max_running)
+        self._vocab_size = setup.spec.vocab_size
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
@@ -68,9 +59,16 @@ class VllmEngine:
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        loaded = self.model.load_weights(weights)
-        synchronize(self._device)
-        if missed := {name for name, _ in self.model.named_parameters()} - loaded:
+        from rollout_svc.engines.vllm.releases import reloading
+
+        spec, model = self._setup.spec, self.model
+        # Kernels may keep quantised weights and experts in a layout of their own.
+        is_plain = self._setup.settings.quantization == "none" and not spec.shape.experts
+        with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
+            loaded = model.load_weights(unfused(spec.config, weights))
+        synchronize(self._setup.device)
+        expected = {name for name, _ in model.named_parameters() if not name.endswith("_scale")}
+        if missed := expected - loaded:
             raise PacelineError(f"vLLM got no weights for {min(missed)}")
         # A new salt hides every cached prefix. Samples that have not begun take it too.
         self._salt += 1
@@ -78,6 +76,13 @@ class VllmEngine:
         self._core.abort_requests([self._forget(sample) for sample in unstarted])
         for sample in unstarted:
             self._submit(sample)
+
+    def sleep(self) -> None:
+        self.settle()
+        self._core.sleep(level=1)  # The weights wait on the host: not every turn brings new ones.
+
+    def wake(self) -> None:
+        self._core.wake_up()
 
     def _submit(self, sample: Sample) -> None:
         from vllm import SamplingParams
@@ -108,6 +113,8 @@ class VllmEngine:
             sample = self._samples[output.request_id]
             if output.new_token_ids:
                 (token,) = output.new_token_ids
+                if self._setup.reports_experts:
+                    sample.experts += output.routed_experts.astype(np.uint8).tobytes()
                 if sample.append(token, _logprob(output.new_logprobs, sample)):
                     self._forget(sample)
                     yield sample
@@ -136,62 +143,18 @@ def _logprob(report: Any, sample: Sample) -> float:
     return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept]))
 
 
-def _start_core(arguments: dict[str, Any]) -> Any:
-    # One process needs no network, but vLLM still opens a group, by default on every interface.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def _start_core(setup: Setup, max_running: int) -> Any:
+    if setup.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
-    from vllm import EngineArgs
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
-    config = EngineArgs(**arguments).create_engine_config()
+    from rollout_svc.engines.vllm import arguments, router
+
+    if setup.spec.config.model_type == "qwen3_moe":
+        router.score_in_float32()
+    config = arguments.engine_config(setup, max_running)
     return EngineCore(config, Executor.get_class(config), log_stats=False)
-
-
-def _engine_arguments(
-    settings: schema.Rollout, spec: ModelSpec, device: torch.device, shared: bool, max_running: int
-) -> dict[str, Any]:
-    kv_bytes = _kv_cache_bytes(settings, spec, device, shared, max_running)
-    log.info("vLLM's KV cache takes %.2f GiB", kv_bytes / _GIB)
-    arguments = {
-        "model": str(spec.folder),
-        "load_format": "dummy",
-        "skip_tokenizer_init": True,
-        "generation_config": "vllm",
-        "dtype": spec.dtype,
-        "max_model_len": spec.max_length,
-        "max_num_seqs": max_running,
-        "max_num_batched_tokens": max(8192, max_running),
-        "enable_prefix_caching": True,
-        "logprobs_mode": "processed_logprobs",  # The raw ones ignore the temperature.
-        "kv_cache_memory_bytes": kv_bytes,
-        "gpu_memory_utilization": 0.01,  # With the size above, only a check of free memory.
-        "distributed_executor_backend": "uni",
-    }
-    if device.type == "cuda":  # Decodes as fast as full compilation, and starts a minute sooner.
-        return arguments | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
-    return arguments | {"enforce_eager": True, "block_size": 32}
-
-
-def _kv_cache_bytes(
-    settings: schema.Rollout, spec: ModelSpec, device: torch.device, shared: bool, max_running: int
-) -> int:
-    if settings.kv_cache_gib:
-        return int(settings.kv_cache_gib * _GIB)
-    hf = spec.config.get_text_config()
-    heads = getattr(hf, "num_key_value_heads", None) or hf.num_attention_heads
-    per_token = 2 * hf.num_hidden_layers * heads * head_size(hf) * spec.dtype.itemsize
-    longest = per_token * (spec.max_length + 256)  # Blocks are whole, and one is reserved.
-    if shared or device.type == "cpu":
-        room = total_memory(device) // 10
-    else:
-        room = int(0.9 * total_memory(device)) - _weights_and_stage(spec, device) - 4 * _GIB
-    return max(longest, min(room, max_running * longest))
-
-
-def _weights_and_stage(spec: ModelSpec, device: torch.device) -> int:
-    from paceline.models.hf import weight_shapes
-
-    size = sum(torch.Size(s).numel() for s in weight_shapes(spec).values()) * spec.dtype.itemsize
-    return 2 * size if size <= total_memory(device) // 4 else size

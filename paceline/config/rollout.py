@@ -1,0 +1,107 @@
+"""The replicas' settings."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from paceline.config.base import Count, Natural, Positive, Section, refuse_if
+from paceline.config.trainer import fewest_ranks
+
+DECIDED_ELSEWHERE = {
+    ("dtype",): "model.dtype",
+    ("model", "load_format", "tokenizer"): "model.name",
+    ("max_model_len", "max_sequence_length"): "model.max_length",
+    ("max_num_seqs", "max_requests"): "rollout.max_running",
+    ("max_num_batched_tokens", "max_tokens"): "rollout.max_batch_tokens",
+    ("kv_cache_memory_bytes", "gpu_memory_utilization", "buffer_size_gb"): "rollout.kv_cache_gib",
+    ("tensor_parallel_size", "distributed_executor_backend"): "rollout.tensor_parallel",
+    ("pipeline_parallel_size",): "rollout.pipeline_parallel",
+    ("data_parallel_size",): "rollout.replicas",
+    ("nnodes",): "rollout.nodes",
+    ("quantization",): "rollout.quantization",
+    ("enable_sleep_mode", "kv_cache_management_mode"): "rollout.colocate",
+    ("enable_return_routed_experts",): "trainer.router_replay",
+    ("logprobs_mode", "generation_config", "override_generation_config", "speculative_config",
+     "num_speculative_tokens"): "the sampling section",
+    ("moe_router_dtype",): "Paceline, whose routers sample in float32",
+    ("async_sched_mode", "enable_chunked_prefill"): "Paceline",
+}  # fmt: skip
+"""Engine arguments that would contradict a setting, or falsify logprobs or versions."""
+
+
+class Rollout(Section):
+    engine: Literal["auto", "transformers", "vllm", "megatron"] = "auto"
+    """`auto` takes vLLM on a GPU, if it is installed and knows the model."""
+    replicas: Count = 1
+    """How many replicas `paceline train` starts."""
+    tensor_parallel: Count = 1
+    """GPUs over which a replica splits each layer."""
+    pipeline_parallel: Count = 1
+    """Stages into which a replica splits the layers."""
+    expert_parallel: Count = 1
+    """GPUs over which Megatron's engine spreads the experts."""
+    nodes: Count = 1
+    """Machines that each replica spans."""
+    max_running: Count | None = None
+    """Most completions that a replica decodes at once. Default: 512 for vLLM, 256 for Megatron's
+    dynamic engine, 64 otherwise."""
+    kv_cache_gib: Positive | None = None
+    """The paged KV cache on each GPU. Default: what it has left, or a tenth of a shared one."""
+    max_batch_tokens: Count | None = None
+    """Most tokens that an engine with a paged cache reads in one step. Default: 8,192, or as many
+    more as the engine needs."""
+    batching: Literal["dynamic", "static"] = "dynamic"
+    """Which of Megatron's engines. A static batch holds `max_running` sequences of
+    `model.max_length`."""
+    quantization: Literal["none", "fp8", "mxfp8"] = "none"
+    """vLLM quantises each version as it arrives. MXFP8 needs a Blackwell GPU."""
+    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """More arguments for vLLM's `EngineArgs`, or for Megatron's `InferenceConfig`."""
+    colocate: Literal["auto", "side_by_side", "turns"] = "auto"
+    """How replicas share the trainer's GPUs. With `auto`, `paceline train` shares them only if
+    there are too few, and takes turns only if both would not fit."""
+    lease: Positive = 10
+    """Seconds without a heartbeat after which a replica is evicted."""
+    stall_timeout: Positive = 300
+    """Seconds without progress after which a prompt is sent elsewhere."""
+    max_retries: Natural = 3
+    """How often a prompt is sent again before it counts as failed."""
+    max_restarts: Natural = 3
+    """How often `paceline train` restarts each crashed replica."""
+
+    @property
+    def ranks(self) -> int:
+        """Processes in one replica, one a GPU."""
+        return fewest_ranks(**vars(self))
+
+    @property
+    def needs_megatron(self) -> bool:
+        return self.engine == "megatron" or self.expert_parallel > 1
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.colocate == "turns"
+
+    @model_validator(mode="after")
+    def _every_setting_can_apply(self) -> Self:
+        is_paged = self.engine == "vllm" or (self.engine, self.batching) == ("megatron", "dynamic")
+        refuse_if({
+            **{
+                f"{key} needs engine=vllm, or engine=megatron with dynamic batching":
+                    getattr(self, key) and not is_paged
+                for key in ("kv_cache_gib", "max_batch_tokens", "engine_args")
+            },
+            **{
+                f"engine_args.{name} is decided by {owner}": name in self.engine_args
+                for names, owner in DECIDED_ELSEWHERE.items() for name in names
+            },
+            "batching needs engine=megatron": self.batching == "static" and not self.needs_megatron,
+            "quantization needs engine=vllm": self.quantization != "none" and self.engine != "vllm",
+            "expert_parallel needs engine=megatron":
+                self.expert_parallel > 1 and self.engine not in ("auto", "megatron"),
+            "the parallel sizes need engine=vllm or engine=megatron":
+                self.ranks > 1 and self.engine == "transformers",
+            f"nodes ({self.nodes}) must divide a replica's {self.ranks} GPUs":
+                self.ranks % self.nodes,
+        })  # fmt: skip
+        return self

@@ -1,0 +1,90 @@
+"""The trainer's settings."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from paceline.config.base import (
+    Address,
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    refuse_if,
+)
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Trainer(Section):
+    backend: Literal["auto", "transformers", "megatron"] = "auto"
+    """`auto` takes Megatron-Core on a GPU, if it is installed and knows the model."""
+    lr: NonNegative = 1e-6
+    """AdamW's learning rate."""
+    warmup_steps: Natural = 0
+    """The learning rate rises in a line over this many steps."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How it then falls towards `min_lr`, by the end of the run."""
+    min_lr: NonNegative = 0.0
+    """Where a decay ends."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: Positive = 1.0
+    """Gradients are scaled down to this norm."""
+    micro_batch_tokens: Count = 8192
+    """Tokens in one forward pass. It sets the memory used, not the result."""
+    listen: Address = "127.0.0.1:0"
+    """The trainer's `host:port`. Port 0 takes a free one."""
+    advertise: Name | None = None
+    """The host in the run's `address`, where others reach the trainer. Default: found for you."""
+    prometheus: Address | None = None
+    """A `host:port` at which the trainer serves Prometheus metrics."""
+    tensor_parallel: Count = 1
+    """GPUs over which Megatron splits each layer, and the sequence between layers."""
+    pipeline_parallel: Count = 1
+    """Stages into which Megatron splits the layers."""
+    expert_parallel: Count = 1
+    """GPUs over which Megatron spreads the experts."""
+    ranks: Count = Field(default_factory=lambda given: fewest_ranks(**given))
+    """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
+    torchrun's count, or the fewest that those sizes need."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    router_replay: bool = False
+    """Send each token through the experts that its sampler chose. For Qwen3-MoE."""
+    router_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the scores of Qwen3-MoE's router. Without `router_replay` it must be float32."""
+
+    @property
+    def splits_model(self) -> bool:
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel > 1
+
+    @property
+    def needs_megatron(self) -> bool:
+        return self.backend == "megatron" or self.splits_model
+
+    @model_validator(mode="after")
+    def _every_setting_can_apply(self) -> Self:
+        fewest = fewest_ranks(**vars(self))
+        refuse_if({
+            f"ranks ({self.ranks}) must be a multiple of {fewest}, for these parallel sizes":
+                self.ranks % fewest,
+            "the parallel sizes are Megatron's: the transformers backend shards by ranks alone":
+                self.splits_model and self.backend == "transformers",
+            "router_dtype must be float32 unless router_replay is on, as rounding would pick other "
+            "experts than the sampler did":
+                self.router_dtype != "float32" and not self.router_replay,
+        })  # fmt: skip
+        return self
+
+
+def fewest_ranks(
+    tensor_parallel: int = 1, pipeline_parallel: int = 1, expert_parallel: int = 1, **_: object
+) -> int:
+    """Experts are spread over the same GPUs that split attention."""
+    return math.lcm(tensor_parallel, expert_parallel) * pipeline_parallel

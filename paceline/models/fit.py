@@ -1,0 +1,141 @@
+"""Whether a run's settings fit its model, and its model fits a GPU. Imports no torch."""
+
+from dataclasses import dataclass
+
+from paceline.config import Config, schema
+from paceline.config.base import refuse_if
+from paceline.errors import PacelineError
+from paceline.models.shape import Shape
+
+GIB = 1 << 30
+DEFAULT_PROMPT_ROOM = 8192
+SPARE_KV_TOKENS = 512
+"""Pages are whole, and engines keep one for themselves."""
+
+_OVERHEAD = 4 * GIB  # CUDA, NCCL, a chunk of logits, and the refit's buckets.
+_MAX_EXPERTS_BYTES = 96 << 20  # A group's must fit into one message.
+
+
+def check_fit(config: Config, model_config: dict[str, object]) -> None:
+    """From config.json alone. Each service checks its own side again, with the model loaded."""
+    shape, length = Shape.of(model_config), longest(config, model_config)
+    check_trainer(config, shape, length)
+    check_replica(config.rollout, shape, length, 4 if config.model.dtype == "float32" else 2)
+
+
+def check_trainer(config: Config, shape: Shape, length: int) -> None:
+    """`length` is that of the longest sequence."""
+    trainer, samples = config.trainer, max(config.grpo.group_size, config.eval.samples)
+    replayed = samples * length * shape.layers * shape.experts_a_token
+    _refuse_if(_indivisible("trainer", trainer, shape, True) | {
+        "trainer.router_replay needs a model with experts, and 256 at most":
+            trainer.router_replay and not 0 < shape.experts <= 256,
+        f"under trainer.router_replay a group could report {replayed >> 20} MiB of experts, over "
+        f"the limit of {_MAX_EXPERTS_BYTES >> 20}: lower model.max_length or grpo.group_size":
+            trainer.router_replay and replayed > _MAX_EXPERTS_BYTES,
+    })  # fmt: skip
+
+
+def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size: int) -> None:
+    """`value_size` is the bytes of one number in the cache."""
+    per_token = value_size * shape.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
+    cached = int((rollout.kv_cache_gib or 0) * GIB / max(per_token, 1))
+    needed, tokens = per_token * (length + SPARE_KV_TOKENS) / GIB, rollout.max_batch_tokens or 0
+    running = rollout.max_running or 0
+    _refuse_if(_indivisible("rollout", rollout, shape, rollout.needs_megatron) | {
+        f"rollout.kv_cache_gib cannot hold one sequence of {length} tokens, which takes "
+        f"{needed:.3g}: raise it, or lower model.max_length":
+            rollout.kv_cache_gib and rollout.kv_cache_gib < needed,
+        f"Megatron reads a sequence in one step, so rollout.max_batch_tokens must be {length} or "
+        "more, or model.max_length lower": rollout.needs_megatron and 0 < tokens < length,
+        "rollout.max_batch_tokens must allow a token for each of rollout.max_running":
+            0 < tokens < running,
+        f"rollout.max_batch_tokens could never apply: rollout.kv_cache_gib holds {cached} tokens":
+            0 < cached < tokens,
+        f"rollout.max_batch_tokens could never apply: {running} sequences of {length} hold fewer":
+            0 < running * length < tokens,
+    })  # fmt: skip
+
+
+def _indivisible(
+    section: str, settings: schema.Trainer | schema.Rollout, shape: Shape, is_megatron: bool
+) -> dict[str, bool]:
+    tensor, pipeline = settings.tensor_parallel, settings.pipeline_parallel
+    # vLLM repeats KV heads where there are too few, and takes uneven stages.
+    repeats_heads = not is_megatron and tensor % max(shape.kv_heads, 1) == 0
+    counts = [
+        ("tensor_parallel", shape.heads, "attention heads"),
+        ("tensor_parallel", 0 if repeats_heads else shape.kv_heads, "KV heads"),
+        ("tensor_parallel", 0 if is_megatron and shape.experts else shape.ffn, "MLP units"),
+        (
+            "pipeline_parallel",
+            shape.layers if is_megatron or pipeline > shape.layers else 0,
+            "layers",
+        ),
+        ("expert_parallel", shape.experts, "experts"),
+    ]
+    return {
+        f"{section}.{key} ({getattr(settings, key)}) does not divide the model's {count} {what}":
+            count % getattr(settings, key) > 0
+        for key, count, what in counts
+    } | {
+        f"{section}.expert_parallel needs a model with experts":
+            settings.expert_parallel > 1 and not shape.experts
+    }  # fmt: skip
+
+
+def _refuse_if(problems: dict[str, object] | dict[str, bool]) -> None:
+    try:
+        refuse_if(problems)
+    except ValueError as error:
+        raise PacelineError(str(error)) from None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An estimate of the bytes on the fullest GPU."""
+
+    trainer: int
+    replica: int
+    """With the smallest KV cache that works."""
+
+
+def estimate(config: Config, shape: Shape, length: int) -> Memory:
+    size = 4 if config.model.dtype == "float32" else 2
+    trainer, rollout = config.trainer, config.rollout
+    held = _held(shape, trainer) if trainer.splits_model else shape.parameters
+    if config.lora.rank:
+        state = size * held
+    elif trainer.backend == "transformers" and trainer.ranks > 1:
+        state = (20 if config.algorithm.kl else 16) * held // trainer.ranks
+    else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
+        state = (size + 4 + size * bool(config.algorithm.kl)) * held
+        state += 12 * shape.parameters // trainer.ranks
+    widths = 6 * shape.hidden + 3 * shape.ffn * (shape.experts_a_token or 1)
+    widths += 2 * (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    # A first stage has as many micro-batches under way as there are stages, so they cancel out.
+    kept = shape.layers * shape.hidden + widths if trainer.recompute else shape.layers * widths
+    activations = size * kept * max(trainer.micro_batch_tokens, length) // trainer.tensor_parallel
+    cache = size * shape.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
+    cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)
+    return Memory(state + activations + _OVERHEAD, replica_bytes(rollout, shape, size) + cache)
+
+
+def replica_bytes(rollout: schema.Rollout, shape: Shape, value_size: int) -> int:
+    """On one GPU, without the KV cache and the stage."""
+    if rollout.needs_megatron:
+        return value_size * _held(shape, rollout) + _OVERHEAD
+    return value_size * shape.parameters // rollout.ranks + _OVERHEAD
+
+
+def _held(shape: Shape, split: schema.Trainer | schema.Rollout) -> int:
+    """The parameters on one of Megatron's ranks."""
+    dense = shape.dense_parameters // split.tensor_parallel
+    return (dense + shape.expert_parameters // split.expert_parallel) // split.pipeline_parallel
+
+
+def longest(config: Config, model_config: dict[str, object]) -> int:
+    """`model.max_length`, before the model is loaded."""
+    limit = model_config.get("max_position_embeddings")
+    default = config.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
+    return config.model.max_length or (min(limit, default) if isinstance(limit, int) else default)

@@ -1,0 +1,1 @@
+"""Megatron-Core's GPTModel for Transformers' weights. Only `names` works without Megatron."""

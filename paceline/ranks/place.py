@@ -1,0 +1,51 @@
+"""Which rank a process is, and how ranks are started. Imports no torch."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from paceline.errors import PacelineError
+from paceline.processes import tied_to_this_process
+
+START_SECONDS = 900
+"""For all ranks to show up, on every machine."""
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    local_rank: int
+    host: str
+    """Of the rendezvous, which is on rank 0's machine."""
+    port: int
+
+    @property
+    def env(self) -> dict[str, str]:
+        """As torchrun would set it."""
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
+        return dict(zip(names, map(str, vars(self).values()), strict=True))
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """As a process on this machine."""
+        command = [sys.executable, "-P", "-u", "-m", "paceline", "rank"]
+        tie = tied_to_this_process(self.env)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, **tie)
+
+
+def given_place(ranks: int = 0) -> Place | None:
+    """From torchrun, or from an srun of exactly `ranks` tasks."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        numbers = env["RANK"], env["WORLD_SIZE"], env.get("LOCAL_RANK", "0")
+    elif ranks > 1 and env.get("SLURM_STEP_NUM_TASKS") == str(ranks):
+        numbers = env["SLURM_PROCID"], str(ranks), env["SLURM_LOCALID"]
+    else:
+        return None
+    rank, size, local_rank = map(int, numbers)
+    if size == 1:
+        return None
+    if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT", "").isdecimal()):
+        raise PacelineError("set MASTER_ADDR and MASTER_PORT to a free port on rank 0's machine")
+    return Place(rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]))

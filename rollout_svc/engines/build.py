@@ -1,0 +1,124 @@
+"""Chooses an engine, and starts it on as many ranks as it needs."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+
+from paceline.config import schema
+from paceline.devices import default_device
+from paceline.errors import PacelineError
+from paceline.models.fit import check_replica
+from paceline.models.megatron.names import why_unsupported
+from paceline.models.spec import ModelSpec
+from paceline.preflight import is_installed, require_installed
+from paceline.ranks.follower import Calls
+from paceline.ranks.team import Team
+from rollout_svc.engines import Engine, Setup
+from rollout_svc.engines.lockstep import Follower, Leader
+
+log = logging.getLogger(__name__)
+
+_KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+_LEAST_CAPABILITY = {"fp8": (7, 5), "mxfp8": (10, 0)}
+
+
+def make_engine(setup: Setup, team: Team) -> Engine:
+    """Its weights are unset. `team` gets the engine's other ranks."""
+    name, reason = _choose(setup)
+    settings, spec = setup.settings.model_copy(update={"engine": name}), setup.spec
+    setup = replace(setup, settings=settings)
+    _check(setup)
+    log.info("Engine: %s, as %s", name, reason)
+    job = {
+        "role": "engine",
+        "settings": settings.model_dump_json(),
+        "model": spec.config.to_json_string(),
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "max_length": spec.max_length,
+        "is_crowded": setup.is_crowded,
+        "reports_experts": setup.reports_experts,
+    }
+    team.start(
+        settings.ranks,
+        job,
+        on_loopback=setup.on_loopback,
+        shares_gpus=setup.is_crowded or settings.takes_turns,
+        nodes=settings.nodes,
+        rendezvous=setup.rendezvous,
+    )
+    with team.blaming():
+        engine = _build(setup)
+    return Leader(engine, team, setup) if team.size > 1 else engine
+
+
+def engine_calls(settings: str, model: str, dtype: str, max_length: int, **rest: bool) -> Calls:
+    """Builds a rank other than 0. It needs no file of the model's."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(model)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        spec = ModelSpec(Path(folder), config, None, getattr(torch, dtype), max_length)
+        rollout = schema.Rollout.model_validate_json(settings)
+        setup = Setup(rollout, spec, default_device(), rest["is_crowded"], rest["reports_experts"])
+        return Follower(_build(setup), setup).calls()
+
+
+def _build(setup: Setup) -> Engine:
+    if setup.settings.engine == "vllm":
+        from rollout_svc.engines.vllm import VllmEngine
+
+        return VllmEngine(setup)
+    if setup.settings.batching == "static":
+        from rollout_svc.engines.megatron.static import StaticEngine
+
+        return StaticEngine(setup)
+    if setup.settings.engine == "megatron":
+        from rollout_svc.engines.megatron.dynamic import DynamicEngine
+
+        return DynamicEngine(setup)
+    from rollout_svc.engines.transformers import TransformersEngine
+
+    return TransformersEngine(setup)
+
+
+def _choose(setup: Setup) -> tuple[str, str]:
+    settings, kind = setup.settings, setup.spec.config.model_type
+    if settings.engine != "auto":
+        return settings.engine, "configured"
+    if settings.ranks > 1:
+        return "megatron" if settings.needs_megatron else "vllm", "the parallel sizes need it"
+    if setup.device.type != "cuda":
+        return "transformers", "there is no GPU"
+    if not is_installed("vllm"):
+        return "transformers", "vLLM is not installed"
+    if kind not in _KNOWN_TO_VLLM:
+        return "transformers", f"refitting {kind} into vLLM is untested"
+    return "vllm", "it is installed and there is a GPU"
+
+
+def _check(setup: Setup) -> None:
+    settings, spec = setup.settings, setup.spec
+    check_replica(settings, spec.shape, spec.max_length, spec.dtype.itemsize)
+    if settings.engine == "megatron" and (lacking := why_unsupported(spec.config)):
+        raise PacelineError(
+            f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"
+        )
+    if least := _LEAST_CAPABILITY.get(settings.quantization):
+        is_gpu = setup.device.type == "cuda"
+        found = torch.cuda.get_device_capability(setup.device) if is_gpu else (0, 0)
+        if found < least:
+            raise PacelineError(
+                f"rollout.quantization={settings.quantization} needs "
+                + (
+                    "a Blackwell GPU, whose tensor cores scale by block"
+                    if least[0] > 9
+                    else "a GPU"
+                )
+                + f": compute capability {least[0]}.{least[1]} or above, and this has "
+                + (f"{found[0]}.{found[1]}" if is_gpu else "no GPU")
+            )
+    if settings.engine != "transformers":
+        require_installed(settings.engine, "rollout.engine")

@@ -1,0 +1,127 @@
+"""Megatron's dynamic engine: continuous batching, a paged cache and CUDA graphs.
+
+It schedules and computes, and Paceline draws: its own sampler knows no greedy request beside
+others, no seed off the GPU, and no report of the ids that top-k kept.
+"""
+
+import itertools
+import math
+from collections import deque
+from types import SimpleNamespace
+from typing import Any
+
+from megatron.core.inference.config import AsyncScheduleMode, InferenceConfig, KVCacheManagementMode
+from megatron.core.inference.engine_factory import build_dynamic_inference_engine
+from megatron.core.inference.sampling_params import SamplingParams
+from torch import Tensor
+
+from paceline.errors import PacelineError, first_line
+from paceline.models.fit import GIB
+from refit.plan import Weights
+from rollout_svc.engines import Request, Sample, Setup
+from rollout_svc.engines.megatron import MegatronEngine, inferring, paged
+from rollout_svc.engines.memory import kv_cache_bytes
+
+_NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
+
+
+class DynamicEngine(MegatronEngine):
+    def __init__(self, setup: Setup) -> None:
+        # Without TransformerEngine, experts take turns by sizes that the host must read.
+        has_graphs = setup.device.type == "cuda" and not setup.spec.shape.experts
+        graphs = {"cuda_graph_impl": "local", "inference_cuda_graph_scope": "block"}
+        super().__init__(setup, **graphs | {"inference_rng_tracker": True} if has_graphs else {})
+        self.max_running = setup.settings.max_running or 256
+        with inferring():
+            self._engine = build_dynamic_inference_engine(
+                model=self.model,
+                tokenizer=_NO_TOKENIZER,
+                inference_config=_config(setup, self.max_running, has_graphs),
+            )
+        controller = self._engine.controller
+        controller._sampling = SimpleNamespace(sample_kernel=self._sample)
+        controller.set_stop_word_finished_ids_callback(self._ended)
+        self._numbers = itertools.count()
+        self._waiting: deque[Sample] = deque()
+        self._samples: dict[int, Sample] = {}
+        self._finished: list[Sample] = []
+
+    def add(self, request: Request) -> None:
+        self._waiting += request.samples
+
+    def cancel(self, request: Request) -> None:
+        """Megatron cannot abort, so those that it has are ended at their next token."""
+        self._waiting = deque(s for s in self._waiting if s.request is not request)
+        self._samples = {n: s for n, s in self._samples.items() if s.request is not request}
+
+    def step(self) -> list[Sample]:
+        with inferring():
+            self._engine.resume()
+            while self._waiting and len(self._samples) < self.max_running:
+                self._submit(self._waiting.popleft())
+            ended = self._engine.step_modern()["finished_requests"]
+        if early := next((r for r in ended if r.request_id in self._samples), None):
+            raise PacelineError(f"Megatron ended a completion early: {early.status.name}")
+        finished, self._finished = self._finished, []
+        return finished
+
+    def settle(self) -> list[Sample]:
+        return []
+
+    def load(self, weights: Weights) -> None:
+        self._engine.suspend()  # The next step resumes it, which salts the prefix cache anew.
+        super().load(weights)
+
+    def sleep(self) -> None:
+        self._engine.suspend()
+        super().sleep()
+
+    def _submit(self, sample: Sample) -> None:
+        request, number = sample.request, next(self._numbers)
+        self._samples[number] = sample
+        params = SamplingParams(num_tokens_to_generate=request.max_new_tokens, termination_id=-1)
+        self._engine.add_request(number, request.prompt, params)
+
+    def _sample(
+        self, logits: Tensor, count: int, context: Any, *, output: Tensor, **_: Any
+    ) -> None:
+        numbers = context.request_ids[context.paused_request_count :][:count].tolist()
+        rows = [row for row, number in enumerate(numbers) if number in self._samples]
+        output.zero_()
+        if rows:
+            live = slice(count) if len(rows) == count else rows
+            samples = [self._samples[numbers[row]] for row in rows]
+            output[live], self._finished = self._draw(logits[live], samples)
+        if self._finished:
+            self._samples = {n: s for n, s in self._samples.items() if not s.finish_reason}
+
+    def _ended(self, numbers: list[int]) -> set[int]:
+        return set(numbers) - self._samples.keys()
+
+
+def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
+    settings, length = setup.settings, setup.spec.max_length
+
+    def padded(count: int, unit: int) -> int:  # Megatron pads each batch, and must have the room.
+        return math.ceil(count / (unit := unit * settings.tensor_parallel)) * unit
+
+    # Recomputing lets a suspended engine free its cache, and costs it its CUDA graphs.
+    mode = KVCacheManagementMode["RECOMPUTE" if settings.takes_turns else "PERSIST"]
+    arguments = {
+        "max_sequence_length": length,
+        "max_requests": padded(max_running, 4),
+        "max_tokens": padded(settings.max_batch_tokens or max(8192, length, max_running), 64),
+        "buffer_size_gb": kv_cache_bytes(setup, max_running) / GIB,
+        "block_size_tokens": paged.provide_attention(),
+        "enable_prefix_caching": True,
+        "kv_cache_management_mode": mode,
+        "num_cuda_graphs": -1 if has_graphs else None,  # As many as `max_requests` calls for.
+        "use_cuda_graphs_for_non_decode_steps": False,
+        # The other mode runs a step ahead, which would cross a refit with the old weights.
+        "async_sched_mode": AsyncScheduleMode.LEGACY,
+        "gc_mode": "default",
+    }
+    try:
+        return InferenceConfig(**arguments | settings.engine_args)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise PacelineError(f"Megatron refuses its settings: {first_line(error)}") from None

@@ -1,0 +1,63 @@
+"""From logits to tokens, for every engine that has no sampler to be trusted with it."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollout_svc.engines import Sample
+
+
+def draw(logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """A token and its logprob for each row. Notes what else its request wants of the row."""
+    temperatures = [sample.request.temperature or 1 for sample in samples]
+    logits = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
+    start = 0
+    for _, run in itertools.groupby(samples, _narrowing):
+        alike = list(run)
+        _narrow(logits[start : (start := start + len(alike))], alike)
+    dice = [sample.dice.random() if sample.request.temperature else -1 for sample in samples]
+    return pick(logits, dice)
+
+
+def append(samples: Sequence[Sample], tokens: Tensor, logprobs: Tensor) -> list[Sample]:
+    """Returns those that finished."""
+    drawn = zip(samples, tokens.tolist(), logprobs.tolist(), strict=True)
+    return [sample for sample, token, logprob in drawn if sample.append(token, logprob)]
+
+
+def pick(logits: Tensor, dice: list[float]) -> tuple[Tensor, Tensor]:
+    """By inverse CDF, which is far cheaper than torch.multinomial. Negative dice are greedy."""
+    logprobs = logits.log_softmax(-1)
+    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    points = torch.tensor(dice, dtype=torch.float64, device=logits.device)[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.shape[1] - 1)
+    if min(dice) < 0:
+        tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _narrowing(sample: Sample) -> tuple[int, float, bool, int]:
+    request = sample.request
+    top = (request.top_k, request.top_p) if request.temperature else (0, 1.0)
+    return *top, request.wants_kept, request.alternatives
+
+
+def _narrow(logits: Tensor, samples: list[Sample]) -> None:
+    """Applies top-k and top-p in place, to rows that have the same settings."""
+    (top_k, top_p, wants_kept, alternatives), size = _narrowing(samples[0]), logits.shape[1]
+    if top_k or top_p < 1:
+        top, ids = logits.topk(min(top_k or size, size))
+        if top_p < 1:
+            shares = top.softmax(1)
+            top.masked_fill_(shares.cumsum(1) - shares >= top_p, -torch.inf)
+        logits.fill_(-torch.inf).scatter_(1, ids, top)
+        if wants_kept:
+            counts, table = top.isfinite().sum(1).tolist(), ids.int().cpu().numpy()
+            for sample, row, count in zip(samples, table, counts, strict=True):
+                sample.kept.append(row[:count])
+    if alternatives:
+        top, ids = logits.log_softmax(1).topk(min(alternatives, size))
+        for sample, *row in zip(samples, ids.tolist(), top.tolist(), strict=True):
+            sample.alternatives.append(list(zip(*row, strict=True)))

@@ -1,0 +1,50 @@
+"""From Paceline's settings to vLLM's."""
+
+from typing import Any
+
+from vllm import EngineArgs
+
+from paceline.errors import PacelineError, first_line
+from rollout_svc.engines import Setup
+from rollout_svc.engines.memory import kv_cache_bytes
+from rollout_svc.engines.vllm.releases import QUANTIZATION
+
+
+def engine_config(setup: Setup, max_running: int) -> Any:
+    arguments = _arguments(setup, max_running) | setup.settings.engine_args
+    try:
+        return EngineArgs(**arguments).create_engine_config()
+    except (TypeError, ValueError) as error:
+        cause = " ".join(str(error).splitlines()[:3]) or first_line(error)
+        raise PacelineError(f"vLLM refuses its settings: {cause}") from None
+
+
+def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
+    settings, spec = setup.settings, setup.spec
+    arguments = {
+        "model": str(spec.folder),
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "dtype": spec.dtype,
+        "quantization": QUANTIZATION[settings.quantization],
+        "max_model_len": spec.max_length,
+        "max_num_seqs": max_running,
+        "max_num_batched_tokens": settings.max_batch_tokens or max(8192, max_running),
+        "enable_prefix_caching": True,
+        "enable_return_routed_experts": setup.reports_experts,
+        "logprobs_mode": "processed_logprobs",  # The raw ones ignore the temperature.
+        "kv_cache_memory_bytes": kv_cache_bytes(setup, max_running),
+        "gpu_memory_utilization": 0.01,  # With the size above, only a check of free memory.
+        "tensor_parallel_size": settings.tensor_parallel,
+        "pipeline_parallel_size": settings.pipeline_parallel,
+        # Every rank has a core of its own, so ranks on other nodes need nothing more.
+        "distributed_executor_backend": "external_launcher" if settings.ranks > 1 else "uni",
+    }
+    if setup.device.type != "cuda":
+        return arguments | {"enforce_eager": True, "block_size": 32}
+    return arguments | {
+        # Decodes as fast as full compilation, and starts a minute sooner.
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "enable_sleep_mode": settings.takes_turns,
+    }

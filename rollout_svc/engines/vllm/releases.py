@@ -1,0 +1,27 @@
+"""All that differs between vLLM 0.26 and 0.35, the releases that are tested."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import reload
+
+_IS_NEW = hasattr(reload, "start_reload")
+
+QUANTIZATION = {"none": None, "fp8": "fp8_per_tensor" if _IS_NEW else "fp8", "mxfp8": "mxfp8"}
+
+
+@contextlib.contextmanager
+def reloading(model: Any, config: Any) -> Iterator[None]:
+    """Inside it, each layer is processed anew once it has its weights, into the same memory."""
+    device = next(model.parameters()).device
+    with set_current_vllm_config(config), device:
+        (reload.start_reload if _IS_NEW else reload.initialize_layerwise_reload)(model)
+        try:
+            yield
+        finally:  # After a torn load too, or its pieces would count towards the next.
+            if _IS_NEW:
+                reload.finish_reload(model, config.model_config, device)
+            else:
+                reload.finalize_layerwise_reload(model, config.model_config)

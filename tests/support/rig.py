@@ -1,0 +1,84 @@
+"""An engine behind a real `Runner`, and Transformers as its reference."""
+
+import concurrent.futures
+import functools
+
+import torch
+
+from paceline.models.hf import named_weights
+from paceline.types import Version
+from rollout_svc.engines import Request, Setup
+from rollout_svc.runner import Runner
+from tests.support.models import DEVICE, EOS, configure, plain_logprobs, random_model
+from tests.support.project import wait_until
+
+PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
+
+
+class Rig:
+    def __init__(self, folder, kind, engine, reports_experts=False, **rollout):
+        # vLLM's GPU kernels take no fp32.
+        self.is_exact = DEVICE.type == "cpu" or engine != "vllm"
+        model = {"dtype": "float32" if self.is_exact else "bfloat16"}
+        config, self.spec = configure(
+            folder, model=model, rollout={"engine": engine, "max_running": 16} | rollout
+        )
+        self.runner = Runner(Setup(config.rollout, self.spec, DEVICE, True, reports_experts))
+        self.engine, self.version = self.runner.started.result(400), -1
+        self.model = functools.cache(
+            lambda seed: random_model(kind, seed).to(self.spec.dtype).float()
+        )
+
+    def weights(self, seed):
+        tensors = named_weights(self.model(seed))
+        return [(name, t.detach().to(DEVICE, self.spec.dtype)) for name, t in tensors]
+
+    def swap(self, seed):
+        self.version += 1
+        self.runner.swap(self.weights(seed), Version("run", self.version))
+        return self.version
+
+    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=(), **top):
+        request = Request(prompt, list(seeds), length, temperature, frozenset(stop), **top)
+        return request, self.runner.submit(request, Version("run", self.version))
+
+    def sample(self, *args, **options):
+        return self.submit(*args, **options)[1].result(200)
+
+    def pause(self, request, tokens):
+        """Holds the engine's thread once `request` has that many tokens. Returns its release."""
+        held, released, step = (
+            concurrent.futures.Future(),
+            concurrent.futures.Future(),
+            self.engine.step,
+        )
+
+        def gated():
+            if len(request.samples[0].tokens) >= tokens and not held.done():
+                held.set_result(None)
+                released.result(60)
+            return step()
+
+        self.engine.step = gated
+        held.result(200)
+        del self.engine.step
+        return lambda: released.set_result(None)
+
+    def swap_in_flight(self, request, seed):
+        release = self.pause(request, 3)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            swapping = pool.submit(self.swap, seed)
+            wait_until(lambda: not self.runner._commands.empty(), "the swap to be queued")
+            release()
+            return swapping.result(200)
+
+    @torch.no_grad()
+    def gaps(self, sample, seed):
+        request = sample.request
+        expected = plain_logprobs(
+            self.model(seed), request.prompt, sample.tokens, request.temperature
+        )
+        return (expected - torch.tensor(sample.logprobs)).abs()
+
+    def agrees(self, gaps):
+        return gaps.max() < (2e-4 if self.is_exact else 0.15)

@@ -1,0 +1,108 @@
+"""A trainer of several real processes, against one rank."""
+
+import pytest
+import torch
+
+from paceline.models.files import host_copy
+from paceline.models.hf import named_weights
+from paceline.models.megatron.names import Split, padded_vocabulary, pieces
+from paceline.models.shape import Shape
+from tests.support.groups import packs, uneven_groups
+from tests.support.models import DEVICE, configure, random_model, save_tiny_model
+from tests.support.steps import TEMPERATURE, distance, restore, saved
+from trainer_svc.ranks import Ranks, start_team
+
+pytestmark = pytest.mark.slow
+
+MEGATRON, FSDP = {"backend": "megatron"}, {"backend": "transformers", "ranks": 2}
+LAYOUTS = {
+    "tp2": ("qwen2", MEGATRON | {"tensor_parallel": 2}),
+    "pp2": ("llama", MEGATRON | {"pipeline_parallel": 2, "recompute": True}),
+    "dp2": ("qwen3", MEGATRON | {"ranks": 2}),
+    "ep2": ("qwen3_moe", MEGATRON | {"expert_parallel": 2}),
+    "tp2-pp2-ep2": (
+        "qwen3_moe",
+        MEGATRON | {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2},
+    ),
+    "fsdp2": ("qwen2", FSDP | {"recompute": True}),
+    "fsdp2-unpacked": ("gemma2", FSDP),
+    "lora-dp2": ("qwen3", FSDP),
+}
+
+
+def start(folder, trainer, **sections):
+    usual = {"lr": 1e-3, "betas": (0.5, 0.9), "max_grad_norm": 1e9}
+    config, spec = configure(
+        folder, trainer=usual | trainer, sampling={"temperature": TEMPERATURE}, **sections
+    )
+    return Ranks.start(config, spec, DEVICE, start_team(config, spec, DEVICE))
+
+
+def train(ranks, seed, chunks=1):
+    """Returns the logprobs, the gradient's norm, and the state after the step."""
+    all_packs = packs(uneven_groups(seed), 27)
+    assert len(all_packs) == 3  # So with two lanes, one is often left without.
+    parts = [all_packs] if chunks == 1 else [[pack] for pack in all_packs]
+    found = [torch.tensor(one.logprobs) for part in parts for one in ranks.accumulate(part)]
+    return torch.cat(found), ranks.step(sum(map(len, found))), saved(ranks)
+
+
+def exercise(folder, trainer, sections, foreign=None):
+    ranks = start(folder, trainer, **sections)
+    results, initial = {"export": host_copy(ranks.weights())}, saved(ranks)
+    if foreign:
+        restore(ranks, foreign)  # Into an optimizer that has never stepped.
+        results["resumed"] = [train(ranks, seed) for seed in (0, 0)][-1]
+    for chunks in 1, 3:
+        restore(ranks, initial)
+        ranks.offload()
+        results[chunks] = train(ranks, 0, chunks)
+    results["trained"] = host_copy(ranks.weights())
+    ranks.team.close()
+    return results
+
+
+def of_kind(state, slot):
+    return {name: tensor for name, tensor in state.items() if name.startswith(f"{slot}/")}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_path, layout):
+    kind, trainer = LAYOUTS[layout]
+    # R9: at TP 2 this vocabulary ends inside rank 1's rows, and padding follows it.
+    model = random_model(kind, vocab_size=200)
+    folder = save_tiny_model(tmp_path / "model", kind, model)
+    sections = {"lora": {"rank": 4}} if "lora" in layout else {"algorithm": {"kl": 0.1}}
+    alone = start(folder, {"backend": "transformers"}, **sections)
+    logprobs, norm, first = train(alone, 0)
+    third = [train(alone, 0) for _ in range(2)][-1][2]
+
+    found = project.call(exercise, folder, trainer, sections, first)
+    assert list(found["export"]) == [name for name, _ in named_weights(model)]
+    assert all(torch.equal(found["export"][name], t) for name, t in named_weights(model))
+    for chunks in 1, 3:
+        assert torch.allclose(found[chunks][0], logprobs, atol=1e-4)
+        assert found[chunks][1] == pytest.approx(norm, rel=1e-4)
+        assert distance(of_kind(found[chunks][2], "exp_avg"), of_kind(first, "exp_avg")) < 2e-4
+
+    # Megatron's own checkpoints leave all parameters on one step count, which then races ahead.
+    resumed = found["resumed"][2]
+    assert resumed["updates"] == 3
+    moved = [
+        {name: state[name] - tensor for name, tensor in of_kind(first, "weights").items()}
+        for state in (resumed, third)
+    ]
+    assert distance(*moved) < 2e-2
+    restore(alone, found[3][2])
+    assert distance(host_copy(alone.weights()), found["trained"]) < 1e-6
+
+
+def test_r9_padding_of_the_vocabulary_belongs_to_no_tensor():
+    shape = Shape.of({"vocab_size": 151_936, "hidden_size": 1})
+    rows = padded_vocabulary(shape.vocabulary, 2) // 2
+    assert (2 * rows, rows % 128) == (152_064, 0)
+    export = torch.zeros(shape.vocabulary, 1)
+    for rank in 0, 1:
+        (piece,) = pieces("output_layer.weight", shape, Split(rank, 2))
+        piece.store(torch.arange(rank * rows, (rank + 1) * rows)[:, None].float(), export)
+    assert torch.equal(export[:, 0], torch.arange(151_936.0))
