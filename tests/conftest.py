@@ -36,6 +36,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if {"megatron_on_cpu", "megatron.core"} <= sys.modules.keys():
+        sys.modules["megatron_on_cpu"].idle_streams()
 
 
 @pytest.fixture(scope="session")

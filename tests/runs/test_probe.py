@@ -2,17 +2,10 @@
 
 import pytest
 
-from tests.support.models import DEVICE, save_tiny_model
-from tests.support.probe import probe
-from tests.support.project import write_rows
+from tests.support.models import save_tiny_model
+from tests.support.probe import LIMIT, hold_out, probe
 
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
-LIMIT = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32, and bf16.
-
-
-def hold_out(project, count):
-    write_rows(project.root / "eval.jsonl", [{"prompt": f"{n}-{7 * n}?"} for n in range(count)])
-    project.set({"data.eval": "eval.jsonl"})
 
 
 @pytest.mark.parametrize(

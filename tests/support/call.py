@@ -1,5 +1,6 @@
 """The other end of `Project.call`."""
 
+import asyncio
 import os
 import pickle
 import sys
@@ -7,5 +8,6 @@ from pathlib import Path
 
 path = Path(sys.argv[1])
 function, arguments = pickle.loads(path.read_bytes())
-path.write_bytes(pickle.dumps(function(*arguments)))
+result = function(*arguments)
+path.write_bytes(pickle.dumps(asyncio.run(result) if asyncio.iscoroutine(result) else result))
 os._exit(0)

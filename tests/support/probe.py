@@ -10,11 +10,20 @@ import torch
 
 from paceline import wire
 from paceline.preflight import preflight
+from tests.support.models import DEVICE
+from tests.support.project import write_rows
 from tests.support.steps import restore, saved
 from trainer_svc.assembly import assemble
 from trainer_svc.batch import Batch
 from trainer_svc.packing import Packer
 from trainer_svc.service import TrainerService
+
+LIMIT = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32, and bf16.
+
+
+def hold_out(project, count):
+    write_rows(project.root / "eval.jsonl", [{"prompt": f"{n}-{7 * n}?"} for n in range(count)])
+    project.set({"data.eval": "eval.jsonl"})
 
 
 class _Leave(Exception):
@@ -22,7 +31,7 @@ class _Leave(Exception):
 
 
 @contextlib.asynccontextmanager
-async def trainer_in_this_process(project):
+async def trainer_in_this_process(project, starts_replica=True):
     """Yields the real loop without running it. Replicas are real processes."""
     config = project.config()
     project.folder.create()
@@ -32,11 +41,11 @@ async def trainer_in_this_process(project):
     project.folder.address.write_text(server.address)
     try:
         with contextlib.suppress(_Leave):
-            replica = project.replica()
+            replica = starts_replica and project.replica()
             async with assemble(config, preflight(config), service, server.address) as loop:
                 await loop.sender.publish(0, loop.learner.weights, loop.on_learner)
                 while not loop.fleet.serving:
-                    assert replica.poll() is None, replica.output
+                    assert not replica or replica.poll() is None, replica.output
                     await asyncio.sleep(0.1)
                 yield loop
                 raise _Leave  # Nothing to export.
@@ -64,9 +73,9 @@ async def mismatch(loop, prompts, version):
     return batch.metrics()["mismatch/token_mult_prob_error"]
 
 
-async def probe(project):
+async def probe(project, starts_replica=True):
     """The error before a perturbation, after it with the refit skipped, and after the refit."""
-    async with trainer_in_this_process(project) as loop:
+    async with trainer_in_this_process(project, starts_replica) as loop:
         prompts = loop.held_out
         before = await mismatch(loop, prompts[0::3], 0)
         await loop.on_learner(perturb, loop.learner)

@@ -109,11 +109,20 @@ class Project:
         self.processes.append(Process(command, log, self.root, env, cold or bool(prefix)))
         return self.processes[-1]
 
-    def call(self, function, *arguments):
-        """Its result, from a process of its own: only one set of ranks can live in a process."""
+    def __getstate__(self):
+        return vars(self) | {"processes": []}
+
+    def call(self, function, *arguments, beside=list, **options):
+        """Its result, from a process of its own: only one set of ranks can live in a process.
+
+        `beside` starts other processes meanwhile, none of which may end first.
+        """
         path = self.root / f"call-{len(self.processes)}.pickle"
         path.write_bytes(pickle.dumps((function, arguments)))
-        self.start(path.name, module="tests.support.call").finish()
+        all_of_them = [self.start(path.name, module="tests.support.call", **options), *beside()]
+        ended = wait_until(lambda: [p for p in all_of_them if p.poll() is not None], "it", 300)
+        assert ended[0] is all_of_them[0], ended[0].output
+        ended[0].finish()
         return pickle.loads(path.read_bytes())
 
     def train(self, *overrides, **options):
@@ -127,8 +136,8 @@ class Project:
 
     @property
     def address(self):
-        wait_until(self.folder.address.exists, "the trainer's address")
-        return self.folder.address.read_text().strip()
+        path = self.folder.address
+        return wait_until(lambda: path.exists() and path.read_text().strip(), "an address")
 
     def status(self):
         """None while no trainer answers."""

@@ -3,10 +3,15 @@
 import pytest
 import torch
 
+from paceline.config import schema
 from paceline.models.files import host_copy
 from paceline.models.hf import named_weights
 from paceline.models.megatron.names import Split, padded_vocabulary, pieces
 from paceline.models.shape import Shape
+from refit.plan import Plan
+from refit.sender import Sender
+from tests.refit.test_faults import Gate, at_bucket
+from tests.support import receivers
 from tests.support.groups import packs, uneven_groups
 from tests.support.models import DEVICE, configure, random_model, save_tiny_model
 from tests.support.steps import TEMPERATURE, distance, restore, saved
@@ -106,3 +111,36 @@ def test_r9_padding_of_the_vocabulary_belongs_to_no_tensor():
         (piece,) = pieces("output_layer.weight", shape, Split(rank, 2))
         piece.store(torch.arange(rank * rows, (rank + 1) * rows)[:, None].float(), export)
     assert torch.equal(export[:, 0], torch.arange(151_936.0))
+
+
+async def refit_past_a_slow_receiver(folder):
+    """Returns what was trained at each version, and what a prompt and a slow receiver got."""
+    ranks = start(folder, MEGATRON | {"expert_parallel": 2})
+    plan = Plan.of(ranks.weights(), 1 << 16)
+    rig, trained, got = receivers.Rig(), [], []
+    rig.sender = Sender("run", plan, DEVICE, schema.Refit(), ranks.store(plan, DEVICE, None))
+    shapes = {name: tuple(tensor.shape) for name, tensor in ranks.weights()}
+    sinks = [await rig.add(name, "grpc", shapes=shapes) for name in ("prompt", "slow")]
+    gate = Gate()
+    sinks[1].meddle = at_bucket(2, gate)
+    for rig.version in 0, 1:
+        trained.append(host_copy(ranks.weights()))
+        await rig.sender.publish(rig.version, ranks.weights)
+        await rig.reach("prompt")
+        got.append(sinks[0].weights)
+        await receivers.until(gate.reached.is_set)
+        train(ranks, 0)  # Collectives, while the slow one is half-way through version 0.
+    gate.opened.set()
+    await rig.reach()
+    return trained, got, sinks[1].weights
+
+
+def test_r3_r12_a_slow_receiver_holds_no_rank_up_and_experts_arrive_in_order(project, tmp_path):
+    model, name = random_model("qwen3_moe"), "model.layers.1.mlp.experts.down_proj"
+    model.get_parameter(name).data[:] = torch.arange(4.0)[:, None, None]
+    folder = save_tiny_model(tmp_path / "model", "qwen3_moe", model)
+    trained, got, late = project.call(refit_past_a_slow_receiver, folder)
+    assert [expert.unique().tolist() for expert in got[0][name]] == [[0], [1], [2], [3]]
+    assert distance(trained[1], trained[0]) > 1e-3
+    for found, expected in zip([*got, late], [*trained, trained[1]], strict=True):
+        receivers.assert_identical(found, expected)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
@@ -28,6 +29,7 @@ class MegatronEngine:
             for piece in pieces:
                 self._homes[piece.tensor].append((model.get_parameter(name), piece))
 
+    @torch.no_grad()
     def load(self, weights: Weights) -> None:
         missed = set(self._homes)
         for name, tensor in weights:

@@ -68,7 +68,7 @@ class VllmEngine:
             loaded = model.load_weights(unfused(spec.config, weights))
         synchronize(self._setup.device)
         expected = {name for name, _ in model.named_parameters() if not name.endswith("_scale")}
-        if missed := expected - loaded:
+        if missed := {*map(_short, expected)} - {*map(_short, loaded)}:
             raise PacelineError(f"vLLM got no weights for {min(missed)}")
         # A new salt hides every cached prefix. Samples that have not begun take it too.
         self._salt += 1
@@ -128,6 +128,11 @@ class VllmEngine:
         return name
 
 
+def _short(name: str) -> str:
+    """vLLM reports experts as loaded without this part of their name."""
+    return name.replace(".routed_experts.", ".")
+
+
 def _logprob(report: Any, sample: Sample) -> float:
     """Of the token, whose entry is first. Notes what else the request wants of the report."""
     if count := sample.request.alternatives:
@@ -157,4 +162,4 @@ def _start_core(setup: Setup, max_running: int) -> Any:
     if setup.spec.config.model_type == "qwen3_moe":
         router.score_in_float32()
     config = arguments.engine_config(setup, max_running)
-    return EngineCore(config, Executor.get_class(config), log_stats=False)
+    return EngineCore(config, Executor.get_class(config), False)  # No statistics.

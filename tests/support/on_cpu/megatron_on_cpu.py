@@ -55,9 +55,7 @@ def _patch():
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.synchronize = lambda device=None: None
-    torch.cuda.Stream = torch.cuda.Event = _Idle
-    torch.cuda.current_stream = torch.cuda.default_stream = _Idle
-    torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    idle_streams()
     torch.cuda.nvtx._nvtx = _Idle()
     torch.cuda.memory_stats = lambda device=None: collections.defaultdict(int)
     torch.cuda.set_device = lambda device: None
@@ -70,6 +68,15 @@ def _patch():
         return real_exchange(*args, **options | listed)
 
     torch.distributed.all_to_all_single = exchange
+
+
+def idle_streams():
+    """Also to be called after vLLM has started, which puts in its own, with fewer methods."""
+    import torch
+
+    torch.cuda.Stream = torch.cuda.Event = _Idle
+    torch.cuda.current_stream = torch.cuda.default_stream = _Idle
+    torch.cuda.stream = lambda stream: contextlib.nullcontext()
 
 
 def _patch_megatron():

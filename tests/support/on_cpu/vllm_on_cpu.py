@@ -3,10 +3,12 @@
 These stand in for the kernels. Scheduler, prefix cache, models, loaders and sampler are vLLM's.
 """
 
+import functools
 import itertools
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from vllm_on_cpu_runner import KERNELS
 
 
 def platform():
@@ -52,3 +54,20 @@ def install_kernels():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     ops.init_cpu_memory_env = ops.get_scheduler_metadata = ops.silu_and_mul = lambda *_: None
+    for name, kernel in KERNELS.items():
+        setattr(ops, name, kernel)
+
+
+@functools.cache
+def report_experts():
+    """The CPU's MoE kernel routes by itself, past the hook through which a GPU's reports."""
+    from vllm.model_executor.layers.fused_moe.layer import MoERunner
+
+    apply = MoERunner._apply_quant_method
+
+    def reporting(self, hidden_states, router_logits, *arguments, **options):
+        if self.router.capture_fn:
+            self.router.capture_fn(router_logits.topk(self.router.top_k).indices.int())
+        return apply(self, hidden_states, router_logits, *arguments, **options)
+
+    MoERunner._apply_quant_method = reporting

@@ -1,7 +1,8 @@
 """Apart from `vllm_on_cpu`, as vLLM loads that while `vllm.platforms` is still being imported."""
 
 from vllm.platforms.cpu import CpuPlatform
-from vllm_on_cpu import install_kernels
+from vllm.platforms.interface import CpuArchEnum
+from vllm_on_cpu import install_kernels, report_experts
 
 
 class Platform(CpuPlatform):
@@ -16,6 +17,8 @@ class Platform(CpuPlatform):
         config.compilation_config.custom_ops = ["none"]
         config.compilation_config.mode = 0  # No compiler.
         install_kernels()
+        if getattr(config.model_config, "enable_return_routed_experts", False):
+            report_experts()
 
     @classmethod
     def pre_register_and_update(cls, parser=None):
@@ -23,3 +26,7 @@ class Platform(CpuPlatform):
 
         # vLLM would import itself once more, in a new process, to look at the model's class.
         registry._run_in_subprocess = lambda function: function()
+
+    if hasattr(CpuPlatform, "uses_standalone_cpu_model_runner"):
+        # On x86, vLLM 0.35 wants a Triton for the CPU.
+        get_cpu_architecture = staticmethod(lambda: CpuArchEnum.OTHER)
