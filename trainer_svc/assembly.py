@@ -19,6 +19,7 @@ from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec, digests
 from paceline.preflight import Inputs
 from paceline.run_folder import RunFolder
+from paceline.scheduler import Scheduler
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
@@ -34,7 +35,6 @@ from trainer_svc.ranks import Ranks, start_team
 from trainer_svc.records import Records
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
-from trainer_svc.scheduler import Scheduler
 from trainer_svc.service import TrainerService
 from trainer_svc.sinks import Sinks
 from trainer_svc.turns import Turns

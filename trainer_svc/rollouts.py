@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator
 
 from paceline.errors import PacelineError
+from paceline.scheduler import Scheduler, Ticket
 from paceline.types import Group, Prompt
 from trainer_svc.ledger import Ledger, Outcome
 from trainer_svc.prompts import Prompts
 from trainer_svc.sampler import PromptFailedError, Sampler
-from trainer_svc.scheduler import Scheduler, Ticket
 from trainer_svc.submissions import Submissions
 
 log = logging.getLogger(__name__)

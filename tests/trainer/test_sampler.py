@@ -10,6 +10,7 @@ import pytest
 from paceline import wire
 from paceline.data import Rows
 from paceline.errors import PacelineError
+from paceline.scheduler import Scheduler
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
 from tests.support.groups import completion
@@ -19,7 +20,6 @@ from trainer_svc.ledger import Ledger
 from trainer_svc.prompts import Prompts
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
-from trainer_svc.scheduler import Scheduler
 
 
 def answer(request, reward_error="", **changes):

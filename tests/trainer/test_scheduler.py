@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.scheduler import Scheduler
 from trainer_svc.ledger import Ledger
-from trainer_svc.scheduler import Scheduler
 
 
 def simulate(*, batch, max_lag, lead, steps, rows, delay, fails=lambda: False, refit=lambda: 0):
