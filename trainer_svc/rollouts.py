@@ -16,6 +16,7 @@ from trainer_svc.submissions import Submissions
 log = logging.getLogger(__name__)
 
 MAX_FAILED_PROMPTS_A_STEP = 16
+ADMITTED_AT_ONCE = 16
 
 
 class Rollouts:
@@ -34,19 +35,28 @@ class Rollouts:
         self.scheduler, self.prompts, self._sampler = scheduler, prompts, sampler
         self.submissions: Submissions | None = None
         self._flying: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
-        self._landed: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
+        self._landed: asyncio.Queue[asyncio.Task[Group] | Exception] = asyncio.Queue()
+        self._later: asyncio.Handle | None = None
         self._finished: dict[Ticket, Group] = {}
         self._failures = 0
         self.waited = 0.0
         """Seconds that the current step has been blocked on rollouts."""
 
     def admit(self) -> None:
-        """Starts as many prompts as the lag allows."""
-        while self.scheduler.has_room:
+        """Starts as many prompts as the lag allows, a few at each turn of the event loop.
+
+        Tokenising a large batch at once would hold up the refit, the learner and the heartbeats.
+        """
+        if self._later:
+            return
+        for _ in range(ADMITTED_AT_ONCE):
+            if not self.scheduler.has_room:
+                return
             ticket, prompt = self.scheduler.admit(), self._draw()
             task = asyncio.create_task(self._sampler.sample(prompt, ticket.min_version))
             task.add_done_callback(self._landed.put_nowait)
             self._flying[task] = ticket, prompt
+        self._later = asyncio.get_running_loop().call_soon(self._admit_more)
 
     async def batch(self) -> AsyncIterator[Group]:
         """The groups of the current step, as they become available."""
@@ -69,9 +79,18 @@ class Rollouts:
         self.admit()
 
     def close(self) -> None:
+        if self._later:
+            self._later.cancel()
         for task in self._flying:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Seen, so asyncio need not report it.
+
+    def _admit_more(self) -> None:
+        self._later = None
+        try:
+            self.admit()
+        except Exception as error:  # Nobody awaits a callback, so `batch` raises it.
+            self._landed.put_nowait(error)
 
     def _draw(self) -> Prompt:
         while True:  # Prompts.check has found one that fits.
@@ -84,7 +103,9 @@ class Rollouts:
             log.log(level, "Skipping prompt %d: it does not fit in model.max_length", row)
             self.ledger.settle(epoch, row, "skipped")
 
-    def _land(self, task: asyncio.Task[Group]) -> None:
+    def _land(self, task: asyncio.Task[Group] | Exception) -> None:
+        if isinstance(task, Exception):
+            raise task
         ticket, prompt = self._flying.pop(task)
         try:
             group = task.result()

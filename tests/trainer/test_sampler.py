@@ -18,7 +18,7 @@ from tests.support.models import configure
 from trainer_svc.fleet import Fleet, Replica
 from trainer_svc.ledger import Ledger
 from trainer_svc.prompts import Prompts
-from trainer_svc.rollouts import Rollouts
+from trainer_svc.rollouts import ADMITTED_AT_ONCE, Rollouts
 from trainer_svc.sampler import Sampler
 
 
@@ -166,3 +166,29 @@ async def test_dynamic_sampling_replaces_flat_groups_until_its_refills_are_spent
     assert bench.ledger.outcomes == {"filtered": 3} and not caplog.text
     assert len(await bench.step(refills=1)) == 3
     assert bench.ledger.outcomes == {"filtered": 4} and "Too few groups" in caplog.text
+
+
+async def test_a_large_batch_is_admitted_over_several_turns_of_the_event_loop(bench):
+    count = 3 * ADMITTED_AT_ONCE
+    scheduler = Scheduler(batch=count, max_lag=0, lead=0, steps=1)
+    rollouts = Rollouts(scheduler, bench.ledger, bench.prompts, bench.sampler)
+    rollouts.admit()
+    rollouts.admit()
+    assert scheduler.slots_left == count - ADMITTED_AT_ONCE
+    await bench.add("fine", healthy)
+    assert len([group async for group in rollouts.batch()]) == count
+
+
+async def test_a_bad_row_in_a_later_turn_still_ends_the_run(bench):
+    count = ADMITTED_AT_ONCE + 1
+    rows = Rows(
+        "rows",
+        [*[{"prompt": "1"}] * ADMITTED_AT_ONCE, {"prompt": [{"role": "user", "content": ""}]}],
+    )
+    bench.prompts = dataclasses.replace(bench.prompts, rows=rows)
+    bench.prompts.spec.tokenizer.chat_template = (
+        "{{ raise_exception('no') if not messages[0].content }}1"
+    )
+    bench.ledger = Ledger(count, 0, False)
+    with pytest.raises(PacelineError, match=f"rows: prompt {ADMITTED_AT_ONCE}"):
+        await bench.step(count)
