@@ -34,8 +34,8 @@ class Sampler:
         replayed = spec.shape if config.trainer.router_replay else None
         self._rules = Rules(spec.vocab_size, spec.max_length, config.agent, replayed)
         self._reward_errors = 0
-        self.on_group: Callable[[Group, str, float, bool], None] = lambda *_: None
-        """Gets each group, its replica's name, when that began it, and whether it is held out."""
+        self.on_group: Callable[[Group, Replica, float, bool], None] = lambda *_: None
+        """Gets each group, its replica, when that began it, and whether it is held out."""
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request, tried = self._request(prompt, min_version, held_out), list[Replica]()
@@ -44,7 +44,7 @@ class Sampler:
                 try:
                     began = time.monotonic()
                     group = await self._ask(replica, request, prompt)
-                    self.on_group(group, replica.name, began, held_out)
+                    self.on_group(group, replica, began, held_out)
                     break
                 except (grpc.aio.AioRpcError, PacelineError, ValueError) as error:
                     tried.append(replica)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from paceline.types import Group
+from trainer_svc.fleet import Replica
 
 Phase = Literal["wait", "learn", "refit", "save", "eval"]
 
@@ -15,6 +16,7 @@ class Timeline:
         self._phase: tuple[Phase, float] | None = None
         self._spans: list[list[Any]] = []
         self._groups: list[dict[str, Any]] = []
+        self._gathered = 0.0
 
     def begin(self, phase: Phase | None) -> None:
         """Ends the trainer's current phase."""
@@ -35,16 +37,20 @@ class Timeline:
             yield group
             self.begin("wait")
         self.begin("learn")
+        self._gathered = self._since_origin(time.monotonic())
 
-    def add_group(self, group: Group, replica: str, began: float, held_out: bool) -> None:
+    def add_group(self, group: Group, replica: Replica, began: float, held_out: bool) -> None:
         """`replica` took the prompt at `began`, on the monotonic clock, and has just answered."""
         self._groups.append({
-            "replica": replica,
+            "replica": replica.name,
+            "capacity": replica.capacity,
             "prompt_id": group.prompt.id,
             "held_out": held_out,
             "began": self._since_origin(began),
             "ended": self._since_origin(time.monotonic()),
-            "longest": max((len(completion.tokens) for completion in group.completions), default=0),
+            "prompt_tokens": len(group.prompt.tokens),
+            "lengths": [len(completion.tokens) for completion in group.completions],
+            "flat": group.is_flat,
         })  # fmt: skip
 
     def take_row(self, step: int, replicas: int) -> dict[str, Any]:
@@ -52,7 +58,7 @@ class Timeline:
         self.begin(None)
         spans, groups, self._spans, self._groups = self._spans, self._groups, [], []
         header = {"step": step, "origin": self._origin, "replicas": replicas}
-        return header | {"trainer": spans, "groups": groups}
+        return header | {"trainer": spans, "gathered": self._gathered, "groups": groups}
 
     def _since_origin(self, moment: float) -> float:
         return round(moment - self._zero, 3)

@@ -90,7 +90,7 @@ def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
                 tracks.append([])
                 ends.append(0)
             ends[track] = group["ended"]
-            title = f"prompt {group['prompt_id']}, up to {group['longest']} tokens"
+            title = f"prompt {group['prompt_id']}, up to {max(group['lengths'], default=0)} tokens"
             kind = "eval" if group["held_out"] else "sample"
             tracks[track].append(bar(kind, group["began"], group["ended"], title))
         lanes.append((name, tracks))

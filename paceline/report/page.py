@@ -46,10 +46,10 @@ def render(folder: RunFolder) -> str:
 def _facts(folder: RunFolder) -> dict[str, Any]:
     if not folder.metrics.exists():
         raise PacelineError(f"{folder.root} holds no run: it has no metrics.jsonl")
-    settings = yaml.safe_load(folder.config.read_bytes())
+    recent = recent_rows(folder)
+    settings = recent.settings
     grpo, model = Grpo.model_validate(settings["grpo"]), PurePath(settings["model"]["name"])
-    rows = recent_rows(folder)
-    pace = measure(rows, grpo)
+    pace = measure(recent, grpo)
     samples = [_samples(read(folder.rollouts)) for read in (each_row, each_row_backwards)]
     return {
         "name": folder.root.resolve().name,
@@ -57,7 +57,7 @@ def _facts(folder: RunFolder) -> dict[str, Any]:
         "grpo": grpo,
         "pace": pace,
         "verdict": pace and judge(pace, grpo),
-        "timeline": timeline_chart(rows),
+        "timeline": timeline_chart(recent.rows),
         "samples": {step: groups for step, groups in samples if groups},
         **_metrics(folder),
     }

@@ -1,13 +1,22 @@
 """Which side holds a run back, and whether more replicas would help. No I/O."""
 
-import math
+import bisect
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
 from paceline.config.schema import Grpo
+from paceline.simulation.inputs import Inputs
+from paceline.simulation.run import simulate
+
+Side = Literal["trainer", "replicas", "neither"]
 
 SLACK = 0.15
 """A side that idles for less than this share of the time counts as always busy."""
+CLOSE_ENOUGH = 1.1
+"""A fleet is enough if its step is within this factor of the largest fleet's."""
+MAX_REPLICAS = 512
+_MAX_STEPS, _MIN_STEPS, _GROUPS = 50, 6, 1000  # Of one simulation.
 
 
 @dataclass(frozen=True)
@@ -20,13 +29,11 @@ class Pace:
     """The trainer waits for groups."""
     sampling: float
     """A replica holds a group, summed over the replicas."""
-    typical: float
-    """What a group would take with a replica to itself."""
-    slowest: float
-    """The same for the step's slowest group."""
     replicas: int
     steps: int
     """How many were measured."""
+    inputs: Inputs
+    """To simulate the same run with another fleet or lag."""
 
     @property
     def step(self) -> float:
@@ -43,7 +50,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Verdict:
-    bottleneck: Literal["trainer", "replicas", "neither"]
+    bottleneck: Side
     replicas: int | None
     """How many would balance the run, if any number would."""
     advice: str
@@ -58,57 +65,67 @@ class Verdict:
 
 
 def judge(pace: Pace, grpo: Grpo) -> Verdict:
-    """Assumes that sampling divides evenly over replicas, down to one group each."""
-    lead, have = grpo.batches_ahead, pace.replicas
-    if pace.trainer_busy > 1 - SLACK:
-        enough = max(1, min(have, math.ceil(pace.sampling / pace.step)))
-        if pace.replicas_busy > 1 - SLACK:
-            return Verdict("neither", have, f"Keep {_count(have)}.")
-        verb = "would be" if enough < have else "is" if have == 1 else "are"
-        return Verdict("trainer", enough, f"{_count(enough)} {verb} enough. More cannot help.")
+    """Simulates other fleets and lags, with each replica on a device of its own."""
+    have, fleets = pace.replicas, _Fleets(pace.inputs, grpo)
+    enough, miss = fleets.enough(have), fleets.step(have) / pace.step - 1
+    doubt = f" The simulator is {abs(miss):.0%} off this run, so take that as rough."
+    doubt *= abs(miss) > SLACK
 
-    # No fleet makes a group quicker than this, and the lag limits how many steps it may span.
-    floor = max(pace.typical / (1 + lead), pace.slowest / (1 + grpo.max_lag if lead else 1))
-    target = max(floor, pace.working if lead else 0, 1e-3)
-    useful = min(math.ceil(pace.sampling / target - SLACK), grpo.prompts_per_step * (1 + lead))
-    if not lead:
-        key = "lead" if grpo.max_lag else "max_lag"
-        gain = "More replicas cannot help, as the slowest group sets the wait."
-        if useful > have and floor < pace.waiting * (1 - SLACK):
-            gain = f"{_count(useful)} could at best cut the wait {_from_to(pace.waiting, floor)}."
+    if pace.trainer_busy > 1 - SLACK:
+        if enough >= have and pace.replicas_busy > 1 - SLACK:
+            return Verdict("neither", have, f"Keep {_count(have)}.")
+        if enough >= have:
+            verb = "is" if have == 1 else "are"
+            return Verdict("trainer", have, f"{_count(have)} {verb} enough. More cannot help.")
         return Verdict(
-            "replicas" if pace.waiting > pace.working else "trainer",
-            None,
-            f"At grpo.{key}=0 the two sides take turns, so no fleet balances them: "
-            f"try grpo.{key}=1. {gain}",
+            "trainer", enough, f"In simulation, {_count(enough)} would be enough.{doubt}"
         )
-    if floor > pace.working:
-        gain = "More replicas cannot help, as"
-        if useful > have:
-            gain = f"{_count(useful)} could at best cut a step {_from_to(pace.step, floor)}. Then"
-        cure = "a higher grpo.max_lag or a lower sampling.max_new_tokens"
-        return Verdict("replicas", None, f"{gain} the slowest group sets the pace: try {cure}.")
-    if useful <= have:
-        return Verdict(
-            "replicas" if pace.replicas_busy > pace.trainer_busy else "trainer",
-            None,
-            "Each side waits for the other, so more replicas would gain little: "
-            "try a higher grpo.max_lag, and see whether time/refit is long.",
+
+    size, advice = max(enough, have), "In simulation, more replicas gain little."
+    if enough > have:
+        advice = (
+            f"In simulation, {_count(enough)} on devices of their own cut a step "
+            f"from {seconds(fleets.step(have))} to {seconds(fleets.step(enough))}."
         )
-    return Verdict(
-        "replicas",
-        useful,
-        f"At least {_count(useful)}, on devices of their own, would balance it, "
-        f"and could cut a step {_from_to(pace.step, pace.working)}.",
-    )
+    if pace.working > (1 - SLACK) * fleets.step(size):
+        return Verdict("replicas" if enough > have else "trainer", size, advice + doubt)
+    side: Side = "replicas" if enough > have or pace.waiting > pace.working else "trainer"
+    return Verdict(side, None, f"{advice} {_beyond_replicas(fleets, size)}{doubt}")
+
+
+class _Fleets:
+    """One run, on fleets of any size."""
+
+    def __init__(self, inputs: Inputs, grpo: Grpo) -> None:
+        self.inputs, self.grpo = inputs, grpo
+        steps = min(max(_GROUPS // grpo.prompts_per_step, _MIN_STEPS), _MAX_STEPS)
+        self.step = functools.cache(lambda size: simulate(inputs, grpo, size, steps).step)
+
+    def enough(self, have: int) -> int:
+        in_flight = self.grpo.prompts_per_step * (1 + self.grpo.batches_ahead)
+        largest = min(in_flight, max(MAX_REPLICAS, have))
+        goal = self.step(largest) * CLOSE_ENOUGH
+        return 1 + bisect.bisect(range(1, largest), False, key=lambda n: self.step(n) <= goal)
+
+
+def _beyond_replicas(fleets: _Fleets, size: int) -> str:
+    """For a trainer that would wait even with enough replicas."""
+    grpo = fleets.grpo
+    if grpo.batches_ahead:
+        key, value = "max_lag", 2 * grpo.max_lag + 2
+        cause = "The slowest groups and the refit keep the trainer waiting"
+    else:
+        key, value = "lead" if grpo.max_lag else "max_lag", 1
+        cause = f"At grpo.{key}=0 the two sides take turns"
+    looser = _Fleets(fleets.inputs, grpo.model_copy(update={"lead": None, key: value}))
+    reset = " and the default lead" if grpo.lead is not None and key != "lead" else ""
+    size = max(looser.enough(size), size)
+    step = seconds(looser.step(size))
+    return f"{cause}: with grpo.{key}={value}{reset}, {_count(size)} would take {step} a step."
 
 
 def _count(replicas: int) -> str:
     return f"{replicas} replica{'s' * (replicas != 1)}"
-
-
-def _from_to(before: float, after: float) -> str:
-    return f"from {seconds(before)} to {seconds(after)}"
 
 
 def seconds(value: float) -> str:

@@ -1,84 +1,111 @@
+import dataclasses
+
 import pytest
+import yaml
 
 from paceline.config.schema import Grpo
 from paceline.report.pace import measure, recent_rows
 from paceline.report.verdict import Pace, judge
 from paceline.run_folder import RunFolder
+from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
+from paceline.simulation.run import simulate
+from tests.support.groups import settings
 from tests.support.project import write_rows
 
 
+def pace_of(grpo, replicas, sampling, fixed):
+    """The trainer works 10 s a step. `sampling` divides among replicas, and `fixed` does not."""
+    replica = ReplicaRates(64, 1 if sampling else 64, decode=fixed, decode_each=sampling / 8)
+    inputs = Inputs((Work((1,)),), replica, TrainerRates(1, 10 / 8))
+    step = simulate(inputs, grpo, replicas, 50).step
+    return Pace(10, step - 10, sampling or replicas * step, replicas, 5, inputs)
+
+
 @pytest.mark.parametrize(
-    ("working", "waiting", "sampling", "slowest", "replicas", "grpo", "expected", "words"),
+    ("sampling", "fixed", "replicas", "grpo", "expected", "words"),
     [
-        (10, 0, 4, 1, 1, {}, ("trainer", 1), "1 replica is enough"),
-        (10, 0.5, 18, 1, 6, {}, ("trainer", 2), "2 replicas would be enough"),
-        (10, 1, 20, 1, 2, {}, ("neither", 2), "Keep 2 replicas"),
-        (10, 25, 35, 5, 1, {}, ("replicas", 4), "from 35 s to 10 s"),
-        (10, 20, 60, 60, 2, {}, ("replicas", None), "cannot help, as the slowest group"),
-        (1, 39, 40, 10, 1, {}, ("replicas", None), "8 replicas could at best cut a step from 40"),
-        (10, 6, 18, 5, 2, {}, ("trainer", None), "Each side waits for the other"),
-        (10, 20, 20, 5, 1, {"max_lag": 0}, ("replicas", None), "4 replicas could at best cut the"),
-        (10, 5, 40, 5, 8, {"max_lag": 0}, ("trainer", None), "max_lag=1. More replicas cannot"),
-        (10, 20, 20, 5, 1, {"max_lag": 4, "lead": 0}, ("replicas", None), "try grpo.lead=1"),
+        (4, 0, 1, {}, ("trainer", 1), "1 replica is enough"),
+        (18, 0, 6, {}, ("trainer", 2), "2 replicas would be enough"),
+        (20, 0, 2, {}, ("neither", 2), "Keep 2 replicas"),
+        (36, 0, 1, {}, ("replicas", 4), "from 36 s to 10 s"),
+        (0, 60, 1, {}, ("replicas", None), "gain little. The slowest groups"),
+        (0, 60, 1, {"lead": 1}, ("replicas", None), "max_lag=4 and the default lead"),
+        (20, 0, 1, {"max_lag": 0}, ("replicas", None), "max_lag=1, 2 replicas would take 10 s"),
+        (40, 0, 8, {"max_lag": 0}, ("trainer", None), "gain little. At grpo.max_lag=0"),
+        (20, 0, 1, {"max_lag": 4, "lead": 0}, ("replicas", None), "with grpo.lead=1,"),
     ],
 )
-def test_the_verdict(working, waiting, sampling, slowest, replicas, grpo, expected, words):
-    pace = Pace(working, waiting, sampling, slowest / 2, slowest, replicas, steps=5)
-    verdict = judge(pace, Grpo(**grpo))
+def test_the_verdict(sampling, fixed, replicas, grpo, expected, words):
+    verdict = judge(pace_of(Grpo(**grpo), replicas, sampling, fixed), Grpo(**grpo))
     assert (verdict.bottleneck, verdict.replicas) == expected and words in verdict.advice
+    assert "rough" not in verdict.advice
+
+
+def test_the_verdict_says_when_the_simulator_misses_the_run_itself():
+    pace = dataclasses.replace(pace_of(Grpo(), 1, 36, 0), waiting=62)
+    assert "is 50% off this run" in judge(pace, Grpo()).advice
 
 
 def steps(count, lasting, *, first=1, replicas=1, origin=0):
     """Each takes 20 s, the last 2 to learn. `lasting` has each group's seconds and tokens."""
     for step in range(first, first + count):
         at = 20 * step
-        group = {"replica": "a", "prompt_id": 0, "held_out": False, "began": at}
+        group = {"replica": "a", "capacity": 16, "prompt_id": 0, "held_out": False, "began": at}
+        group |= {"prompt_tokens": 1, "flat": False}
         yield {
             "step": step,
             "origin": origin,
             "replicas": replicas,
             "trainer": [["wait", at, at + 18], ["learn", at + 18, at + 20]],
-            "groups": [group | {"ended": at + took, "longest": n} for took, n in lasting],
+            "gathered": at + 19.5,
+            "groups": [group | {"ended": at + took, "lengths": [n]} for took, n in lasting],
         }
 
 
-def test_a_replicas_time_is_shared_among_its_groups():
-    pace = measure(list(steps(6, [(18, 9)] * 3)), Grpo(prompts_per_step=3))
-    assert pace == Pace(2, 18, 18, pytest.approx(6), pytest.approx(6), replicas=1, steps=3)
+def measured(root, rows, metrics=(), **sections):
+    folder, config = RunFolder(root), settings(**sections)
+    folder.config.write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    write_rows(folder.timeline, rows)
+    write_rows(folder.metrics, metrics)
+    return measure(recent_rows(folder), config.grpo)
 
 
-def test_a_long_group_takes_as_long_alone_if_load_does_not_slow_a_token():
-    grpo, lengths = Grpo(prompts_per_step=4), (6, 9, 12, 18)
-    unslowed = measure(list(steps(6, [(n, n) for n in lengths])), grpo)
-    assert unslowed.slowest == pytest.approx(18)
-    # One token at a time, in turn: the same seconds now come from fewer tokens.
-    slowed = measure(list(steps(6, [(6, 3), (9, 5), (12, 8), (18, 20)])), grpo)
-    assert slowed.slowest == pytest.approx(10)
+def test_the_records_become_the_simulators_inputs(tmp_path):
+    metrics = [{"step": n, "time/refit": 3, "time/refit_pause": 0.1} for n in range(1, 7)]
+    pace = measured(
+        tmp_path,
+        steps(6, [(18, 9)] * 3),
+        metrics,
+        grpo={"prompts_per_step": 3},
+        algorithm={"dynamic_sampling": True},
+    )
+    assert (pace.working, pace.waiting, pace.sampling, pace.steps) == (2, 18, 18, 3)
+    assert pace.inputs.groups == (Work((9,), 1),) * 9
+    # The load never varied, so all the time is put down to the tokens.
+    assert pace.inputs.replica == ReplicaRates(64, 16, 2, decode_each=pytest.approx(18 / 27))
+    assert pace.inputs.trainer == TrainerRates(
+        8192, 1.5 / 30, update=0.5, refit=3, pause=pytest.approx(0.1), refills=24
+    )
 
 
-def test_the_last_of_a_queue_is_not_taken_for_a_slow_group():
-    grpo = Grpo(prompts_per_step=6, max_lag=0)
-    pace = measure(list(steps(3, [(3 * place, 9) for place in range(1, 7)])), grpo)
-    assert pace.slowest < 9 and "could at best cut the wait" in judge(pace, grpo).advice
+def test_more_replicas_help_a_queue_but_not_long_completions(tmp_path):
+    def advice(lasting):
+        grpo = {"prompts_per_step": 6, "max_lag": 0}
+        return judge(measured(tmp_path, steps(3, lasting), grpo=grpo), Grpo(**grpo)).advice
 
-
-def test_a_straggler_that_others_pass_is_slow_in_itself():
-    rows = list(steps(6, [(18, 9), (1, 9), (1, 9)]))
-    for row in rows:
-        for group in row["groups"][1:]:
-            group |= {"began": group["began"] + 9, "ended": group["ended"] + 9}
-    assert measure(rows, Grpo(prompts_per_step=3)).slowest == 18
+    assert "cut a step from 20 s" in advice([(6 * (1 + place // 2), 9) for place in range(6)])
+    assert "gain little" in advice([(n, n) for n in range(3, 19, 3)])
 
 
 def test_only_the_last_start_and_the_newest_settled_fleet_count(tmp_path):
-    folder, grpo, group = RunFolder(tmp_path), Grpo(prompts_per_step=1), [(1, 1)]
+    grpo, group = {"prompts_per_step": 1}, [(1, 1)]
     rows = [
         *steps(9, group, replicas=2, origin=1),
         *steps(9, group, first=10),
         *steps(4, group, first=19, replicas=2),
         *steps(3, group, first=23, replicas=7),
     ]
-    write_rows(folder.timeline, rows)
-    pace = measure(recent_rows(folder), grpo)
+    pace = measured(tmp_path, rows, grpo=grpo)
     assert (pace.replicas, pace.steps) == (2, 4)
-    assert measure(rows[:3], grpo) is None and measure(rows[:4], grpo).steps == 1
+    assert measured(tmp_path, rows[:3], grpo=grpo) is None
+    assert measured(tmp_path, rows[:4], grpo=grpo).steps == 1

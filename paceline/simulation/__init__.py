@@ -1,0 +1,1 @@
+"""A discrete-event simulator of a run, around the real scheduler. See docs/simulation.md."""

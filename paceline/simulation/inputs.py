@@ -1,0 +1,62 @@
+"""What a simulation is fed: the work, and what each part of it costs in seconds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Work:
+    """One group."""
+
+    lengths: tuple[int, ...]
+    """Of its completions."""
+    prompt_tokens: int = 0
+    is_flat: bool = False
+    delay: float = 0.0
+    """What it takes beyond the rates, whatever the load: a slow reward, or an agent's tool."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + sum(self.lengths)
+
+
+@dataclass(frozen=True)
+class ReplicaRates:
+    max_running: int
+    """Completions that it decodes at once."""
+    capacity: int
+    """Groups that it holds at once."""
+    scorers: int = 1
+    decode: float = 0.0
+    """A decode step, however few completions run."""
+    decode_each: float = 0.0
+    """What each running completion adds to that."""
+    score: float = 0.0
+    """One group, on one of the scorers."""
+
+
+@dataclass(frozen=True)
+class TrainerRates:
+    micro_batch_tokens: int
+    learn_each: float
+    """The forward and backward pass, for one token of a prompt or a completion."""
+    update: float = 0.0
+    """From the batch's last gradient to the new version's snapshot."""
+    save: float = 0.0
+    control: float = 0.0
+    """The event loop's work on one group."""
+    refit: float = 0.0
+    """From the snapshot until the fleet serves it."""
+    refit_each: float = 0.0
+    """What each replica adds to that."""
+    pause: float = 0.0
+    """Decoding stands still for a swap."""
+    refills: int = 0
+    """How many flat groups one step may replace."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    groups: tuple[Work, ...]
+    """Taken in turn, over and over."""
+    replica: ReplicaRates
+    trainer: TrainerRates
