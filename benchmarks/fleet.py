@@ -6,6 +6,7 @@ Each step holds one group a replica and refits every replica over gRPC, the cost
 
 import argparse
 import asyncio
+import contextlib
 import json
 import subprocess
 import tempfile
@@ -51,6 +52,12 @@ class TrivialEngine:
         pass
 
 
+def use_engine(engine):
+    """For the replicas of this process."""
+    runner.make_engine = engine
+    torch.set_num_threads(1)
+
+
 def prepare(work):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=4, num_hidden_layers=1, **shape)
@@ -71,22 +78,43 @@ def prepare(work):
     return work / "config.yaml"
 
 
-async def measure(config, replicas, steps):
-    folder = RunFolder(config.parent / f"run-{replicas}")
+@contextlib.asynccontextmanager
+async def running(config, folder, replicas, *overrides):
+    """A trainer and its replicas. Yields its process, and a way to wait for a condition."""
     folder.create()
-    overrides = f"run.dir={folder.root}", "grpo.steps=1000000", f"grpo.prompts_per_step={replicas}"
     options = tied_to_this_process({"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""})
     with folder.log("trainer").open("ab") as log:
-        command = [*harness.PACELINE, "trainer", config, *overrides]
+        command = [*harness.PACELINE, "trainer", config, f"run.dir={folder.root}", *overrides]
         trainer = psutil.Popen(command, stderr=log, stdout=subprocess.DEVNULL, **options)
-    rows, tasks, whole = Tail(folder.metrics), [], 0
+    tasks = []
 
     async def until(condition):
         async with asyncio.timeout(3600):
             while not condition():
                 assert trainer.poll() is None, folder.log("trainer").read_text()
-                assert not any(task.done() for task in tasks), tasks
+                assert not any(task.done() and task.exception() for task in tasks), tasks
                 await asyncio.sleep(0.02)
+
+    try:
+        await until(folder.address.exists)
+        for index in range(replicas):
+            options = replica.Options(folder.address.read_text().strip(), f"replica-{index}")
+            home = Path(tempfile.mkdtemp(dir=config.parent))
+            one = replica.Replica(options, torch.device("cpu"), home)
+            tasks.append(asyncio.create_task(one.live()))
+        yield trainer, until
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            trainer.kill()
+
+
+async def measure(config, replicas, steps):
+    folder = RunFolder(config.parent / f"run-{replicas}")
+    overrides = "grpo.steps=1000000", f"grpo.prompts_per_step={replicas}"
+    rows, whole = Tail(folder.metrics), 0
 
     async def mark(step):
         """Once that many steps have run on the whole fleet: steps, event-loop CPU, and memory."""
@@ -101,19 +129,8 @@ async def measure(config, replicas, steps):
         loop = next(thread for thread in trainer.threads() if thread.id == trainer.pid)
         return whole, loop.user_time + loop.system_time, trainer.memory_info().rss / 2**20
 
-    try:
-        await until(folder.address.exists)
-        for index in range(replicas):
-            options = replica.Options(folder.address.read_text().strip(), f"replica-{index}")
-            home = Path(tempfile.mkdtemp(dir=config.parent))
-            one = replica.Replica(options, torch.device("cpu"), home)
-            tasks.append(asyncio.create_task(one.live()))
+    async with running(config, folder, replicas, *overrides) as (trainer, until):
         marks = [await mark(WARM_UP + steps * part // 4) for part in range(5)]
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        trainer.kill()
     (first, before, _), (last, after, _) = marks[0], marks[-1]
     cost = 1000 * (after - before) / ((last - first) * replicas)
     memory = ", ".join(f"{mib:.1f}" for *_, mib in marks)
@@ -125,8 +142,7 @@ def main():
     parser.add_argument("--replicas", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
-    runner.make_engine = TrivialEngine
-    torch.set_num_threads(1)
+    use_engine(TrivialEngine)
     with tempfile.TemporaryDirectory() as work:
         config = prepare(Path(work))
         for replicas in options.replicas:

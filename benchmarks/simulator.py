@@ -1,0 +1,123 @@
+"""The simulator against real runs, at several lags and fleet sizes. Needs no GPU.
+
+Trainer, replicas, gRPC, refit and reward processes are real. Decoding, the loss and the reward
+sleep, so that each replica is as if on a device of its own, and other work matters little.
+The simulator is not told for how long: it is fed from one run's records, as in `paceline report`.
+"""
+
+import argparse
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import fleet
+from paceline.config.schema import Grpo
+from paceline.report.pace import measure, recent_rows
+from paceline.run_folder import RunFolder
+from paceline.simulation.run import simulate
+
+DECODE, DECODE_EACH = 15e-3, 2e-3
+PROMPTS, GROUP, MEAN_LENGTH, MAX_LENGTH = 8, 4, 16, 96
+WARM_UP, COOL_DOWN = 6, 2
+
+
+class SleepingEngine(fleet.TrivialEngine):
+    """Continuous batching, with geometric lengths."""
+
+    max_running = 32
+
+    def __init__(self, *_):
+        self.requests, self.running = deque(), {}
+
+    def cancel(self, request):
+        self.requests = deque(other for other in self.requests if other is not request)
+        self.running = {s: dice for s, dice in self.running.items() if s.request is not request}
+
+    def step(self):
+        while self.requests and len(self.running) + GROUP <= self.max_running:
+            self.running |= {s: random.Random(s.seed) for s in self.requests.popleft().samples}
+        time.sleep(DECODE + DECODE_EACH * len(self.running))
+        for sample, dice in self.running.items():
+            stops = dice.random() < 1 / MEAN_LENGTH
+            sample.append(min(sample.request.stop_ids) if stops else 0, -0.7)
+        finished = [sample for sample in self.running if sample.finish_reason]
+        for sample in finished:
+            del self.running[sample]
+        return finished
+
+
+def settings(lag):
+    return Grpo(prompts_per_step=PROMPTS, group_size=GROUP, max_lag=lag)
+
+
+async def real_run(config, lag, replicas, steps):
+    """Its folder, and the metrics of the steps that count."""
+    folder = RunFolder(config.parent / f"lag-{lag}-replicas-{replicas}")
+    sleepers = Path(__file__).with_name("sleepers.py")
+    overrides = [
+        f"grpo.steps={WARM_UP + steps + COOL_DOWN}",
+        f"grpo.prompts_per_step={PROMPTS}",
+        f"grpo.group_size={GROUP}",
+        f"grpo.max_lag={lag}",
+        f"sampling.max_new_tokens={MAX_LENGTH}",
+        f"reward={sleepers}:reward",
+        f"algorithm.loss={sleepers}:loss",
+        "trainer.micro_batch_tokens=192",
+    ]
+    async with fleet.running(config, folder, replicas, *overrides) as (_, until):
+        await until(folder.model.exists)
+    rows = folder.read_metrics()[WARM_UP:-COOL_DOWN]
+    assert {row["fleet/replicas"] for row in rows} == {replicas}, "a replica was late"
+    return folder, rows
+
+
+def compare(runs):
+    """Predicts every run from the first, and then from each of the others."""
+    errors = {}
+    for source, (folder, _) in runs.items():
+        inputs = measure(recent_rows(folder), settings(source[0])).inputs
+        is_first = not errors
+        if is_first:
+            print(f"Fitted at max_lag {source[0]} with {source[1]} replica: {inputs.replica}")
+            print("max_lag replicas   step: real simulated  error   waiting: real simulated")
+        for (lag, replicas), (_, rows) in runs.items():
+            step, waiting = (
+                statistics.fmean(row[key] for row in rows)
+                for key in ("time/step", "time/exposed_generation")
+            )
+            found = simulate(inputs, settings(lag), replicas, len(rows))
+            error = errors[source, (lag, replicas)] = found.step / step - 1
+            if is_first:
+                print(
+                    f"{lag:7} {replicas:8} {step:12.2f} {found.step:9.2f} {error:+6.0%} "
+                    f"{waiting / step:15.0%} {found.waiting / found.step:9.0%}"
+                )
+    others = [abs(error) for (source, target), error in errors.items() if source != target]
+    print(
+        f"Each run from each other one: {sum(error <= 0.15 for error in others)} of {len(others)} "
+        f"within 15%, median {statistics.median(others):.0%}, worst {max(others):.0%}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lags", type=int, nargs="+", default=[1, 0, 4])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--steps", type=int, default=30, help="measured, after warm-up")
+    parser.add_argument("--work", type=Path, help="a new folder in which to keep the runs")
+    options = parser.parse_args()
+    fleet.use_engine(SleepingEngine)
+    with tempfile.TemporaryDirectory() as scratch:
+        config = fleet.prepare((options.work or Path(scratch)).absolute())
+        shapes = itertools.product(options.lags, options.replicas)
+        compare({shape: uvloop.run(real_run(config, *shape, options.steps)) for shape in shapes})
+
+
+if __name__ == "__main__":
+    main()
