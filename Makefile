@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
-	test-slurm lint docs protos
+	test-slurm test-install lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -52,6 +52,11 @@ test-partition: install
 test-slurm: install
 	.ci/need ip sbatch slurmctld slurmd
 	.venv/bin/pytest tests/deploy/sbatch.py
+
+test-install: install
+	.ci/need git
+	.venv/bin/$(FETCH_MODEL)
+	.venv/bin/pytest tests/deploy/installed.py
 
 lint: install
 	.venv/bin/ruff check .
