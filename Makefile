@@ -49,9 +49,9 @@ test-partition: install
 	.ci/need ip nft
 	.venv/bin/pytest tests/runs/partition.py
 
-test-slurm: install
+test-slurm: install-all
 	.ci/need ip sbatch slurmctld slurmd
-	.venv/bin/pytest tests/deploy/sbatch.py
+	.venv-all/bin/pytest tests/deploy/sbatch.py
 
 test-install: install
 	.ci/need git

@@ -20,15 +20,8 @@ class Layout:
     def __init__(self, gpus_per_node: int) -> None:
         self._capacity = gpus_per_node
         self._used: list[int] = []
-
-    @property
-    def nodes(self) -> int:
-        return len(self._used)
-
-    @property
-    def gpus_per_node(self) -> int:
-        """On the fullest node."""
-        return max(self._used)
+        self.nodes = self.gpus_per_node = 0
+        """What the job must ask for."""
 
     def add(self, what: str, ranks: int, nodes: int) -> Place:
         """Takes spare GPUs where one node has enough of them, and otherwise new nodes."""
@@ -43,12 +36,15 @@ class Layout:
                 "spread it over more nodes"
             )
         roomy = (node for node, used in enumerate(self._used) if used + gpus <= self._capacity)
-        first = next(roomy, self.nodes) if gpus and nodes == 1 else self.nodes
+        new = len(self._used)
+        first = next(roomy, new) if gpus and nodes == 1 else new
         if first + nodes > MAX_NODES:
             raise PacelineError(f"a job has at most {MAX_NODES} nodes")
-        self._used += [0] * (first + nodes - self.nodes)
+        self._used += [0] * (first + nodes - new)
         taken = self._used[first]
         self._used[first : first + nodes] = [taken + gpus] * nodes
+        self.nodes = max(self.nodes, first + nodes)
+        self.gpus_per_node = max(self.gpus_per_node, taken + gpus)
         return Place(range(first, first + nodes), range(taken, taken + gpus))
 
     def add_trainer(self, config: Config) -> Place:
@@ -61,6 +57,8 @@ class Layout:
         rollout = config.rollout
         if rollout.replicas > MAX_REPLICAS:
             raise PacelineError(f"a job has at most {MAX_REPLICAS} replicas: add more with --join")
+        if rollout.colocate != "auto":
+            self._used = []  # The trainer's GPUs are given out again.
         return [
             self.add("a replica", rollout.ranks, rollout.nodes) for _ in range(rollout.replicas)
         ]

@@ -52,7 +52,8 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, root):
         super().__init__()
         self.root, self._hosts = root, {}
-        self._env = {"SLURM_CONF": str(root / "slurm.conf"), "GLOO_SOCKET_IFNAME": "link"}
+        self._env = os.environ | {"SLURM_CONF": str(root / "slurm.conf")}
+        del self._env["GLOO_SOCKET_IFNAME"]  # As for a user, Paceline must find the interface.
 
     def start(self):
         (self.root / "slurm.conf").write_text(SLURM_CONF.format(root=self.root))
@@ -98,7 +99,7 @@ class Cluster(contextlib.ExitStack):
         with (self.root / f"{name}.log").open("ab") as log:
             self._hosts[name] = subprocess.Popen(
                 ["ip", "netns", "exec", self._network(name), *alone, "bash", "-c", script, hosts],
-                env=os.environ | self._env,
+                env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -111,11 +112,21 @@ class Cluster(contextlib.ExitStack):
             kill_tree(self._hosts[name].pid)
             self._hosts[name].wait(30)
 
+    @contextlib.contextmanager
+    def failed(self, node):
+        self.power_off(node)
+        try:
+            self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+            yield
+        finally:
+            self.boot(node)
+            self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", status=None)
+
     def run(self, *command, env=None, status=0, **options):
         """On the login host. Returns what it printed."""
         result = subprocess.run(
             ["ip", "netns", "exec", self._network("login"), *command],
-            env=os.environ | self._env | (env or {}),
+            env=self._env | (env or {}),
             capture_output=True,
             text=True,
             timeout=120,

@@ -166,16 +166,40 @@ def test_a_failed_node_does_not_end_the_job(cluster, user):
     release = hold_rewards(user.project)
     job = user.submit("config.yaml", "rollout.replicas=2", "slurm.gpus_per_node=0")
     user.wait_for(job, "has joined", 2)
-    cluster.power_off("n3")
-    try:
-        cluster.run("scontrol", "update", "NodeName=n3", "State=DOWN", "Reason=test")
+    with cluster.failed("n3"):
         user.wait_for(job, "replica-1 failed")
         release()
         user.finish(job)
-    finally:
-        cluster.boot("n3")
-        cluster.run("scontrol", "update", "NodeName=n3", "State=RESUME", status=None)
     check_history(user.project)
+
+
+def test_a_trainer_on_two_nodes_is_requeued_when_one_fails(cluster, user):
+    project = user.project
+    project.set(FOREVER | {"trainer.ranks": 2, "slurm.gpus_per_node": 1, "run.checkpoint_every": 2})
+    job = user.submit("config.yaml")
+    user.wait_for(job, "Wrote the checkpoint")
+    assert [node for node, _ in cluster.processes("trainer")] == ["n1", "n2"]
+    with cluster.failed("n2"):
+        user.wait_for(job, "Requeueing")
+        project.set({"grpo.steps": project.step + 2})
+    user.finish(job)
+    assert "Resuming from step" in user.output(job)
+    check_history(project)
+
+
+def test_two_ranks_train_and_a_replica_on_two_nodes_samples(cluster, user):
+    project = user.project
+    release = hold_rewards(project)
+    project.set({"trainer.backend": "megatron", "trainer.tensor_parallel": 2})
+    project.set({"rollout.engine": "vllm", "rollout.tensor_parallel": 2, "rollout.nodes": 2})
+    job = user.submit("config.yaml", "grpo.max_lag=0", "rollout.max_restarts=0")
+    user.wait_for(job, "has joined")
+    nodes = [node for word in ("trainer", "rollout", "node") for node, _ in cluster.processes(word)]
+    assert nodes == ["n1", "n1", "n2", "n3"]
+    release()
+    user.finish(job)
+    check_history(project)
+    assert all(row["mismatch/token_mult_prob_error"] < 1.001 for row in project.metrics())
 
 
 def test_generate_and_serve(cluster, user, models):

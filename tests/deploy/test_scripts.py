@@ -16,6 +16,7 @@ SERVE = "--", "serve", "--model", "m"
 
 @pytest.fixture
 def write(project, monkeypatch):
+    project.set({"rollout.engine": "auto"})
     monkeypatch.chdir(project.root)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(project.root / "home"))
     monkeypatch.setenv("PACELINE_API_KEY", "key-of-the-test")
@@ -57,6 +58,10 @@ def places(script):
         (
             "trainer.ranks=2 slurm.trainer_nodes=2 rollout.tensor_parallel=2 rollout.nodes=2",
             ("4 1", "1 0 2 0 1", "2 2 0 1"),
+        ),
+        (
+            "trainer.ranks=16 rollout.replicas=2 rollout.tensor_parallel=4 rollout.colocate=turns",
+            ("2 8", "8 0 2 0 8", "0 1 0 4", "0 1 4 4"),
         ),
     ],
 )
