@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.images import Image
 from paceline.v1 import rollout_pb2
 
 Ids = NDArray[np.int32]
@@ -30,6 +31,7 @@ class Prompt:
     tokens: Ids
     row: dict[str, Any]
     """`prompt` as written, and the other columns."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

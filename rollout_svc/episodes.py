@@ -9,13 +9,15 @@ import numpy as np
 
 from paceline import http
 from paceline.data import Row
+from paceline.images import Image
 from paceline.rewards.agent import Ending
 from paceline.types import Completion, Turn
 from rollout_svc.engines import Request
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend, derived_seed
-from rollout_svc.openai.requests import ApiError, Common
+from rollout_svc.openai.requests import ApiError, ChatRequest, Common
+from rollout_svc.openai.sources import Allowed
 from rollout_svc.scoring import RewardError, Scorer
 
 _NO_QUEUE_LIMIT = 1 << 30  # The trainer already limits the groups that it sends.
@@ -31,7 +33,12 @@ class Episode(Backend):
         self.output = Output()
         self.has_hit_a_limit = False
 
-    def prepare(self, request: Common) -> tuple[list[list[int]], Sampling]:
+    def look(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
+        raise ApiError(400, "an agent's episode cannot hold images", param="messages")
+
+    def prepare(
+        self, request: Common, images: tuple[Image, ...] = ()
+    ) -> tuple[list[list[int]], Sampling]:
         if self._calls == self._max_turns:
             self.has_hit_a_limit = True
             raise ApiError(400, f"an episode has {self._max_turns} turns at most", "turn_limit")
@@ -70,7 +77,7 @@ class Episode(Backend):
         return ids
 
     async def stream(
-        self, prompt: list[int], sampling: Sampling, index: int
+        self, prompt: list[int], sampling: Sampling, index: int, images: tuple[Image, ...] = ()
     ) -> AsyncGenerator[Output, None]:
         output = Output()
         try:

@@ -12,6 +12,7 @@ from paceline import wire
 from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
 from paceline.data import Row
 from paceline.errors import describe
+from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
@@ -42,7 +43,7 @@ class RolloutService:
     async def _answer(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
         try:
             request, row = self._parse(message)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, ImageError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         oldest = Version(message.incarnation, message.min_version)
         work = asyncio.create_task(self._group(request, oldest, row))
@@ -85,6 +86,11 @@ class RolloutService:
             raise ValueError("top_p must be from 0 to 1, and needs top_k")
         if not isinstance(row, dict) or "prompt" not in row:
             raise ValueError("row_json must be an object with a prompt")
+        images = tuple(Image.raw(image.height, image.width, image.rgb) for image in message.images)
+        if images:
+            if not self.spec.vision:
+                raise ValueError("this model takes no images")
+            self.spec.vision.check(prompt, images)
         request = Request(
             prompt=prompt.tolist(),
             seeds=list(message.seeds),
@@ -94,6 +100,7 @@ class RolloutService:
             top_k=message.top_k,
             top_p=top_p,
             wants_kept=bool(message.top_k),
+            images=images,
         )
         return request, row
 

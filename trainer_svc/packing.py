@@ -2,15 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import cached_property
+from itertools import starmap
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.config import Config
+from paceline.images import Image
 from paceline.types import Completion, Floats, Group, Ids, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc import grpo
+
+
+class Tree(NamedTuple):
+    """A prompt with its completions as branches, or one sequence of an episode."""
+
+    trunk: Ids
+    branches: list[Ids]
+    places: Ids
+    """In an episode's trunk, those that predict targets."""
+    images: tuple[Image, ...]
 
 
 @dataclass
@@ -37,7 +50,11 @@ class Pack:
     def to_wire(self) -> Any:
         """For another rank."""
         parts = [
-            (prompt.tokens, [completion.to_proto().SerializeToString() for completion in part])
+            (
+                prompt.tokens,
+                [(image.height, image.width, image.rgb) for image in prompt.images],
+                [completion.to_proto().SerializeToString() for completion in part],
+            )
             for prompt, part in self.parts.items()
         ]
         start = None if self.start_logprobs is None else self.start_logprobs.tobytes()
@@ -48,10 +65,10 @@ class Pack:
         parts, advantages, size, start, weight = message
         decode = rollout_pb2.Completion.FromString
         revived = {
-            Prompt(0, 0, np.frombuffer(tokens, np.int32), {}): [
+            Prompt(0, 0, np.frombuffer(tokens, np.int32), {}, tuple(starmap(Image.raw, images))): [
                 Completion.from_proto(decode(bytes(item))) for item in part
             ]
-            for tokens, part in parts
+            for tokens, images, part in parts
         }
         return cls(revived, advantages, size, start and np.frombuffer(start, np.float32), weight)
 
@@ -70,19 +87,32 @@ class Pack:
         self.parts.setdefault(prompt, []).append(completion)
         self.advantages.append(advantage)
 
-    def trees(self) -> list[tuple[int, list[int]]]:
-        """The lengths that `Layout.of` takes."""
-        return [(len(trunk), list(map(len, branches))) for trunk, branches, _ in self._trees()]
+    @cached_property
+    def trees(self) -> list[Tree]:
+        """Once the pack is full."""
+        trees = []
+        for prompt, completions in self.parts.items():
+            if completions[0].turns:
+                runs = (run for completion in completions for run in completion.sequences(prompt))
+                trees += [Tree(tokens, [], places, ()) for tokens, places in runs]
+            else:
+                branches = [completion.tokens[:-1] for completion in completions]
+                trees.append(Tree(prompt.tokens, branches, np.empty(0, np.int32), prompt.images))
+        return trees
+
+    def lengths(self) -> list[tuple[int, list[int]]]:
+        """As `Layout.of` takes them."""
+        return [(len(tree.trunk), list(map(len, tree.branches))) for tree in self.trees]
 
     def inputs(self) -> Ids:
         return np.concatenate(
-            [p for trunk, branches, _ in self._trees() for p in (trunk, *branches)]
+            [part for tree in self.trees for part in (tree.trunk, *tree.branches)]
         )
 
     def predictors(self) -> Ids:
         """For each target, the input whose hidden state predicts it."""
         indices, start = [], 0
-        for trunk, branches, places in self._trees():
+        for trunk, branches, places, _ in self.trees:
             indices += (start + places).tolist()
             start += len(trunk)
             last_of_trunk = start - 1
@@ -90,16 +120,6 @@ class Pack:
                 indices += [last_of_trunk, *range(start, start + len(branch))]
                 start += len(branch)
         return np.array(indices, np.int32)
-
-    def _trees(self) -> Iterator[tuple[Ids, list[Ids], Ids]]:
-        """A prompt with its completions as branches, or one sequence of an episode with the places
-        in it that predict targets."""
-        for prompt, completions in self.parts.items():
-            if completions[0].turns:
-                runs = (run for completion in completions for run in completion.sequences(prompt))
-                yield from ((tokens, [], places) for tokens, places in runs)
-            else:
-                yield prompt.tokens, [c.tokens[:-1] for c in completions], np.empty(0, np.int32)
 
     def targets(self) -> Ids:
         return np.concatenate([completion.tokens for completion in self.completions])

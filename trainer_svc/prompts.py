@@ -1,15 +1,18 @@
 """Turns data rows into token ids."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from paceline import images
 from paceline.config import schema
 from paceline.data import Row, Rows
+from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError, describe
-from paceline.models.chat import encode
+from paceline.models.chat import encode_with_images
 from paceline.models.spec import ModelSpec
 from paceline.types import Prompt
 
@@ -32,6 +35,10 @@ class Prompts:
                 f"{self.rows.name} is read as chats, but the tokenizer has no chat template: "
                 "name a Jinja file in model.chat_template"
             )
+        if self.spec.vision:
+            self._check_images()
+        elif images.of_row(self.rows[0]):
+            log.warning("%s has an image column, which this model cannot see", self.rows.name)
         if next(iter(self), None) is None:
             raise PacelineError(
                 f"no prompt in {self.rows.name} is shorter than model.max_length, "
@@ -51,14 +58,38 @@ class Prompts:
 
     def get(self, epoch: int, row: int) -> Prompt | None:
         """None if the prompt leaves no room for a completion."""
-        try:
-            return self.encoded(epoch, row, self.rows[row])
-        except Exception as error:
-            raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None
+        with self._blaming(row):
+            return self.encoded(epoch, row, self.rows[row], opens_paths=True)
 
-    def encoded(self, epoch: int, row: int, columns: Row) -> Prompt | None:
-        data = self.settings
-        tokens = encode(self.spec.tokenizer, columns["prompt"], data.chat, data.system_prompt)
+    def encoded(
+        self, epoch: int, row: int, columns: Row, *, opens_paths: bool = False
+    ) -> Prompt | None:
+        data, beside = self.settings, images.of_row(columns) if self.spec.vision else ()
+        tokens, seen = encode_with_images(
+            self.spec,
+            columns["prompt"],
+            beside,
+            data.chat,
+            data.system_prompt,
+            opens_paths=opens_paths,
+        )
         if not 0 < len(tokens) < self.spec.max_length:
             return None
-        return Prompt(row, epoch, np.array(tokens, np.int32), columns)
+        columns = without_inline_images(columns) if seen else columns
+        return Prompt(row, epoch, np.array(tokens, np.int32), columns, seen)
+
+    def _check_images(self) -> None:
+        """Every header, so that no run ends on a missing file."""
+        assert self.spec.vision
+        for row in range(len(self.rows)):
+            with self._blaming(row):
+                columns = self.rows[row]
+                for source in images.separate(columns["prompt"], images.of_row(columns))[1]:
+                    self.spec.vision.open(source)
+
+    @contextlib.contextmanager
+    def _blaming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None

@@ -1,5 +1,6 @@
 """Gets one prompt's group from the fleet, through whatever goes wrong."""
 
+import asyncio
 import json
 import logging
 import time
@@ -12,6 +13,7 @@ import numpy as np
 from paceline import wire
 from paceline.config import Config
 from paceline.errors import PacelineError, describe
+from paceline.images import ImageError
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
@@ -39,6 +41,8 @@ class Sampler:
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request, tried = self._request(prompt, min_version, held_out), list[Replica]()
+        if prompt.images:
+            request.images.extend(await asyncio.to_thread(_decoded, prompt))
         while True:
             async with self._fleet.slot(min_version, avoid=tried) as replica:
                 try:
@@ -105,3 +109,10 @@ class Sampler:
         if group.reward_error:
             last_line = group.reward_error.rstrip().rpartition("\n")[2]
             log.warning("The reward failed on prompt %d: %s", group.prompt.id, last_line)
+
+
+def _decoded(prompt: Prompt) -> list[pb.Image]:
+    try:
+        return [pb.Image(height=i.height, width=i.width, rgb=i.rgb) for i in prompt.images]
+    except ImageError as error:
+        raise PromptFailedError(f"prompt {prompt.id}: {error}") from None

@@ -14,6 +14,7 @@ from pathlib import Path
 from paceline.data import Row
 from paceline.data.columns import Columns
 from paceline.data.json_rows import TOO_DEEP, without_repeats
+from paceline.data.pictures import without_inline_images
 from paceline.data.rows import plain
 from paceline.errors import PacelineError, describe
 from paceline.models.chat import MAX_CHARACTERS_A_TOKEN
@@ -48,7 +49,9 @@ class Submissions:
             raise ValueError(f"not valid JSON: {error}") from None
         limit = self._prompts.spec.max_length
         try:
-            may_fit = len(str(row["prompt"])) <= MAX_CHARACTERS_A_TOKEN * limit
+            may_fit = (
+                len(str(without_inline_images(row["prompt"]))) <= MAX_CHARACTERS_A_TOKEN * limit
+            )
             fits = may_fit and self._prompts.encoded(0, 0, row)
         except Exception as error:
             raise ValueError(f"cannot encode the prompt: {describe(error)}") from None

@@ -15,16 +15,19 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline.data import Row, Rows
+from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError
+from paceline.images import ImageError, of_row
 from rollout_svc.inference import AsyncModel, Sampling
 from rollout_svc.inference.generator import TooLongError
 from rollout_svc.openai.backend import derived_seed
 
 _AHEAD = 4096  # Completions under way. Output is in order, so a long one holds back those after it.
+_AHEAD_WITH_IMAGES = 256
 
 
-async def stream_text(model: AsyncModel, prompt: str, sampling: Sampling, raw: bool) -> None:
-    async for piece in model.stream(prompt, raw=raw, **vars(sampling)):
+async def stream_text(model: AsyncModel, row: Row, sampling: Sampling, raw: bool) -> None:
+    async for piece in model.stream(row["prompt"], images=of_row(row), raw=raw, **vars(sampling)):
         print(piece.text, end="", flush=True)
     print()
 
@@ -40,10 +43,12 @@ async def write_rows(
             if sampling.seed is None
             else derived_seed(sampling.seed, number * samples + sample)
         )
-        own, line = dataclasses.replace(sampling, seed=seed), row | {"prompt_id": number}
+        own = dataclasses.replace(sampling, seed=seed)
+        line = without_inline_images(row) | {"prompt_id": number}
+        images = of_row(row) if model.generator.spec.vision else ()
         try:
-            output = await model.generate(row["prompt"], raw=raw, **vars(own))
-        except TooLongError as error:
+            output = await model.generate(row["prompt"], images=images, raw=raw, **vars(own))
+        except (TooLongError, ImageError) as error:
             return line | {"error": str(error)}
         return line | {
             "completion": output.text,
@@ -53,11 +58,12 @@ async def write_rows(
         }
 
     waiting = (complete(n, rows[n], sample) for n in range(len(rows)) for sample in range(samples))
+    ahead = _AHEAD_WITH_IMAGES if model.generator.spec.vision else _AHEAD
     flying: deque[asyncio.Task[Row]] = deque()
     failed, console = 0, Console(stderr=True)
     with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
         for _ in bar.track(range(len(rows) * samples), description="Generating"):
-            flying.extend(map(asyncio.create_task, itertools.islice(waiting, _AHEAD - len(flying))))
+            flying.extend(map(asyncio.create_task, itertools.islice(waiting, ahead - len(flying))))
             line = await flying.popleft()
             failed += "completion" not in line
             print(json.dumps(line), file=out, flush=True)

@@ -19,10 +19,11 @@ MaxLength = Annotated[
     int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
 ]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")]
+MaxImageTokens = Annotated[int, typer.Option(min=1, help="Larger images are scaled down.")]
 Gpus = Annotated[int, typer.Option(min=1, help="As in the config's rollout section.")]
 
 _OF_THE_MODEL = (
-    "engine", "dtype", "max_length", "max_batch", "chat_template",
+    "engine", "dtype", "max_length", "max_batch", "chat_template", "max_image_tokens",
     "tensor_parallel", "pipeline_parallel", "expert_parallel", "nodes", "rendezvous",
 )  # fmt: skip
 
@@ -33,6 +34,7 @@ def generate(
     model: Annotated[str, typer.Option(help=_MODEL_HELP)],
     prompt: Annotated[str | None, typer.Option(help="Its completion is streamed as text.")] = None,
     input: Annotated[str | None, typer.Option(help="Prompts, in any format of data.train.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="For --prompt. May be repeated.")] = None,
     output: Annotated[Path | None, typer.Option(help="A new file for the JSON lines.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template to text.")] = False,
     samples: Annotated[int, typer.Option(min=1, help="Completions for each prompt.")] = 1,
@@ -47,6 +49,7 @@ def generate(
     max_length: MaxLength = None,
     max_batch: MaxBatch = None,
     chat_template: ChatTemplate = None,
+    max_image_tokens: MaxImageTokens = 1280,
     tensor_parallel: Gpus = 1,
     pipeline_parallel: Gpus = 1,
     expert_parallel: Gpus = 1,
@@ -56,14 +59,20 @@ def generate(
     """Complete one prompt, or a file of them."""
     if (prompt is None) == (input is None):
         raise typer.BadParameter("give either --prompt or --input")
+    if image and input:
+        raise typer.BadParameter("--image goes with --prompt: a file names them in a column")
     options = _model_options(context)
     import uvloop
 
     from paceline.config.schema import Data
     from paceline.data import Rows, read_rows
     from paceline.errors import PacelineError
+    from paceline.images import Image
 
-    rows = read_rows(input, Data(train=input)) if input else Rows("", [{"prompt": prompt or ""}])
+    for source in image or ():
+        Image.open(source, lambda *size: size)  # Before the model loads.
+    alone = {"prompt": prompt or ""} | ({"images": image} if image else {})
+    rows = read_rows(input, Data(train=input)) if input else Rows("", [alone])
 
     import paceline.cli.generate as generate
     from rollout_svc.inference import AsyncModel, Sampling
@@ -71,10 +80,14 @@ def generate(
     sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
     with generate.opened(output) as out, tempfile.TemporaryDirectory() as scratch:
         loaded = AsyncModel(loadable(model, Path(scratch)), **options)
+        if image and not loaded.generator.spec.vision:
+            raise PacelineError(f"{model} takes no images")
         if prompt is not None and not output and samples == 1:
-            uvloop.run(generate.stream_text(loaded, prompt, sampling, raw))
+            uvloop.run(generate.stream_text(loaded, rows[0], sampling, raw))
         elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):
-            raise PacelineError(f"{failed} completions did not fit: see `error` in their lines")
+            raise PacelineError(
+                f"{failed} completions could not be made: see `error` in their lines"
+            )
 
 
 @app.command()
@@ -90,11 +103,19 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(min=1, help="Most completions under way. More get a 429.")
     ] = 1024,
+    allow_image_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Requests may name files in this folder."),
+    ] = None,
+    allow_image_host: Annotated[
+        list[str] | None, typer.Option(help="Requests may name URLs on it. May be repeated.")
+    ] = None,
     engine: Engine = "auto",
     dtype: Dtype = "auto",
     max_length: MaxLength = None,
     max_batch: MaxBatch = None,
     chat_template: ChatTemplate = None,
+    max_image_tokens: MaxImageTokens = 1280,
     tensor_parallel: Gpus = 1,
     pipeline_parallel: Gpus = 1,
     expert_parallel: Gpus = 1,
@@ -120,13 +141,16 @@ def serve(
     import uvloop
 
     from rollout_svc.openai import serve
+    from rollout_svc.openai.sources import Allowed
 
+    allowed = Allowed(allow_image_dir, allow_image_host or ())
     with tempfile.TemporaryDirectory() as scratch:
         if model is None:
             source = serve.live_run(trainer or "", name, **options)
         else:
             source = serve.own_model(loadable(model, Path(scratch)), name or model, **options)
-        uvloop.new_event_loop().run_until_complete(serve.serve(source, host, port, key, max_queue))
+        serving = serve.serve(source, host, port, key, max_queue, allowed)
+        uvloop.new_event_loop().run_until_complete(serving)
 
 
 def _model_options(context: typer.Context) -> dict[str, Any]:

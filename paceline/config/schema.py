@@ -54,6 +54,7 @@ def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 Sources = Annotated[str | tuple[str, ...], BeforeValidator(_checked_sources)]
+MAX_IMAGE_TOKENS = 16_384
 
 
 class Model(Section):
@@ -66,6 +67,8 @@ class Model(Section):
     `sampling.max_new_tokens` + 8,192. Prompts that leave no room are skipped."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
+    max_image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] = 1280
+    """A vision-language model gets larger images scaled down to this."""
 
 
 class Data(Section):

@@ -13,6 +13,7 @@ from typing import Any
 from paceline.config import schema
 from paceline.data.columns import Columns, Row
 from paceline.data.json_rows import MAX_DEPTH, TOO_DEEP
+from paceline.data.pictures import anchor_images
 from paceline.data.sources import expand, records
 from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
 from paceline.errors import PacelineError
@@ -63,9 +64,10 @@ def each_row(
     """`required` are the columns that the reward needs. `split` is for a hub source without one."""
     columns = Columns(settings, required)
     for source in (file for pattern in schema.listed(sources) for file in expand(pattern)):
-        number = 0
+        number, folder = 0, os.path.dirname(os.path.abspath(source))
         for number, record in records(source, columns, settings.encoding, split):
             try:
+                anchor_images(record, folder)
                 yield columns.row(plain(record))
             except ValueError as error:
                 raise PacelineError(f"{source}:{number}: {error}") from None

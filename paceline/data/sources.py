@@ -16,7 +16,7 @@ from paceline.errors import LineError, PacelineError, first_line
 
 Records = Iterator[tuple[int, Any]]
 
-_BATCH = 1024
+_BATCH = 256  # Rows may hold images.
 _NOT_READ = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 
 

@@ -79,6 +79,6 @@ def save_model(folder: Path, spec: ModelSpec, weights: Iterable[tuple[str, Tenso
     save_index(folder, save_tensors(folder, copies, "model"), "model")
     config = type(spec.config).from_dict(spec.config.to_dict() | {"dtype": spec.dtype})
     config.save_pretrained(folder)
-    spec.tokenizer.save_pretrained(folder)
+    spec.save_preprocessors(folder)
     if (generation := spec.folder / "generation_config.json").exists():
         shutil.copyfile(generation, folder / generation.name)

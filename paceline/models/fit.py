@@ -136,6 +136,7 @@ def _held(shape: Shape, split: schema.Trainer | schema.Rollout) -> int:
 
 def longest(config: Config, model_config: dict[str, object]) -> int:
     """`model.max_length`, before the model is loaded."""
-    limit = model_config.get("max_position_embeddings")
+    text = model_config.get("text_config")
+    limit = (text if isinstance(text, dict) else model_config).get("max_position_embeddings")
     default = config.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
     return config.model.max_length or (min(limit, default) if isinstance(limit, int) else default)

@@ -10,6 +10,7 @@ from transformers.initialization import no_init_weights
 
 from paceline.errors import PacelineError, first_line
 from paceline.models.spec import ModelSpec
+from paceline.models.vision import Sight
 
 PACKABLE = frozenset({
     "gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2",
@@ -41,12 +42,13 @@ transformers.AttentionInterface.register("paceline", _attention)
 def is_packable(spec: ModelSpec) -> bool:
     # These RoPE variants depend on the longest sequence in the batch.
     rope = (getattr(spec.config, "rope_parameters", None) or {}).get("rope_type")
-    return spec.config.model_type in PACKABLE and rope not in ("dynamic", "longrope")
+    is_known = spec.config.model_type in PACKABLE or spec.vision is not None
+    return is_known and rope not in ("dynamic", "longrope")
 
 
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = _kind(spec).from_pretrained(
             spec.folder, output_loading_info=True, **_options(spec)
         )
     except Exception as error:
@@ -64,19 +66,32 @@ def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """A model whose weights are yet to come."""
     config = type(spec.config).from_dict(spec.config.to_dict())
     with device, no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config, **_options(spec))
+        model = _kind(spec).from_config(config, **_options(spec))
     model.tie_weights()
     return model.eval().requires_grad_(False)
 
 
+def _kind(spec: ModelSpec) -> Any:
+    if spec.vision:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _options(spec: ModelSpec) -> dict[str, Any]:
-    return {"dtype": spec.dtype, "attn_implementation": "paceline" if is_packable(spec) else None}
+    attention: Any = "paceline" if is_packable(spec) else None
+    if spec.vision:
+        attention = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
+    return {"dtype": spec.dtype, "attn_implementation": attention}
 
 
-def hidden_states(model: Any, tokens: Tensor, positions: Tensor, batch: Attention) -> Tensor:
+def hidden_states(
+    model: Any, tokens: Tensor, positions: Tensor, batch: Attention, sight: Sight | None = None
+) -> Tensor:
     """[tokens, hidden] for a flat batch. Only for packable models."""
+    decoder = getattr(model.base_model, "language_model", model.base_model)
     inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-    return model.base_model(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
+    inputs = sight.inputs(model, tokens, positions) if sight else inputs
+    return decoder(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
 
 
 def named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:

@@ -13,6 +13,7 @@ from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
 from paceline.models.fit import DEFAULT_PROMPT_ROOM
 from paceline.models.shape import Shape
+from paceline.models.vision import FAMILIES, Vision, processor_template
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ModelSpec:
     tokenizer: Any
     dtype: torch.dtype
     max_length: int
+    vision: Vision | None = None
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
@@ -34,15 +36,19 @@ class ModelSpec:
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            vision = None
+            if config.model_type in FAMILIES:
+                vision = Vision.load(folder, config, model.max_image_tokens)
+                tokenizer.chat_template = processor_template(folder) or tokenizer.chat_template
             if model.chat_template:
                 tokenizer.chat_template = model.chat_template.read_text("utf-8")
         except Exception as error:
             raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not vision and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
-        return cls(folder, config, tokenizer, dtype, _max_length(config, model, length))
+        return cls(folder, config, tokenizer, dtype, _max_length(config, model, length), vision)
 
     @property
     def vocab_size(self) -> int:
@@ -75,11 +81,16 @@ class ModelSpec:
             i for one in ids if one is not None for i in (one if isinstance(one, list) else [one])
         }
 
+    def save_preprocessors(self, folder: str | Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if self.vision:
+            self.vision.processor.save_pretrained(folder)
+
     def files(self) -> dict[str, bytes]:
         """The config and tokenizer. Without generation_config.json, no engine can obey it."""
         with tempfile.TemporaryDirectory() as folder:
             self.config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            self.save_preprocessors(folder)
             return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
 
 

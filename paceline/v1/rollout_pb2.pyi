@@ -46,6 +46,7 @@ class RolloutRequest(google.protobuf.message.Message):
     MIN_VERSION_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.bytes
     """int32 token ids."""
     max_new_tokens: builtins.int
@@ -68,6 +69,10 @@ class RolloutRequest(google.protobuf.message.Message):
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """A completion ends with, and includes, the first of these that it draws."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """In the order of their tokens in the prompt. All completions of the group share them."""
+
     def __init__(
         self,
         *,
@@ -81,10 +86,35 @@ class RolloutRequest(google.protobuf.message.Message):
         min_version: builtins.int = ...,
         top_k: builtins.int = ...,
         top_p: builtins.float = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["images", b"images", "incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___RolloutRequest = RolloutRequest
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    """At the size at which the model sees it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEIGHT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    RGB_FIELD_NUMBER: builtins.int
+    height: builtins.int
+    width: builtins.int
+    rgb: builtins.bytes
+    """uint8 [height, width, 3]."""
+    def __init__(
+        self,
+        *,
+        height: builtins.int = ...,
+        width: builtins.int = ...,
+        rgb: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["height", b"height", "rgb", b"rgb", "width", b"width"]) -> None: ...
+
+global___Image = Image
 
 @typing.final
 class RolloutResponse(google.protobuf.message.Message):

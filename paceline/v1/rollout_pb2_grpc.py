@@ -63,8 +63,8 @@ class RolloutServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Sleep(self, request, context):
-        """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
-        with an error. The next group or refit wakes the engine.
+        """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
+        is running. The next group or refit wakes the engine.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,8 +36,8 @@ class RolloutServiceStub:
         paceline.v1.rollout_pb2.SleepRequest,
         paceline.v1.rollout_pb2.SleepResponse,
     ]
-    """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
-    with an error. The next group or refit wakes the engine.
+    """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
+    is running. The next group or refit wakes the engine.
     """
 
 class RolloutServiceAsyncStub:
@@ -58,8 +58,8 @@ class RolloutServiceAsyncStub:
         paceline.v1.rollout_pb2.SleepRequest,
         paceline.v1.rollout_pb2.SleepResponse,
     ]
-    """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
-    with an error. The next group or refit wakes the engine.
+    """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
+    is running. The next group or refit wakes the engine.
     """
 
 class RolloutServiceServicer(metaclass=abc.ABCMeta):
@@ -84,8 +84,8 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
         request: paceline.v1.rollout_pb2.SleepRequest,
         context: _ServicerContext,
     ) -> typing.Union[paceline.v1.rollout_pb2.SleepResponse, collections.abc.Awaitable[paceline.v1.rollout_pb2.SleepResponse]]:
-        """Frees the engine's GPU memory, for a trainer that takes turns with it. Running groups end
-        with an error. The next group or refit wakes the engine.
+        """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
+        is running. The next group or refit wakes the engine.
         """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

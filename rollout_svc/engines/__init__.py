@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from paceline.config import schema
+from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.types import Ids
 from refit.plan import Weights
@@ -64,6 +65,8 @@ class Request:
     wants_kept: bool = False
     """Needs `top_k`, which bounds the report."""
     alternatives: int = 0
+    images: tuple[Image, ...] = ()
+    """The prompt has a token for each of their cells."""
 
     def __post_init__(self) -> None:
         self.samples = [Sample(self, seed) for seed in self.seeds]

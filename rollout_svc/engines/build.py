@@ -4,9 +4,9 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
 
 from paceline.config import schema
 from paceline.devices import default_device
@@ -22,7 +22,7 @@ from rollout_svc.engines.lockstep import Follower, Leader
 
 log = logging.getLogger(__name__)
 
-_KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+_KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl")
 _LEAST_CAPABILITY = {"fp8": (7, 5), "mxfp8": (10, 0)}
 
 
@@ -36,9 +36,8 @@ def make_engine(setup: Setup, team: Team) -> Engine:
     job = {
         "role": "engine",
         "settings": settings.model_dump_json(),
-        "model": spec.config.to_json_string(),
-        "dtype": str(spec.dtype).removeprefix("torch."),
-        "max_length": spec.max_length,
+        "files": spec.files() if settings.ranks > 1 else {},
+        "model": {"dtype": str(spec.dtype).removeprefix("torch."), "max_length": spec.max_length},
         "is_crowded": setup.is_crowded,
         "reports_experts": setup.reports_experts,
     }
@@ -55,14 +54,17 @@ def make_engine(setup: Setup, team: Team) -> Engine:
     return Leader(engine, team, setup) if team.size > 1 else engine
 
 
-def engine_calls(settings: str, model: str, dtype: str, max_length: int, **rest: bool) -> Calls:
-    """Builds a rank other than 0. It needs no file of the model's."""
+def engine_calls(
+    settings: str, files: dict[str, bytes], model: dict[str, Any], **rest: Any
+) -> Calls:
+    """Builds a rank other than 0, which may be on a machine that lacks the model's folder."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(model)
-        config = transformers.AutoConfig.from_pretrained(folder)
-        spec = ModelSpec(Path(folder), config, None, getattr(torch, dtype), max_length)
-        rollout = schema.Rollout.model_validate_json(settings)
-        setup = Setup(rollout, spec, default_device(), rest["is_crowded"], rest["reports_experts"])
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        # The files have the limit on images in them already.
+        own = schema.Model(name=folder, max_image_tokens=schema.MAX_IMAGE_TOKENS, **model)
+        spec = ModelSpec.of(Path(folder), own, device := default_device(), 0)
+        setup = Setup(schema.Rollout.model_validate_json(settings), spec, device, **rest)
         return Follower(_build(setup), setup).calls()
 
 

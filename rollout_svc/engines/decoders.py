@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.models import hf
 from paceline.models.attention import Layout
+from paceline.models.vision import Vision
 from paceline.types import Ids
 from rollout_svc.engines import Request, Sample
 
@@ -93,8 +94,9 @@ class _Decode:
 class PooledDecoder:
     """One flat batch a step. The samples of a group share their prompt's slots."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._device = model, model.device
+    def __init__(self, model: Any, vision: Vision | None = None) -> None:
+        self._model, self._device, self._vision = model, model.device, vision
+        self._shifts: dict[Request, int] = {}  # An image takes fewer positions than tokens.
         self.pool = KvPool()
         self._slots: dict[Sample, Ids] = {}
 
@@ -105,7 +107,11 @@ class PooledDecoder:
         layout = Layout.of([(len(request.prompt), []) for request in requests], self._device)
         batch = _Prefill(self.pool, self._tensor(np.concatenate(slots)), layout)
         tokens = self._tensor([token for request in requests for token in request.prompt])
-        hidden = hf.hidden_states(self._model, tokens, layout.positions, batch)
+        sight = None
+        if self._vision and any(request.images for request in requests):
+            sight = self._vision.sight([(r.prompt, r.images, 0) for r in requests])
+            self._shifts |= {r: self._vision.shifts(r.prompt, r.images)[0, -1] for r in requests}
+        hidden = hf.hidden_states(self._model, tokens, layout.positions, batch, sight)
         return self._model.get_output_embeddings()(hidden[layout.query_offsets[1:] - 1])
 
     def decode(self, samples: list[Sample]) -> Tensor:
@@ -116,13 +122,16 @@ class PooledDecoder:
             row[-len(self._slots[sample]) :] = self._slots[sample]
         tokens = self._tensor([sample.tokens[-1] for sample in samples])
         batch = _Decode(self.pool, self._tensor(table))
-        hidden = hf.hidden_states(self._model, tokens, self._tensor(lengths) - 1, batch)
+        positions = np.add(lengths, [self._shifts.get(sample.request, 0) for sample in samples]) - 1
+        hidden = hf.hidden_states(self._model, tokens, self._tensor(positions), batch)
         return self._model.get_output_embeddings()(hidden)
 
     def release(self, sample: Sample) -> None:
         slots, request = self._slots.pop(sample), sample.request
         is_last = not any(other in self._slots for other in request.samples)
         self.pool.give_back(slots if is_last else slots[len(request.prompt) :])
+        if is_last:
+            self._shifts.pop(request, None)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline.images import Image
 from paceline.models.hf import weight_shapes
 from paceline.ranks.follower import Calls
 from paceline.ranks.team import Team
@@ -29,6 +30,7 @@ class Leader:
     def add(self, request: Request) -> None:
         self._requests[request] = number = next(self._numbers)
         fields = {name: value for name, value in vars(request).items() if name != "samples"}
+        fields["images"] = [(image.height, image.width, image.rgb) for image in request.images]
         self._team.tell("add", number, fields | {"stop_ids": [*request.stop_ids]})
         self.own.add(request)
 
@@ -103,6 +105,7 @@ class Follower:
         return Calls({call.__name__: call for call in calls})
 
     def add(self, number: int, fields: dict[str, Any]) -> None:
+        fields["images"] = tuple(Image.raw(*image) for image in fields["images"])
         fields["stop_ids"] = frozenset(fields["stop_ids"])
         self._requests[number] = Request(**fields)
         self._own.add(self._requests[number])

@@ -66,7 +66,9 @@ class TransformersEngine:
         self._offloader.restore()
 
     def _new_decoder(self) -> Decoder:
-        return (PooledDecoder if hf.is_packable(self._setup.spec) else PlainDecoder)(self.model)
+        if hf.is_packable(self._setup.spec):
+            return PooledDecoder(self.model, self._setup.spec.vision)
+        return PlainDecoder(self.model)
 
     def _note_experts(self, runs: list[tuple[int, list[Sample]]]) -> None:
         """Each run of the last pass's tokens was read for some samples."""

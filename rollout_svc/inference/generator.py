@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from paceline.config.base import refuse_if
 from paceline.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
 from paceline.errors import PacelineError
+from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.types import Ids, Version
 from rollout_svc.engines import Request, Sample
@@ -94,7 +95,9 @@ class Generator:
             raise PacelineError("the prompt must hold tokens of this model, and at least one")
         return wanted or limit - len(prompt)
 
-    async def stream(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+    async def stream(
+        self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...] = ()
+    ) -> AsyncGenerator[Output, None]:
         """Closing the stream cancels the sampling."""
         request = Request(
             prompt=prompt,
@@ -106,7 +109,10 @@ class Generator:
             top_p=sampling.top_p,
             wants_kept=bool(self.oldest and sampling.top_k),
             alternatives=sampling.top_logprobs,
+            images=images,
         )
+        if images:  # A broken one must fail here, and not on the engine's thread.
+            await asyncio.to_thread(lambda: [image.rgb for image in images])
         (sample,), moved, seen = request.samples, asyncio.Event(), 0
         text, cutter = Detokenizer(self.spec.tokenizer, prompt), Cutter(sampling.stop)
         wake = functools.partial(_wake, asyncio.get_running_loop(), moved)

@@ -13,6 +13,7 @@ from paceline.config import schema
 from paceline.config.load import flattened, validated
 from paceline.devices import default_device
 from paceline.errors import PacelineError, describe
+from paceline.images import ImageError, Source
 from paceline.models import chat, hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.spec import ModelSpec
@@ -37,6 +38,7 @@ class AsyncModel:
         max_length: int | None = None,
         max_batch: int | None = None,
         chat_template: str | Path | None = None,
+        max_image_tokens: int = 1280,
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
         expert_parallel: int = 1,
@@ -46,6 +48,7 @@ class AsyncModel:
         """Blocks until the model has loaded."""
         given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
         given |= {"chat_template": chat_template and str(chat_template)}
+        given |= {"max_image_tokens": max_image_tokens}
         anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
         model = validated(schema.Model, anchored)
         given = {"engine": engine, "max_running": max_batch, "nodes": nodes}
@@ -64,14 +67,17 @@ class AsyncModel:
         self.tokenizer, self.generator = spec.tokenizer, Generator(runner, spec, spec.end_ids())
 
     def stream(
-        self, prompt: Prompt, *, raw: bool = False, **sampling: Any
+        self, prompt: Prompt, *, images: Iterable[Source] = (), raw: bool = False, **sampling: Any
     ) -> AsyncGenerator[Output, None]:
         """Yields pieces. Text becomes a user message unless `raw`. Takes the fields of Sampling."""
         try:
-            ids = chat.encode(self.tokenizer, prompt, False if raw else None)
+            spec = self.generator.spec
+            ids, seen = chat.encode_with_images(spec, prompt, images, False if raw else None)
+        except ImageError:
+            raise
         except Exception as error:
             raise PacelineError(f"cannot encode the prompt: {describe(error)}") from None
-        return self.generator.stream(ids, Sampling(**sampling))
+        return self.generator.stream(ids, Sampling(**sampling), seen)
 
     async def generate(self, prompt: Prompt, **options: Any) -> Output:
         """The whole completion. Takes the arguments of `stream`."""

@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from paceline.errors import PacelineError, describe
+from paceline.images import Image
 from rollout_svc.inference.generator import Output, TooLongError
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.replies import Reply
@@ -25,11 +26,13 @@ from rollout_svc.openai.requests import (
     Common,
     CompletionRequest,
 )
+from rollout_svc.openai.sources import Allowed
 from rollout_svc.runner import WrongVersionError
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
 _BODY_SECONDS = 60
 _SEND_SECONDS = 120
 _KINDS: dict[str, type[Common]] = {
@@ -43,9 +46,14 @@ class App:
     """An ASGI app. `backend` gets what comes before /v1 in a path, and may raise an ApiError."""
 
     def __init__(
-        self, backend: Callable[[str], Backend], api_key: str | None, max_queue: int
+        self,
+        backend: Callable[[str], Backend],
+        api_key: str | None,
+        max_queue: int,
+        allowed: Allowed | None = None,
     ) -> None:
         self._backend, self._api_key, self._max_queue = backend, api_key, max_queue
+        self._allowed = allowed or Allowed()
         self.completions = 0
         """Queued or being sampled."""
 
@@ -76,7 +84,8 @@ class App:
             raise ApiError(404, "there is no such route or model")
         if http.method != "POST":
             raise ApiError(405, "use POST")
-        request = _KINDS[path].model_validate_json(await _body(http))
+        limit = MAX_BODY_BYTES_WITH_IMAGES if backend.generator.spec.vision else MAX_BODY_BYTES
+        request = _KINDS[path].model_validate_json(await _body(http, limit))
         work = asyncio.create_task(self._answer(backend, request, send))
         gone = asyncio.ensure_future(http.receive())  # After the body, only a disconnect comes.
         try:
@@ -98,11 +107,15 @@ class App:
             raise ApiError(400, f"a request may ask for {most} completions, not {count}", param="n")
         if self.completions + count > self._max_queue:
             raise ApiError(429, "the queue is full", "queue_full")
-        prompts, sampling = backend.prepare(request)
-        reply = Reply(request, backend.name, backend.tokenizer, sum(map(len, prompts)))
-        streams = [backend.stream(p, sampling, n) for p in prompts for n in range(request.n)]
         self.completions += count
         try:
+            images: tuple[Image, ...] = ()
+            if isinstance(request, ChatRequest) and request.has_images:
+                images = await asyncio.to_thread(backend.look, request, self._allowed)
+            prompts, sampling = backend.prepare(request, images)
+            reply = Reply(request, backend.name, backend.tokenizer, sum(map(len, prompts)))
+            choices = range(request.n)
+            streams = [backend.stream(p, sampling, n, images) for p in prompts for n in choices]
             async with contextlib.aclosing(_merged(streams)) as pieces:
                 if request.stream:
                     return await _send_events(pieces, reply, request, send)
@@ -153,16 +166,16 @@ async def _send_events(pieces: Pieces, reply: Reply, request: Common, send: Send
         await event("[DONE]", more=False)
 
 
-async def _body(http: Request) -> bytes:
-    too_large = ApiError(413, f"the request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _body(http: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"the request is over the limit of {limit >> 20} MiB")
+    if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in http.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > limit:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"the request did not arrive within {_BODY_SECONDS} s") from None

@@ -2,20 +2,36 @@
 
 import dataclasses
 from collections.abc import AsyncGenerator
+from typing import Any
 
 import numpy as np
 
 from paceline.errors import PacelineError, describe
+from paceline.images import Image, ImageError, Message, separate
 from paceline.models import chat
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
+from rollout_svc.openai.sources import Allowed
 
 
 class Backend:
     def __init__(self, generator: Generator, name: str) -> None:
         self.generator, self.name, self.tokenizer = generator, name, generator.spec.tokenizer
 
-    def prepare(self, request: Common) -> tuple[list[list[int]], Sampling]:
+    def look(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
+        """The request's images, decoded. Blocks."""
+        vision, limit = self.generator.spec.vision, self.generator.spec.max_length
+        if not vision:
+            raise ImageError("this model takes no images")
+        sources = separate(_messages(request))[1]
+        images = tuple(vision.open(allowed.admit(source)) for source in sources)
+        if (cells := sum(map(vision.cells, images))) >= limit:
+            raise TooLongError(f"the images take {cells} tokens, but the context holds {limit}")
+        return tuple(Image.raw(image.height, image.width, image.rgb) for image in images)
+
+    def prepare(
+        self, request: Common, images: tuple[Image, ...] = ()
+    ) -> tuple[list[list[int]], Sampling]:
         """Each prompt's ids, and how to sample. Raises for whatever would fail later."""
         sampling = self.sampling(request)
         if isinstance(request, CompletionRequest):
@@ -23,6 +39,8 @@ class Backend:
         else:
             assert isinstance(request, ChatRequest)
             prompts = [self.encode(self._render(request), False)]
+        if images and (vision := self.generator.spec.vision):
+            prompts = [vision.expand(prompts[0], images)]
         for prompt in prompts:
             self.generator.room(prompt, sampling)
         return prompts, sampling
@@ -41,11 +59,11 @@ class Backend:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def stream(
-        self, prompt: list[int], sampling: Sampling, index: int
+        self, prompt: list[int], sampling: Sampling, index: int, images: tuple[Image, ...] = ()
     ) -> AsyncGenerator[Output, None]:
         if index and sampling.seed is not None:
             sampling = dataclasses.replace(sampling, seed=derived_seed(sampling.seed, index))
-        return self.generator.stream(prompt, sampling)
+        return self.generator.stream(prompt, sampling, images)
 
     def _render(self, request: ChatRequest) -> str:
         template = self.tokenizer.chat_template
@@ -53,11 +71,15 @@ class Backend:
             raise PacelineError("this model has no chat template: use /v1/completions")
         if request.offered_tools and "tools" not in str(template):
             raise PacelineError("this model's chat template does not show tools to it")
-        messages = [message.for_template() for message in request.messages]
+        messages: Any = separate(_messages(request))[0]
         try:
             return chat.render(self.tokenizer, messages, request.offered_tools)
         except Exception as error:
             raise PacelineError(f"the chat template failed: {describe(error)[:500]}") from None
+
+
+def _messages(request: ChatRequest) -> list[Message]:
+    return [message.for_template() for message in request.messages]
 
 
 def derived_seed(seed: int, index: int) -> int:

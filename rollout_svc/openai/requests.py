@@ -90,11 +90,29 @@ class CompletionRequest(Common):
 
 
 def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
-    return "".join(part["text"] for part in content)
+    """Text alone becomes a string, which is all that many templates take."""
+    is_text = isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    )
+    return "".join(part["text"] for part in content) if is_text else content
+
+
+class _TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class _ImageUrl(_Strict):
+    url: str
+    detail: Literal["auto", "high"] = "auto"
+
+
+class _ImagePart(_Strict):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
+_Part = Annotated[_TextPart | _ImagePart, Field(discriminator="type")]
 
 
 class _Function(BaseModel):
@@ -111,7 +129,7 @@ class _Message(_Strict):
     model_config = ConfigDict(extra="ignore")  # Clients send our own replies back whole.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[list[_Part] | str, BeforeValidator(_joined)] = ""
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -141,6 +159,10 @@ class ChatRequest(Common):
     response_format: _TextFormat = _TextFormat()
     metadata: dict[str, str] = Field(default_factory=dict)
     store: Literal[False] = False
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(message.content, list) for message in self.messages)
 
     @property
     def offered_tools(self) -> list[dict[str, Any]] | None:

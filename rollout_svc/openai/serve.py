@@ -19,6 +19,7 @@ from rollout_svc.inference import AsyncModel
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError
+from rollout_svc.openai.sources import Allowed
 from rollout_svc.replica import Options, Replica
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,9 @@ def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
     return load
 
 
-async def serve(source: Source, host: str, port: int, api_key: str | None, max_queue: int) -> None:
+async def serve(
+    source: Source, host: str, port: int, api_key: str | None, max_queue: int, allowed: Allowed
+) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
     (listener, url), backends = http.listen(host, port), list[Backend]()
 
@@ -80,5 +83,6 @@ async def serve(source: Source, host: str, port: int, api_key: str | None, max_q
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder, contextlib.suppress(Stopped):
-        async with http.serving(App(backend, api_key, max_queue), listener, _GRACE_SECONDS):
+        app = App(backend, api_key, max_queue, allowed)
+        async with http.serving(app, listener, _GRACE_SECONDS):
             await unless_stopped(stop, live(Path(folder)))

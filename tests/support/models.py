@@ -55,8 +55,8 @@ KINDS = {
 }
 
 
-def tiny_tokenizer():
-    ids = {token: index for index, token in enumerate(VOCABULARY)}
+def tiny_tokenizer(vocabulary=VOCABULARY):
+    ids = {token: index for index, token in enumerate(vocabulary)}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b")], unk_token="<unk>"))
     core.decoder = tokenizers.decoders.Fuse()
     core.post_processor = tokenizers.processors.TemplateProcessing(

@@ -132,9 +132,13 @@ class TransformersLearner:
         return root(lambda model: self._forward(model, pack))
 
     def _packed(self, model: Any, pack: Pack) -> Tensor:
-        layout = Layout.of(pack.trees(), self._device)
+        layout = Layout.of(pack.lengths(), self._device)
         inputs = to_device(pack.inputs(), self._device)
-        hidden = hf.hidden_states(model, inputs, layout.positions, layout)
+        sight, vision = None, self._spec.vision
+        if vision and (self.is_sharded or any(tree.images for tree in pack.trees)):
+            trees = [(t.trunk, t.images, sum(map(len, t.branches))) for t in pack.trees]
+            sight = vision.sight(trees)
+        hidden = hf.hidden_states(model, inputs, layout.positions, layout, sight)
         return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
 
     def _one_by_one(self, model: Any, pack: Pack) -> Tensor:

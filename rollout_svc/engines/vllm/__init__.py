@@ -37,8 +37,7 @@ class VllmEngine:
         return self._core.model_executor.driver_worker.get_model()
 
     def add(self, request: Request) -> None:
-        for sample in request.samples:
-            self._submit(sample)
+        self._submit_all(request.samples)
 
     def cancel(self, request: Request) -> None:
         self._core.abort_requests([self._forget(s) for s in request.samples if s in self._id_of])
@@ -74,8 +73,7 @@ class VllmEngine:
         self._salt += 1
         unstarted = [sample for sample in self._id_of if not sample.tokens]
         self._core.abort_requests([self._forget(sample) for sample in unstarted])
-        for sample in unstarted:
-            self._submit(sample)
+        self._submit_all(unstarted)
 
     def sleep(self) -> None:
         self.settle()
@@ -84,7 +82,16 @@ class VllmEngine:
     def wake(self) -> None:
         self._core.wake_up()
 
-    def _submit(self, sample: Sample) -> None:
+    def _submit_all(self, samples: list[Sample]) -> None:
+        from rollout_svc.engines.vllm.images import features
+
+        vision, salt = self._setup.spec.vision, str(self._salt)
+        for request, own in itertools.groupby(samples, lambda sample: sample.request):
+            seen = features(vision, request, salt) if vision and request.images else None
+            for sample in own:
+                self._submit(sample, cache_salt=salt, mm_features=seen)
+
+    def _submit(self, sample: Sample, **options: Any) -> None:
         from vllm import SamplingParams
         from vllm.v1.request import Request as CoreRequest
 
@@ -103,10 +110,8 @@ class VllmEngine:
         )
         params.stop_token_ids = request.stop_ids  # Only ever searched, for each token: a set.
         self._samples[name], self._id_of[sample] = sample, name
-        hasher, salt = self._core.request_block_hasher, str(self._salt)
-        self._core.add_request(
-            CoreRequest(name, request.prompt, params, None, cache_salt=salt, block_hasher=hasher)
-        )
+        options["block_hasher"] = self._core.request_block_hasher
+        self._core.add_request(CoreRequest(name, request.prompt, params, None, **options))
 
     def _collect(self, outputs: list[Any]) -> Iterator[Sample]:
         for output in outputs:
@@ -116,7 +121,9 @@ class VllmEngine:
                 if self._setup.reports_experts:
                     sample.experts += output.routed_experts.astype(np.uint8).tobytes()
                 if sample.append(token, _logprob(output.new_logprobs, sample)):
-                    self._forget(sample)
+                    name = self._forget(sample)
+                    if output.finish_reason is None:  # Not every release reads the stop ids late.
+                        self._core.abort_requests([name])
                     yield sample
                     continue
             if output.finish_reason is not None:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm import EngineArgs
 
 from paceline.errors import PacelineError, first_line
+from paceline.images import MAX_IMAGES
 from rollout_svc.engines import Setup
 from rollout_svc.engines.memory import kv_cache_bytes
 from rollout_svc.engines.vllm.releases import QUANTIZATION
@@ -41,6 +42,17 @@ def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
         # Every rank has a core of its own, so ranks on other nodes need nothing more.
         "distributed_executor_backend": "external_launcher" if settings.ranks > 1 else "uni",
     }
+    if spec.vision:  # Its own processor only sizes its buffers: images come ready for the tower.
+        size = {
+            edge: spec.vision.processor.size[edge] for edge in ("shortest_edge", "longest_edge")
+        }
+        arguments |= {
+            "skip_tokenizer_init": False,
+            "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0},
+            "mm_processor_kwargs": {"size": size},
+            "mm_processor_cache_gb": 0,
+            "skip_mm_profiling": True,
+        }
     if setup.device.type != "cuda":
         return arguments | {"enforce_eager": True, "block_size": 32}
     return arguments | {

@@ -18,7 +18,7 @@ def forward(model: Any, pack: Pack, objective: Objective, vocabulary: int) -> Te
     rank = parallel_state.get_tensor_model_parallel_rank()
     # Between layers each rank holds an equal run of the tokens, so spare ones may be needed.
     spare = -pack.size % ranks
-    layout = Layout.of([*pack.trees(), *[(1, list[int]())] * spare], device)
+    layout = Layout.of([*pack.lengths(), *[(1, list[int]())] * spare], device)
     replay = None
     if (experts := pack.experts()) is not None:
         padded = np.pad(experts, [(0, spare), (0, 0)], "edge")

@@ -1,0 +1,31 @@
+"""A request's images, as vLLM's engine core takes them."""
+
+import hashlib
+from typing import Any
+
+from vllm.multimodal import inputs
+
+from paceline.models.vision import Vision
+from rollout_svc.engines import Request
+
+
+def features(vision: Vision, request: Request, salt: str) -> list[Any]:
+    """vLLM keeps the tower's output by an image's name, so that has the version's salt in it."""
+    pixels, grids = vision.patches(request.images)
+    fields = {
+        "pixel_values": inputs.MultiModalFieldConfig.flat_from_sizes("image", grids.prod(1)),
+        "image_grid_thw": inputs.MultiModalFieldConfig.batched("image", keep_on_cpu=True),
+    }
+    given = {"pixel_values": pixels, "image_grid_thw": grids}
+    items = inputs.MultiModalKwargsItems.from_hf_inputs(given, fields)["image"]
+    return [
+        inputs.MultiModalFeatureSpec(
+            data=item,
+            modality="image",
+            identifier=f"{salt}-{image.width}-{hashlib.sha256(image.rgb).hexdigest()}",
+            mm_position=inputs.PlaceholderRange(start, vision.cells(image)),
+        )
+        for item, (start, image) in zip(
+            items, vision.places(request.prompt, request.images), strict=True
+        )
+    ]
