@@ -34,7 +34,7 @@ def trl(config, options):
 
 def main():
     parser = workload.arguments(__doc__)
-    parser.add_argument("--steps", type=int, default=20, help="measured, after warm-up")
+    parser.add_argument("--steps", type=int, default=30, help="measured, after warm-up")
     parser.add_argument("--trl-micro-batch", type=int, default=4, help="8 needs over 80 GB")
     parser.add_argument("--only", choices=["paceline", "trl"])
     parser.add_argument("overrides", nargs="*", help="a.b=value, for Paceline")

@@ -1,5 +1,6 @@
 """What every section of the config is made of."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -26,7 +27,7 @@ class Section(BaseModel):
     )
 
 
-def refuse_if(problems: dict[str, Any]) -> None:
+def refuse_if(problems: Mapping[str, Any]) -> None:
     """Takes each message with whether it applies."""
     if found := [message for message, applies in problems.items() if applies]:
         raise ValueError("; ".join(found))

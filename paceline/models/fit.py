@@ -1,5 +1,6 @@
 """Whether a run's settings fit its model, and its model fits a GPU. Imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paceline.config import Config, schema
@@ -84,7 +85,7 @@ def _indivisible(
     }  # fmt: skip
 
 
-def _refuse_if(problems: dict[str, object] | dict[str, bool]) -> None:
+def _refuse_if(problems: Mapping[str, object]) -> None:
     try:
         refuse_if(problems)
     except ValueError as error:

@@ -1,5 +1,6 @@
 """Transformers models, with Paceline's attention where the architecture allows it."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -18,6 +19,9 @@ PACKABLE = frozenset({
 })  # fmt: skip
 """Architectures whose tokens mix through plain softmax attention alone, and whose logits are
 one matrix product. Each is tested. Any other runs one sequence at a time, as its authors wrote."""
+
+# While Transformers builds a model, it turns tying off and changes the dtype for the whole process.
+_BUILDING = threading.Lock()
 
 
 class Attention(Protocol):
@@ -48,9 +52,10 @@ def is_packable(spec: ModelSpec) -> bool:
 
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
     try:
-        model, report = _kind(spec).from_pretrained(
-            spec.folder, output_loading_info=True, **_options(spec)
-        )
+        with _BUILDING:
+            model, report = _kind(spec).from_pretrained(
+                spec.folder, output_loading_info=True, **_options(spec)
+            )
     except Exception as error:
         raise PacelineError(
             f"cannot load the weights in {spec.folder}: {first_line(error)}"
@@ -65,9 +70,10 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """A model whose weights are yet to come."""
     config = type(spec.config).from_dict(spec.config.to_dict())
-    with device, no_init_weights():
-        model = _kind(spec).from_config(config, **_options(spec))
-    model.tie_weights()
+    with _BUILDING:
+        with device, no_init_weights():
+            model = _kind(spec).from_config(config, **_options(spec))
+        model.tie_weights()
     return model.eval().requires_grad_(False)
 
 

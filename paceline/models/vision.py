@@ -119,8 +119,8 @@ class Vision:
             is_cell += [np.equal(tokens, self.token) & bool(images), np.zeros(rest, bool)]
         blank = Image.raw(self.side, self.side, bytes(3 * self.side**2))
         images = [image for _, own_images, _ in trees for image in own_images] or [blank]
-        flat = (torch.tensor(np.concatenate(parts, -1)) for parts in (shifts, is_cell))
-        return Sight(*flat, *self.patches(images))
+        moved, cells = (torch.tensor(np.concatenate(parts, -1)) for parts in (shifts, is_cell))
+        return Sight(moved, cells, *self.patches(images))
 
 
 @dataclass(frozen=True)

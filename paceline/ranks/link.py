@@ -30,7 +30,7 @@ class Link:
 
         text = json.dumps(message, default=aside).encode()
         with self._sending:
-            for part in _LENGTH.pack(len(text)) + text, *blobs:
+            for part in memoryview(_LENGTH.pack(len(text)) + text), *blobs:
                 self._socket.sendall(part)
 
     def receive(self) -> Any:

@@ -23,7 +23,7 @@ from rollout_svc.engines.lockstep import Follower, Leader
 log = logging.getLogger(__name__)
 
 _KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl")
-_LEAST_CAPABILITY = {"fp8": (7, 5), "mxfp8": (10, 0)}
+_BLACKWELL = 10  # Its compute capability.
 
 
 def make_engine(setup: Setup, team: Team) -> Engine:
@@ -108,19 +108,12 @@ def _check(setup: Setup) -> None:
         raise PacelineError(
             f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"
         )
-    if least := _LEAST_CAPABILITY.get(settings.quantization):
-        is_gpu = setup.device.type == "cuda"
-        found = torch.cuda.get_device_capability(setup.device) if is_gpu else (0, 0)
-        if found < least:
-            raise PacelineError(
-                f"rollout.quantization={settings.quantization} needs "
-                + (
-                    "a Blackwell GPU, whose tensor cores scale by block"
-                    if least[0] > 9
-                    else "a GPU"
-                )
-                + f": compute capability {least[0]}.{least[1]} or above, and this has "
-                + (f"{found[0]}.{found[1]}" if is_gpu else "no GPU")
-            )
+    if settings.quantization == "mxfp8" and (
+        setup.device.type != "cuda" or torch.cuda.get_device_capability()[0] < _BLACKWELL
+    ):
+        raise PacelineError(
+            "rollout.quantization=mxfp8 needs a Blackwell GPU, the first whose tensor cores take a "
+            "scale for each block of 32 numbers: use fp8"
+        )
     if settings.engine != "transformers":
         require_installed(settings.engine, "rollout.engine")

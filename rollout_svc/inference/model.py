@@ -59,6 +59,7 @@ class AsyncModel:
         spec = ModelSpec.of(model_folder(model.name), model, device, DEFAULT_MAX_LENGTH)
         runner = Runner(Setup(settings, spec, device, rendezvous=rendezvous))
         try:
+            runner.started.result()  # vLLM changes torch's default dtype while it builds.
             weights = hf.named_weights(hf.load_model(spec, torch.device("cpu")))
             runner.swap(weights, Version("local", 0))
         except BaseException:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from paceline.models.hf import PACKABLE
+from paceline.models.hf import PACKABLE, empty_model, load_model
 from paceline.types import Version
 from rollout_svc.engines import Request, Setup
 from rollout_svc.engines.sampling import pick
@@ -234,3 +234,28 @@ def test_an_engine_that_crashes_tells_all_who_wait(models):
         rig.sample()
     with pytest.raises(ZeroDivisionError):
         rig.swap(1)
+
+
+def test_a_head_is_tied_even_while_another_thread_loads_a_model(models):
+    spec = configure(models("llama"))[1]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        built = [pool.submit(make, spec, DEVICE) for make in [load_model, empty_model] * 10]
+    assert all(f.result().lm_head.weight is f.result().model.embed_tokens.weight for f in built)
+
+
+@pytest.mark.slow
+def test_r14_the_same_weights_give_an_fp8_engine_the_same_bytes_and_scales(models):
+    rig = Rig(models("qwen3"), "qwen3", "vllm", quantization="fp8")
+
+    def after(seed):
+        rig.swap(seed)
+        tensors = dict(rig.engine.model.named_parameters())
+        assert any(t.dtype == torch.float8_e4m3fn for t in tensors.values())
+        flat = {name: t.contiguous().flatten().view(torch.uint8) for name, t in tensors.items()}
+        return {name: bytes(t.cpu().numpy()) for name, t in flat.items()}
+
+    first, other = after(0), after(1)
+    assert after(0) == after(0) == first
+    assert all(other[name] != first[name] for name in first)
+    rig.swap(0)
+    assert max(rig.gaps(sample, 0).mean() for sample in rig.sample()) < 0.3

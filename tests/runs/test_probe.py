@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.history import check_history
 from tests.support.models import save_tiny_model
 from tests.support.probe import LIMIT, hold_out, probe
 
@@ -48,25 +49,35 @@ async def test_g4_the_probe_passes_under_top_k_and_top_p_and_with_lora(
     assert before < LIMIT and after < LIMIT and skipped > 1.1
 
 
-@gpu
-async def test_the_probe_passes_over_nccl_at_the_headline_shape(project):
+AT_THE_HEADLINE_SHAPE = {
+    "vllm": {"rollout.engine": "vllm"},
+    "vllm-by-turns": {"rollout.engine": "vllm", "rollout.colocate": "turns"},
+    "vllm-fp8": {"rollout.engine": "vllm", "rollout.quantization": "fp8"},
+    "dynamic": {"rollout.engine": "megatron"},
+    "dynamic-by-turns": {"rollout.engine": "megatron", "rollout.colocate": "turns"},
+}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
     from benchmarks.workload import random_model
 
+    return save_tiny_model(tmp_path_factory.mktemp("large"), "qwen2", random_model())
+
+
+@gpu
+@pytest.mark.parametrize("case", AT_THE_HEADLINE_SHAPE)
+def test_the_probe_and_a_run_pass_over_nccl_at_the_headline_shape(project, large, case):
     hold_out(project, 24)
-    folder = save_tiny_model(project.root / "large", "qwen2", random_model())
     project.set(
-        {
-            "model.name": str(folder),
-            "model.max_length": 512,
-            "sampling.max_new_tokens": 128,
-            "trainer.backend": "megatron",
-            "trainer.micro_batch_tokens": 2048,
-            "rollout.engine": "vllm",
-            "rollout.max_running": 32,
-            "refit.transport": "nccl",
-        }
+        AT_THE_HEADLINE_SHAPE[case]
+        | {"model.name": str(large), "model.max_length": 512, "sampling.max_new_tokens": 128}
+        | {"trainer.backend": "megatron", "trainer.micro_batch_tokens": 2048, "trainer.lr": 1e-6}
+        | {"rollout.max_running": 32, "refit.transport": "nccl", "run.checkpoint_every": 0}
     )
-    before, skipped, after = await probe(project)
+    before, skipped, after = project.call(probe, project, False, beside=lambda: [project.replica()])
     print(f"token_mult_prob_error {before:.4f}, skipped {skipped:.3f}, refitted {after:.4f}")
-    assert before < 1.05 and after < 1.05
-    assert skipped > 1.2
+    assert "fp8" in case or (before < 1.05 and after < 1.05)
+    assert skipped > after + 0.2
+    project.trainer("run.resume=true").finish()
+    check_history(project)

@@ -123,7 +123,7 @@ def test_nvls_is_off_for_a_replica_on_several_nodes_colocated_or_not(
     ],
 )
 def test_an_engine_refuses_before_it_loads(models, monkeypatch, kind, rollout, cause):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     config, spec = configure(models(kind), rollout=rollout)
     with pytest.raises(PacelineError, match=cause):
         Runner(Setup(config.rollout, spec, DEVICE)).started.result(60)

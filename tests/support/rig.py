@@ -17,8 +17,8 @@ PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's bloc
 
 class Rig:
     def __init__(self, folder, kind, engine, reports_experts=False, **rollout):
-        # vLLM's GPU kernels take no fp32.
-        self.is_exact = DEVICE.type == "cpu" or engine != "vllm"
+        # vLLM's GPU kernels take no fp32, nor does its FP8.
+        self.is_exact = (DEVICE.type == "cpu" or engine != "vllm") and "quantization" not in rollout
         model = {"dtype": "float32" if self.is_exact else "bfloat16"}
         config, self.spec = configure(
             folder, model=model, rollout={"engine": engine, "max_running": 16} | rollout

@@ -48,8 +48,14 @@ def _attend(queries, key_cache, value_cache, out, offsets, lengths, scale, *opti
         out[start:end] = result.transpose(0, 1)
 
 
+def _to_fp8(out, values, scale):
+    scale.copy_(values.float().abs().max() / torch.finfo(out.dtype).max)
+    out[: len(values)] = values.float() / scale
+
+
 def install_kernels():
     ops = torch.ops._C
+    ops.dynamic_scaled_fp8_quant = _to_fp8
     ops.compute_slot_mapping_kernel_impl = _map_slots
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend

@@ -36,6 +36,15 @@ def _positions(slots, offsets, computed, positions, lengths):
     lengths[: len(slots)] = computed[slots] + offsets[: len(slots) + 1].diff()
 
 
+def _three_axes(out, of_prompts, shifts, slots, offsets, prompt_lengths, computed):
+    owners, places = _tokens(slots, offsets)
+    index, tables = computed[owners] + places, of_prompts.unflatten(0, (-1, 3)).transpose(0, 1)
+    known = tables[:, owners, index.clamp(max=tables.shape[2] - 1)]
+    out[:, : len(index)] = torch.where(
+        index < prompt_lengths[owners], known, index + shifts[owners]
+    )
+
+
 def _last_ids(out, slots, sampled, offsets, lengths, prompt_lengths, *_):
     ends = offsets[1 : len(slots) + 1].long() - 1
     is_past_prompt = lengths[: len(slots)] > prompt_lengths[slots]
@@ -67,6 +76,7 @@ KERNELS = {
     "prepare_prefill_inputs_cpu": _prompt_ids,
     "prepare_pos_seq_lens_cpu": _positions,
     "combine_sampled_and_draft_tokens_cpu": _last_ids,
+    "prepare_mrope_positions_cpu": _three_axes,
     "post_update_cpu": _advance,
     "gumbel_sample_cpu": _gumbel,
 }
