@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
-	test-slurm test-install lint docs protos
+	test-slurm test-compose test-install lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -52,6 +52,10 @@ test-partition: install
 test-slurm: install-all
 	.ci/need ip sbatch slurmctld slurmd
 	.venv-all/bin/pytest tests/deploy/sbatch.py
+
+test-compose: install
+	.ci/need ip dockerd docker-compose debootstrap
+	.venv/bin/pytest tests/deploy/compose.py
 
 test-install: install
 	.ci/need git
