@@ -1,5 +1,7 @@
 """`paceline check`."""
 
+import sys
+
 import typer
 
 from paceline.cli.common import ConfigFile, Overrides
@@ -9,9 +11,32 @@ app = typer.Typer()
 
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Check the settings, the data, the reward and the model's name. Trains nothing."""
+    """Check the settings, the data, the reward, the model and this machine. Trains nothing."""
+    from paceline import machine
     from paceline.config import load_config
-    from paceline.preflight import preflight
+    from paceline.errors import PacelineError
+    from paceline.models.fit import estimate, longest
+    from paceline.models.hub import check_model
+    from paceline.models.shape import Shape
+    from paceline.preflight import check_inputs, check_run_folder
 
-    inputs = preflight(load_config(config, overrides or []))
+    settings = load_config(config, overrides or [])
+    check_run_folder(settings)
+    inputs, gpus = check_inputs(settings), machine.visible_gpus()
+    model = check_model(settings.model.name)
+    shape, length = Shape.of(model), longest(settings, model)
+    memory = estimate(settings, shape, length)
+    print(
+        f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "
+        f"for the trainer, and at least {machine.size(memory.replica)} for a replica"
+    )
+
+    errors, is_elsewhere = [], machine.is_meant_for_elsewhere(settings, gpus)
+    for finding in machine.inspect(settings, gpus, shape.parameters, memory):
+        if finding.is_fatal and not is_elsewhere:
+            errors.append(finding.text)
+        else:
+            print(f"warning: {finding.text}", file=sys.stderr)
+    if errors:
+        raise PacelineError("; ".join(errors))
     print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval or ())} held out")
