@@ -12,8 +12,9 @@ import tempfile
 from pathlib import Path
 
 import torch
+import uvloop
 
-from benchmarks import harness
+from benchmarks import fleet, harness
 from tests.runs.test_learning import HELD_OUT, REWARD, TRAIN
 from tests.support.models import EOS, random_model, save_tiny_model, tiny_tokenizer
 from tests.support.project import write_rows
@@ -45,14 +46,22 @@ def prepare(work):
         "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
         "reward": "reward.py:letter",
         "scoring": {"workers": 1},
-        "grpo": {"steps": 40, "prompts_per_step": 16, "group_size": 8},
+        "grpo": {"steps": 30, "prompts_per_step": 16, "group_size": 8},
         "sampling": {"max_new_tokens": 3},
-        "eval": {"every": 10, "samples": 8},
+        "eval": {"every": 10, "samples": 4},
         "trainer": {"lr": 1e-4},
         "run": {"checkpoint_every": 0},
     }
     (work / "config.yaml").write_text(json.dumps(settings))
     return work / "config.yaml"
+
+
+async def train(config, *overrides):
+    """The replica lives in this process, which saves each run an import of torch."""
+    folder = harness.fresh_folder(config, "run")
+    async with fleet.running(config, folder, 1, *overrides) as (_, until):
+        await until(folder.model.exists)
+    return folder.read_metrics()
 
 
 def summary(lag, runs):
@@ -71,15 +80,15 @@ def main():
     parser.add_argument("--lags", type=int, nargs="+", default=[0, 1, 4])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("overrides", nargs="*", help="a.b=value")
-    options, lines = parser.parse_args(), []
+    options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work:
         config = prepare(Path(work))
         for lag in options.lags:
             settings = f"grpo.max_lag={lag}", *options.overrides
             seeds = (f"run.seed={seed}" for seed in range(options.seeds))
-            lines.append(summary(lag, [harness.train(config, "run", s, *settings) for s in seeds]))
-    print(*lines, sep="\n")
+            runs = [uvloop.run(train(config, seed, *settings)) for seed in seeds]
+            print(summary(lag, runs), flush=True)
 
 
 if __name__ == "__main__":

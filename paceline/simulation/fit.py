@@ -57,7 +57,7 @@ def replay(visits: Sequence[Visit], rates: ReplicaRates) -> dict[Visit, float]:
 
 def fit(visits: Sequence[Visit], limits: ReplicaRates) -> ReplicaRates:
     """`limits` with the rates whose replay has the least absolute error, which stragglers hardly
-    move. Where the visits cannot tell, time is put down to the number of tokens."""
+    move. The search starts with all the time put down to the number of tokens."""
     visits, judged = _sample(visits)
     busy, typical = busy_seconds(visits), statistics.median(visit.seconds for visit in judged)
     # About how large each rate would be if it alone explained the time.
