@@ -5,6 +5,7 @@ import json
 import grpc
 import numpy as np
 import pytest
+import torch
 
 from paceline import wire
 from paceline.models.hf import named_weights
@@ -12,7 +13,7 @@ from paceline.rewards.weighted import WeightedReward
 from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
-from rollout_svc.engines import Setup, transformers
+from rollout_svc.engines import Setup, sampling
 from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
 from rollout_svc.service import RolloutService
@@ -70,7 +71,11 @@ async def test_g6_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokeni
 ):
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
     script = iter([a, b])
-    monkeypatch.setattr(transformers, "_draw", lambda _, dice: [(next(script), -1.0)] * len(dice))
+
+    def pick(_, dice):
+        return torch.full([len(dice)], next(script)), -torch.ones(len(dice))
+
+    monkeypatch.setattr(sampling, "pick", pick)
     group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
     assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
     assert group.completions[0].text == "ab"

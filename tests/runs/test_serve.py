@@ -97,7 +97,7 @@ async def test_bad_requests_get_a_4xx_in_openais_shape(served):
         ([b"{"], {}, 400, "Invalid JSON"),
         ([b"[" * 100_000], {}, 400, "Invalid JSON"),
         ([{"messages": []}], {}, 400, "messages"),
-        ([user([image])], {}, 400, "only text parts"),
+        ([user([image])], {}, 400, "takes no images"),
         ([user("1" * 600)], {}, 400, "context_length_exceeded"),
         ([user("1" * 1_000_000)], {}, 400, "1000004 characters"),
         ([{"max_tokens": 600}], {}, 400, "context_length_exceeded"),

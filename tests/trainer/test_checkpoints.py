@@ -120,7 +120,7 @@ async def test_a_write_that_runs_out_of_room_is_a_clear_error_and_keeps_the_last
     )
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        with pytest.raises(PacelineError, match=r"cannot write .*step_2: .*File too large"):
+        with pytest.raises(PacelineError, match=r"cannot write .*step_2.*: .*File too large"):
             await save(checkpoints, 2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -138,7 +138,7 @@ async def test_a_disk_that_fills_as_the_files_are_flushed_keeps_the_last_good_on
     checkpoints = Checkpoints(folder, keep=1)
     await save(checkpoints, 1)
     monkeypatch.setattr(storage, "sync", full)
-    with pytest.raises(PacelineError, match="step_2: No space left on device"):
+    with pytest.raises(PacelineError, match=r"step_2.*: No space left on device"):
         await save(checkpoints, 2)
     assert names(folder) == ["step_1"]
 

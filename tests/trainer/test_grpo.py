@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from paceline.models.megatron_names import from_hf, to_hf
 
 from paceline.config.algorithm import Algorithm
 from paceline.losses import Tokens
+from paceline.models.megatron.names import Split, pieces
+from paceline.models.shape import Shape
 from tests.support.groups import arriving, completion, group, packs, settings
 from trainer_svc import grpo
 from trainer_svc.batch import Batch
@@ -67,8 +68,10 @@ async def loss_of(completions, losses):
     coming, divisors = iter(losses), []
 
     class Scripted:
-        def accumulate(self, pack):
-            return Pass(pack.sampler_logprobs(), np.array(next(coming)))
+        appetite = 1
+
+        def accumulate(self, packs):
+            return [Pass(pack.sampler_logprobs(), np.array(next(coming))) for pack in packs]
 
         def step(self, divisor, lr):
             divisors.append(divisor)
@@ -134,14 +137,17 @@ def test_a_pack_holds_each_prompt_once_and_no_last_token():
 
 @pytest.mark.parametrize(("kind", "shape"), [("weight", (8, 1)), ("bias", (8,))])
 def test_r10_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
-    class Hf:
-        num_attention_heads, num_key_value_heads, head_dim = 4, 2, 1
-
+    sizes = Shape.of({"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1})
     name, fused = f"decoder.layers.3.self_attention.linear_qkv.{kind}", torch.arange(8).view(shape)
-    parts = dict(to_hf(Hf, name, fused))
+    parts = {
+        piece.tensor: piece.view(fused).flatten(0, 1) for piece in pieces(name, sizes, Split())
+    }
     assert {key: part.flatten().tolist() for key, part in parts.items()} == {
         f"model.layers.3.self_attn.q_proj.{kind}": [0, 1, 4, 5],
         f"model.layers.3.self_attn.k_proj.{kind}": [2, 6],
         f"model.layers.3.self_attn.v_proj.{kind}": [3, 7],
     }
-    assert torch.equal(from_hf(Hf, name, parts.__getitem__), fused)
+    second_rank = torch.zeros_like(fused[:4])
+    for piece in pieces(name, sizes, Split(1, 2)):
+        piece.load(second_rank, parts[piece.tensor])
+    assert torch.equal(second_rank, fused[4:])
