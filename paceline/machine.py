@@ -198,6 +198,8 @@ def _nccl_wheels(gpus: list[Gpu]) -> Iterator[Finding]:
 def _versions() -> Iterator[Finding]:
     """Against what Paceline and the compiled packages below it declare."""
     extras = ["", *(extra for extra, package in _EXTRAS.items() if _version(package))]
+    if (_version("vllm") or "").startswith("0.35."):
+        extras[extras.index("vllm")] = "vllm35"
     for owner in filter(_version, ["paceline", "torch", "vllm"]):
         for wanted in map(Requirement, importlib.metadata.requires(owner) or ()):
             applies = not wanted.marker or any(wanted.marker.evaluate({"extra": e}) for e in extras)

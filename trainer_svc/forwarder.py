@@ -17,7 +17,7 @@ class Forwarder:
         self._fleet, self._limit = fleet, wire.Limit(wire.MAX_GENERATIONS, "generations")
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with self._limit.held(context):
+        async with self._limit.held(context), self._fleet.turn():
             code, cause = grpc.StatusCode.UNAVAILABLE, "no replica is serving"
             able = [r for r in self._fleet.replicas.values() if r.version is not None]
             for replica in sorted(able, key=lambda r: r.load + r.generations):

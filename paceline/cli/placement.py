@@ -1,11 +1,9 @@
 """Which cores and GPUs each of the launcher's services gets."""
 
 import os
-import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 
+from paceline import machine
 from paceline.config import Config
 from paceline.models.fit import estimate, longest
 from paceline.models.hub import check_model
@@ -59,11 +57,7 @@ def environment(config: Config, gpus: list[str]) -> dict[str, str]:
 
 def visible_gpus() -> dict[str, int]:
     """By the names that CUDA_VISIBLE_DEVICES takes. Each gets the least size known, or 0."""
-    rows: list[tuple[str, str]] = []
-    if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=index,memory.total", "--format=csv,noheader,nounits"]
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout
-        rows = re.findall(r"^(\d+), (\d*)", listing, re.MULTILINE)
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(index for index, _ in rows)).split(",")
-    least = min((int(mib or 0) << 20 for _, mib in rows), default=0)
-    return {name: least for name in names if name and name != "-1"}
+    found = machine.visible_gpus()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in found))
+    least = min((gpu.memory for gpu in found), default=0)
+    return {name: least for name in names.split(",") if name and name != "-1"}

@@ -3,15 +3,18 @@
 import json
 import logging
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from paceline.cli import app
 from paceline.cli.placement import Placement
 from paceline.config import load_config
 from paceline.errors import PacelineError
-from paceline.models.fit import GIB, check_fit, estimate, longest
+from paceline.models.fit import GIB, check_fit
 from paceline.models.shape import Shape
 from paceline.ranks.group import Network
 from rollout_svc.engines import Setup
@@ -71,12 +74,18 @@ def test_what_could_not_work_is_refused_with_its_cause(project, model, settings,
     ("name", "model", "billions"),
     [("1.5b-8-gpus", SMALL, 1.54), ("7b-two-nodes", MEDIUM, 7.62), ("30b-a3b", SPARSE, 30.53)],
 )
-def test_each_large_example_fits_its_model_and_an_80_gb_gpu(name, model, billions):
-    config, shape = load_config(EXAMPLES / f"{name}.yaml"), Shape.of(model)
-    check_fit(config, model)
-    assert shape.parameters / 1e9 == pytest.approx(billions, abs=0.01)
-    memory = estimate(config, shape, longest(config, model))
-    assert max(memory.trainer, memory.replica) < 72 * GIB
+def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, name, model, billions):
+    assert Shape.of(model).parameters / 1e9 == pytest.approx(billions, abs=0.01)
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    arguments = [
+        str(EXAMPLES / f"{name}.yaml"),
+        f"model.name={tmp_path}",
+        f"run.dir={tmp_path}/run",
+    ]
+    result = CliRunner().invoke(app, ["check", *arguments], catch_exceptions=False)
+    assert "is fine" in result.output
+    needs = re.search(r"about ([\d.]+) GiB for the trainer, and at least ([\d.]+)", result.output)
+    assert max(map(float, needs.groups())) < 72
 
 
 @pytest.mark.parametrize(
