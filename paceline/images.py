@@ -2,12 +2,16 @@
 
 import base64
 import binascii
+import contextlib
 import functools
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
 
 from paceline.errors import PacelineError, first_line
 
@@ -15,6 +19,8 @@ Message = dict[str, Any]
 Source = str | bytes | Path
 """A file's path, its bytes, or a data URL."""
 
+FAMILIES = ("qwen2_5_vl", "qwen3_vl")
+"""Of the models that take images."""
 COLUMNS = ("image", "images")
 KEYS = ("image", "image_url", "url", "path")
 """Under which a message's part may name its image."""
@@ -22,6 +28,7 @@ MARKER = "<image>"
 MAX_IMAGES = 16
 MAX_FILE_BYTES = 32 << 20
 MAX_FILE_PIXELS = 1 << 26
+MAX_ASPECT_RATIO = 200
 MAX_PROMPT_PIXELS = 1 << 24
 """After resizing. They must fit into one message."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -55,62 +62,60 @@ class Image:
     @classmethod
     def open(cls, source: Source, resize: Callable[[int, int], tuple[int, int]]) -> "Image":
         """Reads only the header. `resize` maps a height and a width to the model's."""
-        import PIL.Image
-        import PIL.ImageOps
-
         name = "an image" if is_inline(source) else f"the image {str(source)[:200]}"
-        try:
-            file = PIL.Image.open(io.BytesIO(_read(source)), formats=FORMATS)
-            if file.height * file.width > MAX_FILE_PIXELS:
-                raise ValueError(f"it has over {MAX_FILE_PIXELS:,} pixels")
+        with _opened(source, f"cannot use {name}") as file:
             # A PNG would be decoded to find this tag, and cameras write no PNGs.
             is_on_its_side = file.format == "JPEG" and file.getexif().get(_ORIENTATION, 0) > 4
             height, width = resize(*(file.size if is_on_its_side else file.size[::-1]))
-        except PIL.UnidentifiedImageError:
-            raise ImageError(f"cannot use {name}: it is none of {', '.join(FORMATS)}") from None
-        except Exception as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
-            raise ImageError(f"cannot use {name}: {cause}") from None
 
         def decode() -> bytes:
-            try:
+            with _opened(source, f"cannot decode {name}") as file:
                 upright = PIL.ImageOps.exif_transpose(file) if file.format == "JPEG" else file
                 paper = PIL.Image.new("RGBA", upright.size, "white")
                 flat = PIL.Image.alpha_composite(paper, upright.convert("RGBA")).convert("RGB")
                 return flat.resize((width, height), PIL.Image.Resampling.BICUBIC).tobytes()
-            except Exception as error:
-                raise ImageError(f"cannot decode {name}: {first_line(error)}") from None
-            finally:
-                file.close()
 
         return cls(height, width, decode)
+
+
+def check(source: Source) -> None:
+    Image.open(source, lambda height, width: (height, width))
 
 
 def is_inline(source: object) -> bool:
     return isinstance(source, bytes) or (isinstance(source, str) and source.startswith("data:"))
 
 
-def _read(source: Source) -> bytes:
-    if isinstance(source, bytes):
-        data = source
-    elif is_inline(source):
+@contextlib.contextmanager
+def _opened(source: Source, failure: str) -> Iterator[Any]:
+    try:
+        with PIL.Image.open(_file(source), formats=FORMATS) as file:
+            if file.height * file.width > MAX_FILE_PIXELS:
+                raise ValueError(f"it has over {MAX_FILE_PIXELS:,} pixels")
+            if max(file.size) > MAX_ASPECT_RATIO * min(file.size):
+                raise ValueError(f"its aspect ratio is over {MAX_ASPECT_RATIO}")
+            yield file
+    except PIL.UnidentifiedImageError:
+        raise ImageError(f"{failure}: it is none of {', '.join(FORMATS)}") from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise ImageError(f"{failure}: {cause}") from None
+
+
+def _file(source: Source) -> Path | io.BytesIO:
+    if isinstance(source, str) and is_inline(source):
         try:
-            data = base64.b64decode(str(source).partition(";base64,")[2], validate=True)
+            source = base64.b64decode(source.partition(";base64,")[2], validate=True)
         except binascii.Error:
             raise ValueError("its data URL is not base64") from None
-    else:
-        check_file(source)
-        data = Path(source).read_bytes()
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    return data
-
-
-def check_file(path: str | Path) -> None:
-    if "://" in str(path)[:10]:
+    if isinstance(source, str) and "://" in source[:10]:
         raise ValueError("URLs are not fetched: give a path, bytes or a data URL")
-    if Path(path).stat().st_size > MAX_FILE_BYTES or not Path(path).is_file():
-        raise ValueError(f"it is not a file of at most {MAX_FILE_BYTES >> 20} MiB")
+    size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+    if size > MAX_FILE_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if not (isinstance(source, bytes) or Path(source).is_file()):
+        raise ValueError("it is not a regular file")
+    return io.BytesIO(source) if isinstance(source, bytes) else Path(source)
 
 
 def of_row(row: dict[str, Any]) -> list[Any]:

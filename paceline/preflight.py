@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from paceline.config import Config
 from paceline.data import Rows, read_rows
+from paceline.data.pictures import check_images
 from paceline.errors import PacelineError
+from paceline.images import FAMILIES
 from paceline.losses import load_loss
 from paceline.models.fit import check_fit
 from paceline.models.hub import check_model
@@ -55,7 +57,9 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
     )
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
-    check_fit(config, check_model(config.model.name))
+    check_fit(config, model := check_model(config.model.name))
+    for rows in filter(None, [train, held_out]) if model["model_type"] in FAMILIES else ():
+        check_images(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
     return Inputs(train, held_out or None, reward.sha256, reward.required_columns)

@@ -35,7 +35,7 @@ class Runner:
         self._watchers: dict[Request, Callable[[], Any]] = {}
         self.version: Version | None = None
         self._is_whole = False
-        self._is_asleep = False
+        self._can_sleep, self._is_asleep = setup.settings.takes_turns, False
         self._sleepers: list[Future[None]] = []
         self._team = Team()
         # When a rank is lost, the thread may be stuck in a collective with it.
@@ -98,6 +98,8 @@ class Runner:
 
     def sleep(self) -> None:
         """Blocks until the engine is idle and has freed its GPU. Any work wakes it again."""
+        if not self._can_sleep:  # Its CUDA graphs would go on reading the old addresses.
+            raise PacelineError("an engine can sleep only with rollout.colocate=turns")
         future: Future[None] = Future()
         self._commands.put(functools.partial(self._sleepers.append, future))
         self._outcome(future)

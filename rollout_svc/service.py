@@ -11,7 +11,7 @@ import numpy as np
 from paceline import wire
 from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
 from paceline.data import Row
-from paceline.errors import describe
+from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Version
@@ -64,8 +64,13 @@ class RolloutService:
         finally:
             work.cancel()
 
-    async def Sleep(self, _: pb.SleepRequest, context: object) -> pb.SleepResponse:
-        await asyncio.to_thread(self.runner.sleep)
+    async def Sleep(
+        self, _: pb.SleepRequest, context: grpc.aio.ServicerContext
+    ) -> pb.SleepResponse:
+        try:
+            await asyncio.to_thread(self.runner.sleep)
+        except PacelineError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return pb.SleepResponse()
 
     def _parse(self, message: pb.RolloutRequest) -> tuple[Request, Row]:

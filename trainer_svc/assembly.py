@@ -50,7 +50,7 @@ async def assemble(
     folder, device = RunFolder(config.run.dir), default_device()
     spec = await on_learner(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
     prompts = Prompts(inputs.train, spec, config.data)
-    await on_learner(prompts.check)
+    prompts.check()
     held_out = await on_learner(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
     checkpoints = Checkpoints(folder, config.run.keep_checkpoints)
     identity = await on_learner(_identity, config, inputs, spec)

@@ -1,6 +1,5 @@
 """Turns data rows into token ids."""
 
-import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,9 +34,7 @@ class Prompts:
                 f"{self.rows.name} is read as chats, but the tokenizer has no chat template: "
                 "name a Jinja file in model.chat_template"
             )
-        if self.spec.vision:
-            self._check_images()
-        elif images.of_row(self.rows[0]):
+        if not self.spec.vision and images.of_row(self.rows[0]):
             log.warning("%s has an image column, which this model cannot see", self.rows.name)
         if next(iter(self), None) is None:
             raise PacelineError(
@@ -58,8 +55,10 @@ class Prompts:
 
     def get(self, epoch: int, row: int) -> Prompt | None:
         """None if the prompt leaves no room for a completion."""
-        with self._blaming(row):
+        try:
             return self.encoded(epoch, row, self.rows[row], opens_paths=True)
+        except Exception as error:
+            raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None
 
     def encoded(
         self, epoch: int, row: int, columns: Row, *, opens_paths: bool = False
@@ -77,19 +76,3 @@ class Prompts:
             return None
         columns = without_inline_images(columns) if seen else columns
         return Prompt(row, epoch, np.array(tokens, np.int32), columns, seen)
-
-    def _check_images(self) -> None:
-        """Every header, so that no run ends on a missing file."""
-        assert self.spec.vision
-        for row in range(len(self.rows)):
-            with self._blaming(row):
-                columns = self.rows[row]
-                for source in images.separate(columns["prompt"], images.of_row(columns))[1]:
-                    self.spec.vision.open(source)
-
-    @contextlib.contextmanager
-    def _blaming(self, row: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise PacelineError(f"{self.rows.name}: prompt {row}: {describe(error)}") from None

@@ -42,7 +42,7 @@ class Sampler:
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request, tried = self._request(prompt, min_version, held_out), list[Replica]()
         if prompt.images:
-            request.images.extend(await asyncio.to_thread(_decoded, prompt))
+            request.images.extend(await asyncio.to_thread(_decoded, prompt, held_out))
         while True:
             async with self._fleet.slot(min_version, avoid=tried) as replica:
                 try:
@@ -111,8 +111,12 @@ class Sampler:
             log.warning("The reward failed on prompt %d: %s", group.prompt.id, last_line)
 
 
-def _decoded(prompt: Prompt) -> list[pb.Image]:
+def _decoded(prompt: Prompt, held_out: bool) -> list[pb.Image]:
+    """Only the learner needs the pixels again."""
     try:
-        return [pb.Image(height=i.height, width=i.width, rgb=i.rgb) for i in prompt.images]
+        return [
+            pb.Image(height=i.height, width=i.width, rgb=i.decode() if held_out else i.rgb)
+            for i in prompt.images
+        ]
     except ImageError as error:
         raise PromptFailedError(f"prompt {prompt.id}: {error}") from None

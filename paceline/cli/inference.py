@@ -64,13 +64,13 @@ def generate(
     options = _model_options(context)
     import uvloop
 
+    from paceline import images
     from paceline.config.schema import Data
     from paceline.data import Rows, read_rows
     from paceline.errors import PacelineError
-    from paceline.images import Image
 
     for source in image or ():
-        Image.open(source, lambda *size: size)  # Before the model loads.
+        images.check(source)  # Before the model loads.
     alone = {"prompt": prompt or ""} | ({"images": image} if image else {})
     rows = read_rows(input, Data(train=input)) if input else Rows("", [alone])
 

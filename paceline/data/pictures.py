@@ -1,14 +1,18 @@
-"""Makes a record's images mean the same anywhere: bytes become data URLs, and paths absolute."""
+"""The images that rows name."""
 
 import base64
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from paceline import images
 
 
 def anchor_images(record: Any, folder: str) -> None:
-    """In place. A string is taken for a path only if `folder` has that file."""
+    """In place, bytes become data URLs and paths absolute, to mean the same anywhere.
+
+    A string is taken for a path only if `folder` has that file.
+    """
 
     def anchored(value: Any) -> Any:
         if isinstance(value, bytes):
@@ -30,6 +34,16 @@ def anchor_images(record: Any, folder: str) -> None:
             for part in (part for parts in contents if type(parts) is list for part in parts):
                 if images.is_image_part(part):
                     part.update({key: within(part[key]) for key in images.KEYS if key in part})
+
+
+def check_images(name: str, rows: Iterable[dict[str, Any]]) -> None:
+    """Reads every header, so that no run ends on a missing file."""
+    for number, row in enumerate(rows):
+        try:
+            for source in images.separate(row["prompt"], images.of_row(row))[1]:
+                images.check(source)
+        except images.ImageError as error:
+            raise images.ImageError(f"{name}: prompt {number}: {error}") from None
 
 
 def without_inline_images(value: Any) -> Any:

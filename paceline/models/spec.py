@@ -11,9 +11,10 @@ import transformers
 
 from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
+from paceline.images import FAMILIES
 from paceline.models.fit import DEFAULT_PROMPT_ROOM
 from paceline.models.shape import Shape
-from paceline.models.vision import FAMILIES, Vision, processor_template
+from paceline.models.vision import Vision, processor_template
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.images import MAX_IMAGES, MAX_PROMPT_PIXELS, Image, ImageError, Source
+from paceline.images import (
+    MAX_ASPECT_RATIO,
+    MAX_IMAGES,
+    MAX_PROMPT_PIXELS,
+    Image,
+    ImageError,
+    Source,
+)
 from paceline.types import Ids
-
-FAMILIES = ("qwen2_5_vl", "qwen3_vl")
 
 Tokens = Sequence[int] | Ids
 
@@ -73,7 +78,9 @@ class Vision:
         largest, is_cell = self.processor.size["longest_edge"], np.equal(tokens, self.token)
         sizes = [(image.height, image.width) for image in images]
         if len(sizes) > MAX_IMAGES or any(
-            h % self.side or w % self.side or not 0 < h * w <= max(largest, 200 * self.side**2)
+            h % self.side
+            or w % self.side
+            or not 0 < h * w <= max(largest, MAX_ASPECT_RATIO * self.side**2)
             for h, w in sizes
         ):
             raise ImageError("there are too many images, or one has a size that the model lacks")

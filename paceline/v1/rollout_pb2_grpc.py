@@ -65,6 +65,7 @@ class RolloutServiceServicer(object):
     def Sleep(self, request, context):
         """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
         is running. The next group or refit wakes the engine.
+        FAILED_PRECONDITION: the run does not take turns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,6 +38,7 @@ class RolloutServiceStub:
     ]
     """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
     is running. The next group or refit wakes the engine.
+    FAILED_PRECONDITION: the run does not take turns.
     """
 
 class RolloutServiceAsyncStub:
@@ -60,6 +61,7 @@ class RolloutServiceAsyncStub:
     ]
     """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
     is running. The next group or refit wakes the engine.
+    FAILED_PRECONDITION: the run does not take turns.
     """
 
 class RolloutServiceServicer(metaclass=abc.ABCMeta):
@@ -86,6 +88,7 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[paceline.v1.rollout_pb2.SleepResponse, collections.abc.Awaitable[paceline.v1.rollout_pb2.SleepResponse]]:
         """Frees the engine's GPU memory, for a trainer that takes turns with it, once no group
         is running. The next group or refit wakes the engine.
+        FAILED_PRECONDITION: the run does not take turns.
         """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

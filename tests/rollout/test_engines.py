@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from paceline.errors import PacelineError
 from paceline.models.hf import PACKABLE, empty_model, load_model
 from paceline.types import Version
 from rollout_svc.engines import Request, Setup
@@ -20,11 +21,15 @@ SLOW_ENGINES = [
 ]
 
 
+def rig_for(models, name, **rollout):
+    if name in ("dynamic", "static"):
+        return Rig(models("qwen3"), "qwen3", "megatron", batching=name, **rollout)
+    return Rig(models("qwen3"), "qwen3", name, **rollout)
+
+
 @pytest.fixture(scope="module", params=["transformers", *SLOW_ENGINES])
 def shared_rig(request, models):
-    if request.param in ("dynamic", "static"):
-        return Rig(models("qwen3"), "qwen3", "megatron", batching=request.param)
-    return Rig(models("qwen3"), "qwen3", request.param)
+    return rig_for(models, request.param)
 
 
 @pytest.fixture
@@ -172,12 +177,19 @@ def test_r1_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
     assert all(rig.agrees(rig.gaps(sample, 2)) for sample in future.result(200))
 
 
-def test_a_sleeping_engine_has_its_weights_back_before_it_samples_or_refits(rig):
+def test_only_an_engine_that_takes_turns_may_sleep(rig):
+    with pytest.raises(PacelineError, match="colocate=turns"):
+        rig.runner.sleep()
+
+
+@pytest.mark.parametrize("name", ["transformers", *SLOW_ENGINES[1:]])
+def test_a_sleeping_engine_has_its_weights_back_before_it_samples_or_refits(models, name):
+    rig = rig_for(models, name, colocate="turns")
+    rig.swap(0)
     _, running = rig.submit(length=30)
     rig.runner.sleep()
     assert running.done()
-    if "Vllm" not in type(rig.engine).__name__:  # vLLM unmaps its memory, and only on a GPU.
-        assert not any(p.untyped_storage().nbytes() for p in rig.engine.model.parameters())
+    assert not any(p.untyped_storage().nbytes() for p in rig.engine.model.parameters())
     assert all(rig.agrees(rig.gaps(sample, 0)) for sample in rig.sample())
     rig.runner.sleep()
     rig.swap(1)

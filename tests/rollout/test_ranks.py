@@ -22,7 +22,7 @@ LAYOUTS = {
 
 def exercise(folder, kind, engine, rollout):
     """Whether the logprobs agree at each stage."""
-    rig = Rig(folder, kind, engine, **rollout)
+    rig = Rig(folder, kind, engine, colocate="turns", **rollout)
 
     def agrees(seed):
         futures = [rig.submit(PROMPT[:length], length=4)[1] for length in (72, 60, 67)]

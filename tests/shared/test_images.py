@@ -11,6 +11,7 @@ from paceline import images
 from paceline.config import schema
 from paceline.data import read_rows
 from paceline.errors import PacelineError
+from paceline.preflight import preflight
 from tests.support.models import configure
 from tests.support.project import write_rows
 from tests.support.vision import CELL, END, START, data_url, encoded, noise, save_vl_model
@@ -72,10 +73,11 @@ def test_paths_bytes_and_data_urls_in_columns_and_in_messages_give_one_prompt(tm
         ({"image": data_url(encoded(np.zeros((1, 300), np.uint8)))}, "aspect ratio"),
     ],
 )
-def test_a_bad_image_is_found_before_the_run(tmp_path, spec, row, cause):
-    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a"} | row])
+def test_a_bad_image_is_found_before_the_run(project, spec, row, cause):
+    write_rows(project.root / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a"} | row])
+    project.set({"model.name": str(spec.folder), "data.train": "rows.jsonl"})
     with pytest.raises(PacelineError, match=cause):
-        prompts_of(tmp_path / "rows.jsonl", spec).check()
+        preflight(project.config())
 
 
 def test_an_image_of_too_many_pixels_is_refused_by_its_header(spec):
