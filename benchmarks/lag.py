@@ -1,4 +1,4 @@
-"""Held-out reward against steps at several lags, on the task of tests/runs/test_learning.py.
+"""Held-out reward against steps at several lags, on the task of tests/support/letters.py.
 
 A prompt is a letter, a digit and a sign, in any order. A tiny model is pre-trained to repeat any
 one of the three, and is then rewarded for repeating the letter. Needs no GPU.
@@ -6,7 +6,6 @@ one of the three, and is then rewarded for repeating the letter. Needs no GPU.
 
 import argparse
 import json
-import random
 import statistics
 import tempfile
 from pathlib import Path
@@ -15,29 +14,13 @@ import torch
 import uvloop
 
 from benchmarks import fleet, harness
-from tests.runs.test_learning import HELD_OUT, REWARD, TRAIN
-from tests.support.models import EOS, random_model, save_tiny_model, tiny_tokenizer
+from tests.support.letters import HELD_OUT, REWARD, TRAIN, pretrained_model
+from tests.support.models import save_tiny_model
 from tests.support.project import write_rows
-
-PRETRAINING_STEPS = 300
-
-
-def pretrained():
-    model, tokenizer, dice = random_model("qwen3"), tiny_tokenizer(), random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters())
-    for step in range(PRETRAINING_STEPS):
-        optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / PRETRAINING_STEPS)
-        texts = [f"{word}={dice.choice(word)}" for word in dice.sample(TRAIN, 64)]
-        ids = torch.tensor([[*row, EOS] for row in tokenizer(texts).input_ids])
-        logits = model(ids[:, :-1]).logits[:, -2:]
-        torch.nn.functional.cross_entropy(logits.mT, ids[:, -2:]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
 
 
 def prepare(work):
-    save_tiny_model(work / "model", "qwen3", pretrained())
+    save_tiny_model(work / "model", "qwen3", pretrained_model())
     for name, words in ("train", TRAIN), ("eval", HELD_OUT):
         write_rows(work / f"{name}.jsonl", [{"prompt": w, "answer": max(w)} for w in words])
     (work / "reward.py").write_text(REWARD)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch
 from paceline.config import schema
 from paceline.errors import PacelineError, describe
 from paceline.v1 import refit_pb2 as pb
-from refit.broadcaster import Broadcaster
+from refit.broadcaster import ATTEMPTS_PER_VERSION, Broadcaster
 from refit.delivery import Delivery
 from refit.plan import Plan, Weights
 from refit.snapshots import OnOwner, Payload, Snapshots
@@ -28,6 +29,8 @@ Route = Literal["nccl", "gloo", "ipc", "grpc"]
 PATIENCE = 2.0
 """Seconds for which the others wait for a slow receiver."""
 MAX_FAILURES_IN_A_ROW = 3
+MAX_STREAMING_JOINERS = 4
+"""Each stream sends the whole model from this process, so further joiners share broadcasts."""
 _SLOWEST_LOAD = 100e6
 """Bytes a second. A receiver is silent while it verifies and loads, so it gets that long more."""
 
@@ -45,8 +48,10 @@ class Peer:
     version: int | None = None
     is_late: bool = True
     """It is busy with a transfer of its own, so no broadcast waits for it."""
+    shared_attempts: int = ATTEMPTS_PER_VERSION
+    """Left to it, at joining by a broadcast. Nobody can tell whose fault a failed one is."""
     stream_seconds: float = 0.0
-    """How long its last transfer took, if that was a stream."""
+    """How long its last transfer took, if that was apart from the fleet's."""
 
 
 @dataclass
@@ -90,15 +95,20 @@ class Sender:
         """Whether the owner of the weights is at work. A joiner's stream gives way to it."""
         self.turn: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
         """Is held while a receiver needs its GPU."""
-        self._broadcaster = Broadcaster(
+        broadcaster = functools.partial(
+            Broadcaster,
             device=torch.device("cpu") if settings.transport == "gloo" else device,
             bucket_size=plan.bucket_size,
             timeout=settings.timeout,
             patience=PATIENCE,
-            awaited=self._expected_at_broadcast,
             on_late=self._mark_late,
             payload=lambda members: self._payload(members, self._collective),
         )
+        self._broadcaster = broadcaster(awaited=self._expected_at_broadcast)
+        self._for_joiners = broadcaster(
+            awaited=set
+        )  # Apart, as none that serves may wait for them.
+        self._joining: set[Peer] = set()
 
     @property
     def _collective(self) -> Route:
@@ -149,6 +159,7 @@ class Sender:
         for peer in list(self._followers):
             self.remove(peer)
         self._broadcaster.close()
+        self._for_joiners.close()
 
     def _is_behind(self, peer: Peer) -> bool:
         return self.report is not None and peer.version != self.report.version
@@ -183,13 +194,22 @@ class Sender:
                     await asyncio.sleep(0.25 * failures)
                 finally:
                     delivery.close()
+                    self._joining.discard(peer)
+                    if not self._joining:
+                        self._for_joiners.close()  # Frees its buckets.
 
     async def _deliver(self, peer: Peer, delivery: Delivery) -> None:
         await delivery.offer(self._offer)
-        streaming_since = None
-        is_member = peer.route == self._collective and peer.version is not None
-        if is_member and await self._catches_a_broadcast(peer):
+        streaming_since, is_joiner = None, peer.version is None
+        is_member = peer.route == self._collective
+        if is_member and is_joiner:
+            self._joining.add(peer)
+        is_crowd = len(self._joining) > MAX_STREAMING_JOINERS
+        if is_member and not is_joiner and await self._catches_a_broadcast(peer):
             payload = await self._broadcaster.send(delivery, peer.local_host)
+        elif is_member and is_joiner and is_crowd and peer.shared_attempts:
+            peer.shared_attempts, streaming_since = peer.shared_attempts - 1, time.monotonic()
+            payload = await self._for_joiners.send(delivery, peer.local_host)
         elif peer.route == "ipc":
             payload = await self._payload([delivery], "ipc")
             await delivery.start(payload, ipc=self._store.ipc_route(payload.snapshot.slot))
@@ -197,7 +217,6 @@ class Sender:
             peer.is_late, streaming_since = True, time.monotonic()
             payload = await self._payload([delivery], "grpc")
             await delivery.start(payload, stream=pb.StreamRoute())
-            is_joiner = peer.version is None  # Nothing is waiting for it.
             write = stream.giving_way(delivery.chunk, self.is_busy) if is_joiner else delivery.chunk
             await stream.send(payload.data, write)
         committed = await delivery.committed(payload, self._plan.size / _SLOWEST_LOAD)

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_address
-from paceline.cli.weights import loadable
 
 app = typer.Typer()
 
@@ -65,6 +64,7 @@ def generate(
     import uvloop
 
     from paceline import images
+    from paceline.cli.weights import loadable
     from paceline.config.schema import Data
     from paceline.data import Rows, read_rows
     from paceline.errors import PacelineError
@@ -140,6 +140,7 @@ def serve(
     become_service()
     import uvloop
 
+    from paceline.cli.weights import loadable
     from rollout_svc.openai import serve
     from rollout_svc.openai.sources import Allowed
 

@@ -13,7 +13,7 @@ from paceline.errors import PacelineError
 from refit import sender as sender_module
 from refit.service import Source
 from refit.transports import stream
-from tests.support.receivers import Rig, assert_identical, awkward_weights, nudged, until
+from tests.support.receivers import Rig, Sink, assert_identical, awkward_weights, nudged, until
 
 pytestmark = pytest.mark.timeout(50)
 
@@ -296,3 +296,31 @@ async def test_a_transport_that_cannot_reach_a_receiver_is_refused_with_those_th
     assert [rig.sender.choose_route(wanted, "") for wanted in ("auto", "grpc")] == ["gloo", "grpc"]
     with pytest.raises(PacelineError, match="ipc transport cannot reach it; gloo or grpc can"):
         rig.sender.choose_route("ipc", "some GPU")
+
+
+@pytest.mark.parametrize("one_fails", [False, True])
+async def test_a_crowd_of_joiners_shares_broadcasts_and_holds_nobody_up(
+    rig, monkeypatch, one_fails
+):
+    monkeypatch.setattr(sender_module, "MAX_STREAMING_JOINERS", 1)
+    (serving,) = await group_of(rig, "serving")
+    first, gate = await Sink().start(), Gate()
+    first.meddle = at_bucket(2, gate)
+    rig.connect("first", first.server.address, "gloo")
+    await until(gate.reached.is_set)
+    crowd = [await Sink().start() for _ in range(3)]
+    rig.sinks += [first, *crowd]
+    crowd[0].meddle = at_bucket(2, explode, times=2 * one_fails)
+    for index, sink in enumerate(crowd):
+        rig.connect(f"crowd-{index}", sink.server.address, "gloo")
+    await rig.reach("crowd-0", "crowd-1", "crowd-2")
+    assert crowd[0].routes == ["collective", *["collective", "stream"] * one_fails]
+    assert one_fails or [sink.routes for sink in crowd] == [["collective"]] * 3
+
+    await rig.publish()
+    await rig.reach("serving")
+    gate.opened.set()
+    await rig.reach()
+    await rig.refit()
+    for sink in serving, first, *crowd:
+        assert_identical(sink.weights, rig.weights)
