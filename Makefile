@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
-	test-slurm test-compose test-install lint docs protos
+	test-slurm test-compose test-install test-vllm35 lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -62,6 +62,10 @@ test-install: install
 	.venv/bin/$(FETCH_MODEL)
 	.venv/bin/pytest tests/deploy/installed.py
 
+# vLLM 0.35 has no pipeline parallelism as Paceline runs it, and on a CPU reports no experts.
+test-vllm35: .venv-vllm35/installed
+	.venv-vllm35/bin/pytest tests/rollout -k "(vllm or fp8) and not pp2 and not experts"
+
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -92,4 +96,9 @@ $(UV):
 .venv-all/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-all
 	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron,bench]"
+	touch $@
+
+.venv-vllm35/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-vllm35
+	$(UV) pip install --quiet --python .venv-vllm35/bin/python --editable ".[dev,vllm35]"
 	touch $@

@@ -68,7 +68,7 @@ def test_generate_writes_a_line_for_each_completion_in_order(project, models, mo
     (project.root / "in.csv").write_text("Question,id\n1+1,007\n" + "9" * 600 + ",b\n2+2,c\n")
     flags = "--model", models(), "--input", "in.csv", "--output", "out.jsonl", "--max-tokens", 5
     output = project.start("generate", *flags, "--samples", 2, "--seed", 0).finish(status=1)
-    assert "2 completions did not fit" in output
+    assert "2 completions could not be made" in output
     lines = list(map(json.loads, (project.root / "out.jsonl").read_text().splitlines()))
     assert [(line["id"], "error" in line) for line in lines[::2]] == [
         ("007", False),

@@ -161,6 +161,7 @@ def _start_core(setup: Setup, max_running: int) -> Any:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm.distributed import destroy_model_parallel
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
@@ -168,5 +169,6 @@ def _start_core(setup: Setup, max_running: int) -> Any:
 
     if setup.spec.config.model_type == "qwen3_moe":
         router.score_in_float32()
+        destroy_model_parallel()  # An earlier, dense model's groups lack the one for experts.
     config = arguments.engine_config(setup, max_running)
     return EngineCore(config, Executor.get_class(config), False)  # No statistics.
