@@ -52,9 +52,9 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
     reward, data = load_judge(config), config.data
     train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
-    held_out = data.eval and read_rows(
-        data.eval, data, reward.required_columns, "test", limit=limit
-    )
+    held_out = None
+    if data.eval:
+        held_out = read_rows(data.eval, data, reward.required_columns, "test", limit=limit)
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
     check_fit(config, model := check_model(config.model.name))
@@ -62,7 +62,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
         check_images(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return Inputs(train, held_out or None, reward.sha256, reward.required_columns)
+    return Inputs(train, held_out, reward.sha256, reward.required_columns)
 
 
 def load_judge(config: Config) -> Agent | WeightedReward:

@@ -5,6 +5,7 @@ import pytest
 
 from paceline.config import schema
 from paceline.errors import PacelineError
+from paceline.models.shape import Shape
 from paceline.types import Turn
 from paceline.v1 import rollout_pb2 as pb
 from tests.support.groups import completion
@@ -58,3 +59,25 @@ def test_each_kind_of_nonsense_is_named(changes, cause):
     check(**turns(([1], 2, False), ([], 1, True)))
     with pytest.raises(PacelineError, match=cause):
         check(**changes)
+
+
+@pytest.mark.parametrize(
+    ("experts", "cause"),
+    [
+        ([], "do not match"),
+        ([0, 1] * 2, "do not match"),
+        ([0, 4] * 3, "unknown"),
+        ([2] * 6, "twice"),
+    ],
+)
+def test_replayed_experts_must_be_the_models_and_cover_each_token_read(experts, cause):
+    shape = Shape.of({"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2})
+    request = pb.RolloutRequest(prompt_tokens=np.int32([1, 7]).tobytes(), max_new_tokens=2)
+
+    def check(ids):
+        replayed = dataclasses.replace(completion([5, 6]), experts=bytes(ids))
+        Rules(1000, 8, schema.Agent(), shape).check(replayed, request, newest=0)
+
+    check([0, 3] * 3)
+    with pytest.raises(PacelineError, match=cause):
+        check(experts)
