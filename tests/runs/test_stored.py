@@ -18,7 +18,7 @@ def test_a_run_of_format_1_exports_reports_and_resumes(project):
     project.set({"model.name": str(project.root / "model"), "run.resume": True})
     before = project.metrics()
 
-    project.start("export", project.folder.root, "exported").finish()
+    project.start("export", project.folder.root, "exported", "--base", "./model").finish()
     head = transformers.AutoModelForCausalLM.from_pretrained(project.root / "exported").lm_head
     read = tensor_reader(project.folder.checkpoints / "step_2", "state")
     assert torch.equal(head.weight, read("weights/lm_head.weight"))
