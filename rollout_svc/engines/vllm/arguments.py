@@ -8,7 +8,7 @@ from paceline.errors import PacelineError, first_line
 from paceline.images import MAX_IMAGES
 from rollout_svc.engines import Setup
 from rollout_svc.engines.memory import kv_cache_bytes
-from rollout_svc.engines.vllm.releases import QUANTIZATION
+from rollout_svc.engines.vllm.releases import FOR_IMAGES, QUANTIZATION
 
 
 def engine_config(setup: Setup, max_running: int) -> Any:
@@ -46,7 +46,7 @@ def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
         size = {
             edge: spec.vision.processor.size[edge] for edge in ("shortest_edge", "longest_edge")
         }
-        arguments |= {
+        arguments |= FOR_IMAGES | {
             "skip_tokenizer_init": False,
             "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0},
             "mm_processor_kwargs": {"size": size},

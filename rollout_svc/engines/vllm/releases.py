@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader import reload
 _IS_NEW = hasattr(reload, "start_reload")
 
 QUANTIZATION = {"none": None, "fp8": "fp8_per_tensor" if _IS_NEW else "fp8", "mxfp8": "mxfp8"}
+FOR_IMAGES = {"mm_device_do_normalize": False} if _IS_NEW else {}  # They arrive normalised.
 
 
 @contextlib.contextmanager

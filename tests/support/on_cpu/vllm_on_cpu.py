@@ -50,12 +50,17 @@ def _attend(queries, key_cache, value_cache, out, offsets, lengths, scale, *opti
 
 def _to_fp8(out, values, scale):
     scale.copy_(values.float().abs().max() / torch.finfo(out.dtype).max)
-    out[: len(values)] = values.float() / scale
+    _to_fp8_by(out, values, scale)
+
+
+def _to_fp8_by(out, values, scale, *_):
+    most = torch.finfo(out.dtype).max
+    out[: len(values)] = (values.float() / scale).clamp(-most, most)
 
 
 def install_kernels():
     ops = torch.ops._C
-    ops.dynamic_scaled_fp8_quant = _to_fp8
+    ops.dynamic_scaled_fp8_quant, ops.static_scaled_fp8_quant = _to_fp8, _to_fp8_by
     ops.compute_slot_mapping_kernel_impl = _map_slots
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
