@@ -86,3 +86,8 @@ def local_host_towards(address: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(peer)
         return probe.getsockname()[0]
+
+
+def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=backlog)

@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from paceline.address import join_address
+from paceline import address
 from paceline.errors import PacelineError
 
 
@@ -21,13 +21,12 @@ class _Server(uvicorn.Server):
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
     """The socket, and its URL."""
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = address.listen(host, port, backlog=2048)
     except OSError as error:
         raise PacelineError(
-            f"cannot listen on {join_address(host, port)}: {error.strerror}"
+            f"cannot listen on {address.join_address(host, port)}: {error.strerror}"
         ) from None
-    return listener, f"http://{join_address(host, listener.getsockname()[1])}"
+    return listener, f"http://{address.join_address(host, listener.getsockname()[1])}"
 
 
 @contextlib.asynccontextmanager

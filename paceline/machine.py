@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +12,14 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from paceline.address import split_address
+from paceline.address import listen, split_address
 from paceline.config import Config
 from paceline.errors import PacelineError, first_line
-from paceline.models.fit import Memory
+from paceline.models.fit import GIB, Memory
 from paceline.preflight import check_packages, require_installed
 from paceline.security import check_exposure
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
 SHARED_MEMORY = Path("/dev/shm")
 
 _LEAST_SHARED_MEMORY = GIB
@@ -107,9 +106,8 @@ def _ports(config: Config) -> Iterator[Finding]:
     for key, address in ("listen", trainer.listen), ("prometheus", trainer.prometheus):
         if address:
             host, port = split_address(address)
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
             try:
-                socket.create_server((host, port), family=family).close()
+                listen(host, port).close()
             except OSError as error:
                 cause = first_line(error).partition(" (while")[0].rpartition("] ")[2]
                 yield Finding(f"trainer.{key}: cannot listen on {address}: {cause}", is_fatal=True)

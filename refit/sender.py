@@ -105,9 +105,8 @@ class Sender:
             payload=lambda members: self._payload(members, self._collective),
         )
         self._broadcaster = broadcaster(awaited=self._expected_at_broadcast)
-        self._for_joiners = broadcaster(
-            awaited=set
-        )  # Apart, as none that serves may wait for them.
+        # Apart, as none that serves may wait for them.
+        self._for_joiners = broadcaster(awaited=set)
         self._joining: set[Peer] = set()
 
     @property

@@ -2,12 +2,15 @@
 
 import logging
 import os
-import socket
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from paceline.address import listen
+
 log = logging.getLogger(__name__)
+
+BACKLOG = 1024
 
 # In torch 2.11 the flight recorder can crash when two groups begin at once, on two threads.
 # It reads this as the first group of any kind is made.
@@ -40,14 +43,9 @@ def prepare_nccl(*, on_loopback: bool, host_id: str = "", spans_nodes: bool = Fa
     log.info("For NCCL: %s", ", ".join(settings))
 
 
-def listen(host: str, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=1024)
-
-
 def host_store(host: str, timeout: float, port: int = 0) -> dist.TCPStore:
     """A rendezvous on `host`. Left to itself it would listen on every interface."""
-    listener = listen(host, port)
+    listener = listen(host, port, BACKLOG)
     return dist.TCPStore(
         host,
         listener.getsockname()[1],

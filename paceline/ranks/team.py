@@ -15,10 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from paceline.address import is_loopback, split_address
+from paceline.address import is_loopback, listen, split_address
 from paceline.errors import PacelineError
 from paceline.ranks import group
-from paceline.ranks.collectives import host_store, listen
+from paceline.ranks.collectives import BACKLOG, host_store
 from paceline.ranks.link import Link
 from paceline.ranks.place import START_SECONDS, Place
 
@@ -65,7 +65,7 @@ class Team:
         own = place.host if is_loopback(place.host) else "::" if ":" in place.host else "0.0.0.0"
         store, place = _rendezvous(own, place)
         network = replace(network, on_loopback=on_loopback and is_loopback(place.host))
-        with listen(own) as listener:
+        with listen(own, backlog=BACKLOG) as listener:
             store.set("team", f"{listener.getsockname()[1]} {size} {nodes}")
             local = range(1, 1 if given else size // nodes)
             children = [replace(place, rank=rank, local_rank=rank).start() for rank in local]
