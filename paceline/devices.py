@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import psutil
 import torch
 
@@ -28,6 +29,12 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Does not wait for the work that is queued on the device. Integers become int64."""
+    tensor = torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None)
+    return tensor.to(device, non_blocking=True)
+
+
 def synchronize(device: torch.device) -> None:
     """Waits for this thread's stream alone: another may be stuck in a collective."""
     if device.type == "cuda":
@@ -47,11 +54,20 @@ def side_stream(device: torch.device, purpose: str) -> contextlib.AbstractContex
 
 
 def fused_on_gpu(function: F) -> F:
-    """Compiles `function` when its first argument is on a GPU. A CPU would only wait for gcc."""
-    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+    """Compiles `function` when its first argument is on a GPU. A CPU would only wait for gcc.
+
+    Each tensor's first axis may vary. The others are constants, which makes for faster kernels.
+    """
+    compiled = functools.cache(lambda: torch.compile(function))
 
     @functools.wraps(function)
     def wrapper(first: torch.Tensor, *rest: Any) -> Any:
-        return (compiled() if first.is_cuda else function)(first, *rest)
+        if not first.is_cuda:
+            return function(first, *rest)
+        kernel = compiled()
+        for tensor in first, *rest:
+            if torch.is_tensor(tensor) and tensor.ndim:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return kernel(first, *rest)
 
     return cast(F, wrapper)

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from paceline.address import listen, split_address
 from paceline.config import Config
 from paceline.errors import PacelineError, first_line
-from paceline.models.fit import GIB, Memory
+from paceline.models.memory import GIB, Memory
 from paceline.preflight import check_packages, require_installed
 from paceline.security import check_exposure
 

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from paceline.config import Config
 from paceline.data import Rows, read_rows
@@ -17,11 +18,16 @@ from paceline.rewards.weighted import WeightedReward
 from paceline.run_folder import RunFolder
 from paceline.wire import check_exposure
 
+ROWS_AT_LAUNCH = 20_000
+"""That a launcher checks. The trainer reads them all, before it loads a model."""
+
 
 @dataclass(frozen=True)
 class Inputs:
     train: Rows
     eval: Rows | None
+    model: dict[str, Any]
+    """Its config.json."""
     reward_sha256: str
     required_columns: Collection[str] = ()
 
@@ -62,7 +68,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
         check_images(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return Inputs(train, held_out, reward.sha256, reward.required_columns)
+    return Inputs(train, held_out, model, reward.sha256, reward.required_columns)
 
 
 def load_judge(config: Config) -> Agent | WeightedReward:

@@ -70,11 +70,16 @@ class Credentials:
         return not self.token or hmac.compare_digest(given, self.authorization.encode())
 
 
+def is_insecure() -> bool:
+    """Whether the user has chosen to let anyone on the network call."""
+    return os.environ.get("PACELINE_INSECURE") == "1"
+
+
 def check_exposure(address: str) -> Credentials:
     """The credentials that guard `address`. Raises if it needs some and there are none."""
     credentials = Credentials.from_environment()
     is_guarded = credentials.token or credentials.tls or is_loopback(split_address(address)[0])
-    if not is_guarded and os.environ.get("PACELINE_INSECURE") != "1":
+    if not is_guarded and not is_insecure():
         raise PacelineError(
             f"{address} is not a loopback address: set the same PACELINE_TOKEN on every machine, "
             "or set up mTLS, or set PACELINE_INSECURE=1 to let anyone on the network call"

@@ -33,6 +33,9 @@ MAX_GROUPS = 4096
 MAX_GENERATIONS = 256
 """Generate calls under way on one service."""
 
+CALL_FAILURES = grpc.aio.AioRpcError, grpc.aio.UsageError, PacelineError
+"""A peer may be evicted at any moment. That cancels its calls, and closes its channel to more."""
+
 _SERVICES: dict[str, Callable[..., None]] = {
     "ControlService": control_pb2_grpc.add_ControlServiceServicer_to_server,
     "GenerateService": generate_pb2_grpc.add_GenerateServiceServicer_to_server,

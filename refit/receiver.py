@@ -23,6 +23,10 @@ raise on the way, the model must serve nothing until a later swap succeeds."""
 Stage = Literal["auto", "always", "never"]
 
 
+def has_room_to_stage(size: int, device: torch.device) -> bool:
+    return size <= total_memory(device) // 4
+
+
 class Receiver:
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], swap: Swap, device: torch.device
@@ -35,7 +39,7 @@ class Receiver:
 
     def prepare(self, plan: Plan, stage: Stage) -> Version | None:
         """Checks the plan and makes room. Returns the version that a delta may be based on."""
-        fits = plan.size <= total_memory(self._device) // 4
+        fits = has_room_to_stage(plan.size, self._device)
         staging = stage == "always" or (stage == "auto" and fits)
         if plan != self._plan or staging != (self._stage is not None):
             plan.check_covers(self._shapes)

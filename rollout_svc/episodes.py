@@ -13,9 +13,9 @@ from paceline.images import Image
 from paceline.rewards.agent import Ending
 from paceline.types import Completion, Turn
 from rollout_svc.engines import Request
-from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
+from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
 from rollout_svc.openai.app import App
-from rollout_svc.openai.backend import Backend, derived_seed
+from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common
 from rollout_svc.openai.sources import Allowed
 from rollout_svc.scoring import RewardError, Scorer

@@ -15,16 +15,15 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from paceline import machine
     from paceline.config import load_config
     from paceline.errors import PacelineError
-    from paceline.models.fit import estimate, longest
-    from paceline.models.hub import check_model
+    from paceline.models.fit import longest
+    from paceline.models.memory import estimate
     from paceline.models.shape import Shape
     from paceline.preflight import check_inputs, check_run_folder
 
     settings = load_config(config, overrides or [])
     check_run_folder(settings)
     inputs, gpus = check_inputs(settings), machine.visible_gpus()
-    model = check_model(settings.model.name)
-    shape, length = Shape.of(model), longest(settings, model)
+    shape, length = Shape.of(inputs.model), longest(settings, inputs.model)
     memory = estimate(settings, shape, length)
     print(
         f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "

@@ -19,8 +19,7 @@ from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError
 from paceline.images import ImageError, of_row
 from rollout_svc.inference import AsyncModel, Sampling
-from rollout_svc.inference.generator import TooLongError
-from rollout_svc.openai.backend import derived_seed
+from rollout_svc.inference.generator import TooLongError, derived_seed
 
 _AHEAD = 4096  # Completions under way. Output is in order, so a long one holds back those after it.
 _AHEAD_WITH_IMAGES = 256

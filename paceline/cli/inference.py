@@ -124,6 +124,7 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
     from paceline.address import is_loopback
+    from paceline.security import is_insecure
 
     if (model is None) == (trainer is None):
         raise typer.BadParameter("give either --model or --trainer")
@@ -133,7 +134,7 @@ def serve(
         if decided := sorted(options.keys() - {"max_batch", "rendezvous"}):
             raise typer.BadParameter(f"the run decides --{decided[0].replace('_', '-')}")
     key = os.environ.get("PACELINE_API_KEY")
-    if not (key or is_loopback(host) or os.environ.get("PACELINE_INSECURE") == "1"):
+    if not (key or is_loopback(host) or is_insecure()):
         raise typer.BadParameter(
             f"{host} is not loopback: set PACELINE_API_KEY or PACELINE_INSECURE=1"
         )

@@ -11,16 +11,16 @@ from paceline.address import join_address, reachable_host, split_address
 from paceline.channels import connect_blocking
 from paceline.cli import STOPPED
 from paceline.cli.children import Child
-from paceline.cli.placement import Placement, environment, visible_gpus
+from paceline.cli.placement import Placement, environment, gpu_sizes
 from paceline.cli.progress import Display
 from paceline.config import Config, load_config
 from paceline.errors import PacelineError, Stopped
-from paceline.preflight import preflight, require_installed
+from paceline.preflight import ROWS_AT_LAUNCH, preflight, require_installed
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 
-_ROWS_CHECKED = 20_000  # The trainer reads them all, before it loads a model.
 _TICK_SECONDS = 0.1
+_STATUS_SECONDS = 1
 _CHECKPOINT_SECONDS = 1800
 
 
@@ -37,7 +37,7 @@ def prepare(config: Config) -> RunFolder:
         require_installed(config.rollout.engine, "rollout.engine")
     if config.rollout.nodes > 1:
         raise PacelineError("rollout.nodes is above 1, and this is one machine: use paceline slurm")
-    preflight(config, _ROWS_CHECKED)
+    preflight(config, ROWS_AT_LAUNCH)
     folder = RunFolder(config.run.dir)
     folder.create()
     return folder
@@ -55,14 +55,14 @@ class Launcher:
         self._replicas: list[Child] = []
         self._stub: Any = None
         self._has_served: set[str] = set()
-        self._signals = 0
+        self._signals, self._asked_at = 0, 0.0
 
     def run(self, command: str, arguments: list[str]) -> None:
         """`command` is `trainer`, or `evaluator` to train nothing."""
         self._trains = command == "trainer"
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, self._count_signal)
-        placement = Placement.of(self._config, visible_gpus(), self._trains)
+        placement = Placement.of(self._config, gpu_sizes(), self._trains)
         if placement.takes_turns and not self._config.rollout.takes_turns:
             self._display.say("The trainer and the replicas take turns, as both would not fit.")
             arguments = [*arguments, "rollout.colocate=turns"]
@@ -109,6 +109,11 @@ class Launcher:
         self._display.refresh(self._status())
 
     def _status(self) -> trainer_pb2.GetStatusResponse | None:
+        # Each call takes the interpreter from the learner, and after the start only feeds the bar.
+        have_served = self._has_served and all(r.name in self._has_served for r in self._replicas)
+        if have_served and time.monotonic() < self._asked_at + _STATUS_SECONDS:
+            return None
+        self._asked_at = time.monotonic()
         try:
             status = self._stub and self._stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=1)
         except grpc.RpcError:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from paceline import machine
 from paceline.config import Config
-from paceline.models.fit import estimate, longest
+from paceline.models.fit import longest
 from paceline.models.hub import check_model
+from paceline.models.memory import estimate
 from paceline.models.shape import Shape
 
 
@@ -55,7 +56,7 @@ def environment(config: Config, gpus: list[str]) -> dict[str, str]:
     return env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
 
 
-def visible_gpus() -> dict[str, int]:
+def gpu_sizes() -> dict[str, int]:
     """By the names that CUDA_VISIBLE_DEVICES takes. Each gets the least size known, or 0."""
     found = machine.visible_gpus()
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in found))

@@ -1,6 +1,5 @@
 """`paceline slurm`, and the hidden commands that its scripts call."""
 
-import math
 import os
 import subprocess
 from pathlib import Path
@@ -10,7 +9,6 @@ import typer
 
 app = typer.Typer()
 
-_ROWS_CHECKED = 20_000
 _SBATCH_SECONDS = 120
 
 
@@ -61,13 +59,13 @@ def stop_when_deserted(address: str) -> None:
 
 def _training(path: Path, overrides: list[str]) -> str:
     from paceline.config import load_config
-    from paceline.preflight import check_inputs, check_run_folder
+    from paceline.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_folder
     from paceline.slurm import scripts
 
     config = load_config(path, overrides)
     check_run_folder(config)
     if not config.slurm.container:  # What the reward imports may be in the image alone.
-        check_inputs(config, _ROWS_CHECKED)
+        check_inputs(config, ROWS_AT_LAUNCH)
     return scripts.training(path, overrides, config)
 
 
@@ -95,7 +93,9 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
     from paceline.address import is_loopback
     from paceline.config.load import read_settings, validated
     from paceline.config.slurm import Slurm
+    from paceline.config.trainer import fewest_ranks
     from paceline.errors import PacelineError
+    from paceline.security import is_insecure
     from paceline.slurm import scripts
 
     if other := [text for text in overrides if not text.startswith("slurm.")]:
@@ -112,12 +112,11 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
     if flags.get("rendezvous"):
         raise PacelineError("--rendezvous cannot apply: the job finds one for itself")
     is_public = name == "serve" and not is_loopback(flags["host"])
-    if is_public and not (os.getenv("PACELINE_API_KEY") or os.getenv("PACELINE_INSECURE") == "1"):
+    if is_public and not (os.getenv("PACELINE_API_KEY") or is_insecure()):
         raise PacelineError(
             "others can reach the node: set PACELINE_API_KEY or PACELINE_INSECURE=1"
         )
-    width = math.lcm(flags.get("tensor_parallel", 1), flags.get("expert_parallel", 1))
-    ranks, nodes = width * flags.get("pipeline_parallel", 1), flags.get("nodes", 1)
+    ranks, nodes = fewest_ranks(**flags), flags.get("nodes", 1)
     return scripts.inference(
         slurm, [name, *words], ranks, nodes, port=flags.get("port"), is_public=is_public
     )

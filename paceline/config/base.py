@@ -27,7 +27,7 @@ class Section(BaseModel):
     )
 
 
-def refuse_if(problems: Mapping[str, Any]) -> None:
+def refuse_if(problems: Mapping[str, Any], error: type[Exception] = ValueError) -> None:
     """Takes each message with whether it applies."""
     if found := [message for message, applies in problems.items() if applies]:
-        raise ValueError("; ".join(found))
+        raise error("; ".join(found))

@@ -1,19 +1,12 @@
-"""Whether a run's settings fit its model, and its model fits a GPU. Imports no torch."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
+"""Whether a run's settings fit its model. Imports no torch."""
 
 from paceline.config import Config, schema
 from paceline.config.base import refuse_if
 from paceline.errors import PacelineError
+from paceline.models.memory import GIB, SPARE_KV_TOKENS
 from paceline.models.shape import Shape
 
-GIB = 1 << 30
 DEFAULT_PROMPT_ROOM = 8192
-SPARE_KV_TOKENS = 512
-"""Pages are whole, and engines keep one for themselves."""
-
-_OVERHEAD = 4 * GIB  # CUDA, NCCL, a chunk of logits, and the refit's buckets.
 _MAX_EXPERTS_BYTES = 96 << 20  # A group's must fit into one message.
 
 
@@ -28,13 +21,13 @@ def check_trainer(config: Config, shape: Shape, length: int) -> None:
     """`length` is that of the longest sequence."""
     trainer, samples = config.trainer, max(config.grpo.group_size, config.eval.samples)
     replayed = samples * length * shape.layers * shape.experts_a_token
-    _refuse_if(_indivisible("trainer", trainer, shape, True) | {
+    refuse_if(_indivisible("trainer", trainer, shape, True) | {
         "trainer.router_replay needs a model with experts, and 256 at most":
             trainer.router_replay and not 0 < shape.experts <= 256,
         f"under trainer.router_replay a group could report {replayed >> 20} MiB of experts, over "
         f"the limit of {_MAX_EXPERTS_BYTES >> 20}: lower model.max_length or grpo.group_size":
             trainer.router_replay and replayed > _MAX_EXPERTS_BYTES,
-    })  # fmt: skip
+    }, PacelineError)  # fmt: skip
 
 
 def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size: int) -> None:
@@ -43,7 +36,7 @@ def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size
     cached = int((rollout.kv_cache_gib or 0) * GIB / max(per_token, 1))
     needed, tokens = per_token * (length + SPARE_KV_TOKENS) / GIB, rollout.max_batch_tokens or 0
     running = rollout.max_running or 0
-    _refuse_if(_indivisible("rollout", rollout, shape, rollout.needs_megatron) | {
+    refuse_if(_indivisible("rollout", rollout, shape, rollout.needs_megatron) | {
         f"rollout.kv_cache_gib cannot hold one sequence of {length} tokens, which takes "
         f"{needed:.3g}: raise it, or lower model.max_length":
             rollout.kv_cache_gib and rollout.kv_cache_gib < needed,
@@ -55,7 +48,7 @@ def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size
             0 < cached < tokens,
         f"rollout.max_batch_tokens could never apply: {running} sequences of {length} hold fewer":
             0 < running * length < tokens,
-    })  # fmt: skip
+    }, PacelineError)  # fmt: skip
 
 
 def _indivisible(
@@ -83,56 +76,6 @@ def _indivisible(
         f"{section}.expert_parallel needs a model with experts":
             settings.expert_parallel > 1 and not shape.experts
     }  # fmt: skip
-
-
-def _refuse_if(problems: Mapping[str, object]) -> None:
-    try:
-        refuse_if(problems)
-    except ValueError as error:
-        raise PacelineError(str(error)) from None
-
-
-@dataclass(frozen=True)
-class Memory:
-    """An estimate of the bytes on the fullest GPU."""
-
-    trainer: int
-    replica: int
-    """With the smallest KV cache that works."""
-
-
-def estimate(config: Config, shape: Shape, length: int) -> Memory:
-    size = 4 if config.model.dtype == "float32" else 2
-    trainer, rollout = config.trainer, config.rollout
-    held = _held(shape, trainer) if trainer.splits_model else shape.parameters
-    if config.lora.rank:
-        state = size * held
-    elif trainer.backend == "transformers" and trainer.ranks > 1:
-        state = (20 if config.algorithm.kl else 16) * held // trainer.ranks
-    else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
-        state = (size + 4 + size * bool(config.algorithm.kl)) * held
-        state += 12 * shape.parameters // trainer.ranks
-    widths = 6 * shape.hidden + 3 * shape.ffn * (shape.experts_a_token or 1)
-    widths += 2 * (shape.heads + 2 * shape.kv_heads) * shape.head_size
-    # A first stage has as many micro-batches under way as there are stages, so they cancel out.
-    kept = shape.layers * shape.hidden + widths if trainer.recompute else shape.layers * widths
-    activations = size * kept * max(trainer.micro_batch_tokens, length) // trainer.tensor_parallel
-    cache = size * shape.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
-    cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)
-    return Memory(state + activations + _OVERHEAD, replica_bytes(rollout, shape, size) + cache)
-
-
-def replica_bytes(rollout: schema.Rollout, shape: Shape, value_size: int) -> int:
-    """On one GPU, without the KV cache and the stage."""
-    if rollout.needs_megatron:
-        return value_size * _held(shape, rollout) + _OVERHEAD
-    return value_size * shape.parameters // rollout.ranks + _OVERHEAD
-
-
-def _held(shape: Shape, split: schema.Trainer | schema.Rollout) -> int:
-    """The parameters on one of Megatron's ranks."""
-    dense = shape.dense_parameters // split.tensor_parallel
-    return (dense + shape.expert_parameters // split.expert_parallel) // split.pipeline_parallel
 
 
 def longest(config: Config, model_config: dict[str, object]) -> int:

@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline.security import Credentials
+from paceline.security import Credentials, is_insecure
 
 
 def token_file() -> Path | None:
@@ -16,7 +16,7 @@ def token_file() -> Path | None:
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "paceline", "token")
     if credentials.token:
         return path
-    if credentials.tls or os.environ.get("PACELINE_INSECURE") == "1":
+    if credentials.tls or is_insecure():
         return None
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

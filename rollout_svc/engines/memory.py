@@ -3,7 +3,8 @@
 import logging
 
 from paceline.devices import total_memory
-from paceline.models.fit import GIB, SPARE_KV_TOKENS, replica_bytes
+from paceline.models.memory import GIB, SPARE_KV_TOKENS, replica_bytes
+from refit.receiver import has_room_to_stage
 from rollout_svc.engines import Setup
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def kv_cache_bytes(setup: Setup, max_running: int) -> int:
         room = int((0.8 if settings.takes_turns else 0.9) * total)
         room -= replica_bytes(settings, spec.shape, spec.dtype.itemsize)
         stage = spec.shape.parameters * spec.dtype.itemsize
-        room -= stage if stage <= total // 4 else 0
+        room -= stage if has_room_to_stage(stage, setup.device) else 0
     size = int((settings.kv_cache_gib or 0) * GIB) or max(longest, min(room, max_running * longest))
     log.info("The KV cache takes %.2f GiB", size / GIB)
     return size

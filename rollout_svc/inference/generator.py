@@ -7,6 +7,8 @@ import random
 from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from paceline.config.base import refuse_if
 from paceline.config.schema import MAX_TEMPERATURE, MIN_TEMPERATURE
 from paceline.errors import PacelineError
@@ -39,21 +41,18 @@ class Sampling:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
-        try:
-            refuse_if({
-                "max_tokens must be 1 or more": self.max_tokens is not None and self.max_tokens < 1,
-                f"temperature must be from 0 to {MAX_TEMPERATURE:g}":
-                    not 0 <= self.temperature <= MAX_TEMPERATURE,
-                "top_p must be above 0, and 1 at most": not 0 < self.top_p <= 1,
-                "top_k cannot be negative": self.top_k < 0,
-                f"stop takes up to {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters":
-                    len(self.stop) > MAX_STOPS
-                    or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop),
-                f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}":
-                    not 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS,
-            })  # fmt: skip
-        except ValueError as error:
-            raise PacelineError(str(error)) from None
+        refuse_if({
+            "max_tokens must be 1 or more": self.max_tokens is not None and self.max_tokens < 1,
+            f"temperature must be from 0 to {MAX_TEMPERATURE:g}":
+                not 0 <= self.temperature <= MAX_TEMPERATURE,
+            "top_p must be above 0, and 1 at most": not 0 < self.top_p <= 1,
+            "top_k cannot be negative": self.top_k < 0,
+            f"stop takes up to {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters":
+                len(self.stop) > MAX_STOPS
+                or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop),
+            f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}":
+                not 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS,
+        }, PacelineError)  # fmt: skip
 
 
 @dataclass
@@ -152,8 +151,10 @@ class Generator:
         )
 
 
+def derived_seed(seed: int, index: int) -> int:
+    return int(np.random.SeedSequence([seed % (1 << 64), index]).generate_state(1, np.uint64)[0])
+
+
 def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event, *_: object) -> None:
-    with contextlib.suppress(
-        RuntimeError
-    ):  # A loop that has closed must not take the engine along.
+    with contextlib.suppress(RuntimeError):  # A closed loop must not take the engine along.
         loop.call_soon_threadsafe(event.set)

@@ -4,12 +4,10 @@ import dataclasses
 from collections.abc import AsyncGenerator
 from typing import Any
 
-import numpy as np
-
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError, Message, separate
 from paceline.models import chat
-from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError
+from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
 from rollout_svc.openai.sources import Allowed
 
@@ -80,7 +78,3 @@ class Backend:
 
 def _messages(request: ChatRequest) -> list[Message]:
     return [message.for_template() for message in request.messages]
-
-
-def derived_seed(seed: int, index: int) -> int:
-    return int(np.random.SeedSequence([seed % (1 << 64), index]).generate_state(1, np.uint64)[0])

@@ -14,7 +14,8 @@ from paceline.cli import app
 from paceline.cli.placement import Placement
 from paceline.config import load_config
 from paceline.errors import PacelineError
-from paceline.models.fit import GIB, check_fit
+from paceline.models.fit import check_fit
+from paceline.models.memory import GIB
 from paceline.models.shape import Shape
 from paceline.ranks.group import Network
 from rollout_svc.engines import Setup
