@@ -1,29 +1,19 @@
-"""Packs completions into micro-batches without padding, each prompt once a group."""
+"""Packs completions into micro-batches without padding."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import starmap
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.config import Config
 from paceline.images import Image
 from paceline.types import Completion, Floats, Group, Ids, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc import grpo
-
-
-class Tree(NamedTuple):
-    """A prompt with its completions as branches, or one sequence of an episode."""
-
-    trunk: Ids
-    branches: list[Ids]
-    places: Ids
-    """In an episode's trunk, those that predict targets."""
-    images: tuple[Image, ...]
+from trainer_svc.tree import Branch, Tree
 
 
 @dataclass
@@ -34,7 +24,7 @@ class Pack:
     advantages: list[float] = field(default_factory=list)
     """One a completion."""
     size: int = 0
-    """Tokens that the model reads."""
+    """The most tokens that the model may read, which is with each prompt once."""
     start_logprobs: Floats | None = None
     """Of the targets, under the weights with which the step began, once they are known."""
     weight: float = 1.0
@@ -87,39 +77,19 @@ class Pack:
         self.parts.setdefault(prompt, []).append(completion)
         self.advantages.append(advantage)
 
+    def branches(self) -> list[Branch]:
+        """In the order of their targets."""
+        return [
+            Branch(*sequence, prompt, c.experts, owner if prompt.images or c.experts else 0)
+            for owner, (prompt, completions) in enumerate(self.parts.items(), 1)
+            for c in completions
+            for sequence in c.sequences(prompt)
+        ]
+
     @cached_property
-    def trees(self) -> list[Tree]:
+    def tree(self) -> Tree:
         """Once the pack is full."""
-        trees = []
-        for prompt, completions in self.parts.items():
-            if completions[0].turns:
-                runs = (run for completion in completions for run in completion.sequences(prompt))
-                trees += [Tree(tokens, [], places, ()) for tokens, places in runs]
-            else:
-                branches = [completion.tokens[:-1] for completion in completions]
-                trees.append(Tree(prompt.tokens, branches, np.empty(0, np.int32), prompt.images))
-        return trees
-
-    def lengths(self) -> list[tuple[int, list[int]]]:
-        """As `Layout.of` takes them."""
-        return [(len(tree.trunk), list(map(len, tree.branches))) for tree in self.trees]
-
-    def inputs(self) -> Ids:
-        return np.concatenate(
-            [part for tree in self.trees for part in (tree.trunk, *tree.branches)]
-        )
-
-    def predictors(self) -> Ids:
-        """For each target, the input whose hidden state predicts it."""
-        indices, start = [], 0
-        for trunk, branches, places, _ in self.trees:
-            indices += (start + places).tolist()
-            start += len(trunk)
-            last_of_trunk = start - 1
-            for branch in branches:
-                indices += [last_of_trunk, *range(start, start + len(branch))]
-                start += len(branch)
-        return np.array(indices, np.int32)
+        return Tree.of(self.branches())
 
     def targets(self) -> Ids:
         return np.concatenate([completion.tokens for completion in self.completions])
@@ -136,18 +106,6 @@ class Pack:
         ids = np.concatenate([completion.kept_ids for completion in self.completions])
         table[np.arange(counts.max()) < counts[:, None]] = ids
         return table
-
-    def experts(self) -> NDArray[np.uint8] | None:
-        """[inputs, layers x experts a token], as the sampler chose them. None without replay."""
-        rows = []
-        for prompt, completions in self.parts.items():
-            for index, completion in enumerate(completions):
-                if not completion.experts:
-                    return None
-                read = len(prompt.tokens) + len(completion.tokens) - 1
-                table = np.frombuffer(completion.experts, np.uint8).reshape(read, -1)
-                rows.append(table[len(prompt.tokens) if index else 0 :])
-        return np.concatenate(rows)
 
     def per_target(self, values: Sequence[float], dtype: type = np.float32) -> np.ndarray:
         """Spreads one value a completion over its targets."""

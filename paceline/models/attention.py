@@ -1,8 +1,8 @@
-"""Attention over packed groups, in which each prompt is stored and computed once.
+"""Attention over one run of tokens, in which sequences that begin alike hold that part once.
 
-A pack is one run of tokens: a prompt, its branches, the next prompt, its branches, and so on.
-A branch attends to its prompt and to itself, so it sees exactly what it would have seen alone.
-Each branch gathers its keys and values, and one variable-length causal call does the rest.
+Each sequence adds a segment: the tokens that no earlier one had. A segment gathers the keys and
+values of its whole sequence, so it sees exactly what it would have seen alone. One variable-length
+causal call does the rest.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from paceline.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -27,33 +29,34 @@ class Layout:
     key_offsets: Tensor
 
     @classmethod
-    def of(cls, trees: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> Self:
-        """`trees` holds the length of each prompt, and the lengths of its branches."""
-        positions, keys, start = [], [], 0
-        for prompt_length, branch_lengths in trees:
-            prompt = np.arange(start, start + prompt_length)
-            positions.append(prompt - start)
-            keys.append(prompt)
-            start += prompt_length
-            for length in filter(None, branch_lengths):
-                positions.append(np.arange(prompt_length, prompt_length + length))
-                keys.append(np.concatenate([prompt, np.arange(start, start + length)]))
-                start += length
+    def of(cls, paths: Sequence[np.ndarray], device: torch.device) -> Self:
+        """A path lists where one sequence's tokens lie. Those that it adds come next in the run."""
+        positions, keys, size = [], [], 0
+        for path in paths:
+            if (added := path[-1] + 1 - size) > 0:
+                positions.append(np.arange(len(path) - added, len(path)))
+                keys.append(path)
+                size += added
         query_lengths, key_lengths = [len(p) for p in positions], [len(k) for k in keys]
         return cls(
-            positions=torch.tensor(np.concatenate(positions), device=device),
-            key_index=torch.tensor(np.concatenate(keys), device=device),
+            positions=to_device(np.concatenate(positions), device),
+            key_index=to_device(np.concatenate(keys), device),
             query_lengths=query_lengths,
             key_lengths=key_lengths,
-            query_offsets=torch.tensor(np.cumsum([0, *query_lengths]), device=device).int(),
-            key_offsets=torch.tensor(np.cumsum([0, *key_lengths]), device=device).int(),
+            query_offsets=to_device(np.cumsum([0, *query_lengths]), device).int(),
+            key_offsets=to_device(np.cumsum([0, *key_lengths]), device).int(),
         )
+
+    @classmethod
+    def apart(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        """Of sequences that share nothing."""
+        return cls.of(np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1], dtype=int)), device)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """q: [tokens, heads, head size]; k and v: [tokens, KV heads, head size]. Returns as q."""
-        k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
+        k, v = gather(k, self.key_index), gather(v, self.key_index)
         if _flash_takes(q):
             # Where a segment has more keys than queries, flash aligns the mask to the last key.
             return torch.ops.aten._flash_attention_forward(
@@ -65,6 +68,11 @@ class Layout:
             )[0]  # fmt: skip
         segments = q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths)
         return torch.cat([_attend_one(*qkv, scale, window) for qkv in zip(*segments, strict=True)])
+
+
+def gather(rows: Tensor, index: Tensor) -> Tensor:
+    """A row may be taken hundreds of times, and bfloat16 could not add up its gradients."""
+    return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)
 
 
 def _flash_takes(q: Tensor) -> bool:

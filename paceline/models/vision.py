@@ -116,16 +116,17 @@ class Vision:
         )
         return found["pixel_values"], found["image_grid_thw"]
 
-    def sight(self, trees: Sequence[tuple[Tokens, Sequence[Image], int]]) -> "Sight":
-        """Of a flat batch. A tree is a prompt, its images, and how many tokens follow it."""
-        shifts, is_cell = [], []
-        for tokens, images, rest in trees:
-            own = self.shifts(tokens, images)
-            shifts += [own[:, :-1], own[:, -1:].repeat(rest, 1)]
+    def sight(self, segments: Sequence[tuple[Tokens, Sequence[Image], int, int]]) -> "Sight":
+        """Of a flat batch. A segment is a prompt, its images, and the positions from which and up
+        to which its sequence is read. It holds all of those images, or none."""
+        shifts, is_cell, images = [], [], list[Image]()
+        for tokens, own, start, stop in segments:
+            read = np.arange(start, stop).clip(max=len(tokens))
+            shifts.append(self.shifts(tokens, own)[:, read])
             # A model may sample the image token too, and it is then text like any other.
-            is_cell += [np.equal(tokens, self.token) & bool(images), np.zeros(rest, bool)]
-        blank = Image.raw(self.side, self.side, bytes(3 * self.side**2))
-        images = [image for _, own_images, _ in trees for image in own_images] or [blank]
+            is_cell.append(np.append(np.equal(tokens, self.token) & bool(own), False)[read])
+            images += () if start else own
+        images = images or [Image.raw(self.side, self.side, bytes(3 * self.side**2))]
         moved, cells = (torch.tensor(np.concatenate(parts, -1)) for parts in (shifts, is_cell))
         return Sight(moved, cells, *self.patches(images))
 

@@ -104,12 +104,12 @@ class PooledDecoder:
         slots = [self.pool.take(len(request.prompt)) for request in requests]
         for request, own in zip(requests, slots, strict=True):
             self._slots |= dict.fromkeys(request.samples, own)
-        layout = Layout.of([(len(request.prompt), []) for request in requests], self._device)
+        layout = Layout.apart([len(request.prompt) for request in requests], self._device)
         batch = _Prefill(self.pool, self._tensor(np.concatenate(slots)), layout)
         tokens = self._tensor([token for request in requests for token in request.prompt])
         sight = None
         if self._vision and any(request.images for request in requests):
-            sight = self._vision.sight([(r.prompt, r.images, 0) for r in requests])
+            sight = self._vision.sight([(r.prompt, r.images, 0, len(r.prompt)) for r in requests])
             self._shifts |= {r: self._vision.shifts(r.prompt, r.images)[0, -1] for r in requests}
         hidden = hf.hidden_states(self._model, tokens, layout.positions, batch, sight)
         return self._model.get_output_embeddings()(hidden[layout.query_offsets[1:] - 1])

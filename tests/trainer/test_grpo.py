@@ -18,17 +18,17 @@ from trainer_svc.learners.objective import Objective
 from trainer_svc.updates import Updates
 
 
-def test_g2_equal_rewards_give_exactly_zero_and_one_outlier_gives_sample_deviations():
+def test_equal_rewards_give_exactly_zero_and_one_outlier_gives_sample_deviations():
     assert grpo.advantages([0.35] * 7) == [0.0] * 7
     assert grpo.advantages([0.35] * 7 + [0.95]) == pytest.approx([-0.3536] * 7 + [2.4749], abs=1e-4)
 
 
-def test_w3_unscored_completions_are_left_out_of_the_baseline():
+def test_unscored_completions_are_left_out_of_the_baseline():
     assert grpo.advantages([1, None, 0, 1]) == pytest.approx([0.577, 0, -1.155, 0.577], abs=1e-3)
     assert grpo.advantages([None, 1]) == [0, 0]
 
 
-def test_g3_the_trainer_applies_the_temperature():
+def test_the_trainer_applies_the_temperature():
     objective = Objective(settings(sampling={"temperature": 0.5}))
     found = objective.picks_from_logits(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]))
     assert found.item() == pytest.approx(-0.142932, abs=1e-6)
@@ -83,17 +83,17 @@ async def loss_of(completions, losses):
     return (await updates.apply(batch))["loss"], divisors
 
 
-async def test_g1_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
+async def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
     assert await loss_of([completion([5]), completion([5, 6, 7])], [[4.0], [0.0] * 3]) == (1, [4])
 
 
-async def test_g9_masked_tokens_count_for_nothing():
+async def test_masked_tokens_count_for_nothing():
     masked = completion([5] * 6, reward=None)
     assert await loss_of([completion([5, 6]), masked], [[1.0, 1.0]]) == (1, [2])
     assert await loss_of([masked], []) == (0, [])
 
 
-def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
+def test_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
     spanning = completion([5, 6], logprobs=[-1, -1], versions=[0, 1])
     fresh = completion([7], logprobs=[-1], versions=[1])
     assert group([1], [fresh, spanning]).oldest_version == 0
@@ -109,7 +109,7 @@ def test_l6_lag_counts_from_the_oldest_token_and_mismatch_is_reported_by_lag():
     assert batch_of(4, [spanning], [0, 0]).metrics()["lag/max"] == 3
 
 
-def test_w2_w3_unscored_completions_and_failed_groups_are_counted():
+def test_unscored_completions_and_failed_groups_are_counted():
     failed = dataclasses.replace(group([1], [completion([5], None)] * 2), reward_error="too slow")
     metrics = Batch(
         1, [failed, group([1], [completion([5], r) for r in (1, None, 0, 1)])]
@@ -118,7 +118,7 @@ def test_w2_w3_unscored_completions_and_failed_groups_are_counted():
     assert metrics["reward/mean"] == pytest.approx(2 / 3)
 
 
-def test_g12_two_rows_with_the_same_text_are_two_groups():
+def test_two_rows_with_the_same_text_are_two_groups():
     groups = [
         group([1, 7], [completion([5], low), completion([6], low + 1)], row)
         for row, low in enumerate([0, 10])
@@ -128,15 +128,8 @@ def test_g12_two_rows_with_the_same_text_are_two_groups():
     assert pack.advantages == pytest.approx([-0.7071, 0.7071] * 2, abs=1e-4)
 
 
-def test_a_pack_holds_each_prompt_once_and_no_last_token():
-    (pack,) = packs([group([1, 7], [completion([5, 6, 2]), completion([2]), completion([8, 9])])])
-    assert pack.inputs().tolist() == [1, 7, 5, 6, 8]
-    assert pack.targets().tolist() == [5, 6, 2, 2, 8, 9]
-    assert pack.predictors().tolist() == [1, 2, 3, 1, 1, 4]
-
-
 @pytest.mark.parametrize(("kind", "shape"), [("weight", (8, 1)), ("bias", (8,))])
-def test_r10_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
+def test_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
     sizes = Shape.of({"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1})
     name, fused = f"decoder.layers.3.self_attention.linear_qkv.{kind}", torch.arange(8).view(shape)
     parts = {

@@ -81,6 +81,17 @@ def test_loss_and_gradients_match_the_reference(models, backend, kind):
     assert distance(gradients, expected) < 1e-4
 
 
+def test_sequences_that_begin_alike_get_the_gradients_that_they_would_have_apart(models, backend):
+    replies = [[5, 6, 7, 2], [5, 6, 8, 2], [5, 6, 7, 2], [5, 6], [9]]
+    groups = [
+        group([1, 20, 21, *end], [completion(ids, n**1.5) for n, ids in enumerate(replies)])
+        for end in ([30], [31, 32], [30, 5], [30])
+    ]
+    assert len(packs(groups)[0].tree.inputs) == 18
+    _, _, gradients = train(build(models(), backend), groups)
+    assert distance(gradients, reference(random_model("qwen3"), groups)[1]) < 1e-4
+
+
 @pytest.mark.parametrize(
     "kind",
     [*sorted(PACKABLE - {"llama", "qwen2", "qwen3", "qwen3_moe"}), "gemma2", "lfm2", "bloom"],
@@ -113,7 +124,7 @@ def test_bfloat16_gradients_are_near_the_reference(models, monkeypatch, backend,
 
 
 @pytest.mark.parametrize(("budget", "count"), [(40, 2), (20, 4), (1, 8)])
-def test_g1_micro_batches_and_logit_chunks_do_not_change_the_gradient(
+def test_micro_batches_and_logit_chunks_do_not_change_the_gradient(
     models, monkeypatch, backend, budget, count
 ):
     monkeypatch.setitem(objective.LOGITS_PER_CHUNK, DEVICE.type, 64 * 5)
@@ -149,14 +160,14 @@ def test_two_updates_match_torchs_clipped_adamw(models, backend):
     assert distance(found, {n: p.detach() - before[n] for n, p in model.named_parameters()}) < 5e-3
 
 
-def test_g8_pad_ids_are_trained_in_a_completion_and_attended_to_in_a_prompt(models, backend):
+def test_pad_ids_are_trained_in_a_completion_and_attended_to_in_a_prompt(models, backend):
     one = group([1, 2, 20], [completion([5, 6, 2])])
     found = build(models(), backend).accumulate(packs([one]))[0].logprobs
     expected = plain_logprobs(random_model("qwen3"), [1, 2, 20], [5, 6, 2], TEMPERATURE)
     assert found == pytest.approx(expected.detach().numpy(), abs=1e-4)
 
 
-def test_g9_a_step_with_every_token_masked_is_harmless(models, backend):
+def test_a_step_with_every_token_masked_is_harmless(models, backend):
     learner = build(models(), backend)
     before = slot(learner, "weights")
     assert packs([group([1], [completion([5, 6], None), completion([7], None)])]) == []
@@ -164,7 +175,7 @@ def test_g9_a_step_with_every_token_masked_is_harmless(models, backend):
     assert distance(slot(learner, "weights"), before) == 0
 
 
-def test_g10_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(models, backend):
+def test_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(models, backend):
     learner, name = build(models(), backend, "bfloat16", lr=1e-4), "model.norm.weight"
     state = host_copy(learner.state()) | {f"weights/{name}": torch.ones(128)}
     learner.load_state(state.__getitem__)
@@ -194,9 +205,7 @@ def test_a_non_finite_gradient_changes_nothing_and_does_not_linger(models, backe
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
-def test_r8_the_export_is_bit_exact_and_has_a_head_only_when_untied(
-    models, tmp_path, backend, kind
-):
+def test_the_export_is_bit_exact_and_has_a_head_only_when_untied(models, tmp_path, backend, kind):
     learner, original = build(models(kind), backend), random_model(kind)
     assert distance(host_copy(learner.weights()), host_copy(named_weights(original))) == 0
     assert ("lm_head.weight" in dict(learner.weights())) == kind.startswith("qwen3")

@@ -15,13 +15,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from paceline.config import Config
-from paceline.devices import fused_on_gpu
+from paceline.devices import fused_on_gpu, to_device
 from paceline.losses import Tokens, load_loss
+from paceline.models.attention import gather
+from paceline.models.memory import GPU_LOGITS
 from trainer_svc import grpo
 from trainer_svc.learners import Pass
 from trainer_svc.packing import Pack
 
-LOGITS_PER_CHUNK = {"cuda": 1 << 29, "cpu": 1 << 25}
+LOGITS_PER_CHUNK = {"cuda": GPU_LOGITS, "cpu": 1 << 25}
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,11 @@ class Objective:
     def picks_from_hidden(
         self, hidden: Tensor, head: Tensor, pack: Pack, shard: VocabularyShard | None = None
     ) -> Tensor:
-        """From hidden: [pack.size, hidden] and head: [vocabulary or a shard of it, hidden].
+        """From hidden: [inputs, hidden] and head: [vocabulary or a shard of it, hidden].
 
         Logits exist for one chunk at a time, and are computed again in the backward pass.
         """
-        hidden = hidden.index_select(0, to_device(pack.predictors(), hidden.device))
+        hidden = gather(hidden, to_device(pack.tree.predictors, hidden.device))
         chunks = math.ceil(len(hidden) * len(head) / LOGITS_PER_CHUNK[hidden.device.type])
 
         def reduce(hidden: Tensor, *labels: Tensor) -> Tensor:
@@ -146,7 +148,12 @@ def _join_summaries(summaries: Tensor, needs_entropy: bool) -> Tensor:
 
 @fused_on_gpu
 def _logprobs(logits: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
-    return -F.cross_entropy(logits.float() / temperature, targets, reduction="none")
+    if not logits.is_cuda:
+        return -F.cross_entropy(logits.float() / temperature, targets, reduction="none")
+    # Compiled, this has a backward pass that reads the logits once, and sums nothing.
+    scaled = logits.float() * temperature.reciprocal()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return scaled.where(is_target, 0).sum(1) - scaled.logsumexp(1)
 
 
 @fused_on_gpu
@@ -154,9 +161,3 @@ def _logprobs_and_entropy(logits: Tensor, targets: Tensor, temperature: Tensor) 
     logprobs = (logits.float() / temperature).log_softmax(1)
     entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # 0 times -inf would be NaN.
     return torch.stack([logprobs.gather(1, targets[:, None])[:, 0], entropy], 1)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Does not wait for the work that is queued on the device."""
-    tensor = torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None)
-    return tensor.to(device, non_blocking=True)

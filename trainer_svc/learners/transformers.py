@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import Config
+from paceline.devices import to_device
 from paceline.models import hf
 from paceline.models.attention import Layout
 from paceline.models.experts import Routers
@@ -20,7 +21,7 @@ from paceline.types import Floats
 from refit.plan import Weights
 from trainer_svc.learners import Pass, fsdp
 from trainer_svc.learners.adamw import SLOTS, AdamW
-from trainer_svc.learners.objective import Objective, as_pass, to_device
+from trainer_svc.learners.objective import Objective, as_pass
 from trainer_svc.packing import Pack
 
 
@@ -127,22 +128,24 @@ class TransformersLearner:
             return self._picks(self._root, pack)
 
     def _picks(self, root: Any, pack: Pack) -> Tensor:
-        experts = pack.experts()
+        experts = pack.tree.experts()
         root.routers.replay = None if experts is None else to_device(experts, self._device)
         return root(lambda model: self._forward(model, pack))
 
     def _packed(self, model: Any, pack: Pack) -> Tensor:
-        layout = Layout.of(pack.lengths(), self._device)
-        inputs = to_device(pack.inputs(), self._device)
+        layout = Layout.of(pack.tree.paths, self._device)
+        inputs = to_device(pack.tree.inputs, self._device)
         sight, vision = None, self._spec.vision
-        if vision and (self.is_sharded or any(tree.images for tree in pack.trees)):
-            trees = [(t.trunk, t.images, sum(map(len, t.branches))) for t in pack.trees]
-            sight = vision.sight(trees)
+        if vision and (self.is_sharded or any(prompt.images for prompt in pack.parts)):
+            sight = vision.sight([
+                (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
+                for branch, shared in pack.tree.grown
+            ])  # fmt: skip
         hidden = hf.hidden_states(model, inputs, layout.positions, layout, sight)
         return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
 
     def _one_by_one(self, model: Any, pack: Pack) -> Tensor:
-        runs = [run for p, cs in pack.parts.items() for c in cs for run in c.sequences(p)]
+        runs = [(branch.tokens, branch.places) for branch in pack.branches()]
         counts, picks = [len(places) for _, places in runs], []
         labels = (part.split(counts) for part in self._objective.labels(pack, self._device))
         most = torch.tensor(len(runs), device=self._device)

@@ -33,6 +33,7 @@ class Rank:
         self._learner, self._rank, self._ranks = learner, rank, ranks
         self._offloader = Offloader(lambda: learner.tensors())
         self._captured: dict[str, Tensor] = {}
+        self._largest_pack = 0
 
     @classmethod
     def build(cls, config: Config, spec: ModelSpec, device: torch.device) -> Self:
@@ -50,6 +51,10 @@ class Rank:
         return self._learner.lane
 
     def accumulate(self, packs: Sequence[Pack]) -> list[tuple[Floats, Floats]]:
+        if (largest := max((pack.size for pack in packs), default=0)) > self._largest_pack:
+            # It fits none of the blocks that torch has cached, which would crowd out a replica.
+            self._largest_pack = largest
+            torch.cuda.empty_cache()
         return [(found.logprobs, found.losses) for found in self.learner.accumulate(packs)]
 
     def logprobs(self, packs: Sequence[Pack]) -> list[bytes]:

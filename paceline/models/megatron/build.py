@@ -23,6 +23,7 @@ def build_model(
 ) -> Any:
     """Its weights are zero. `options` go to the TransformerConfig."""
     _join_groups(device, sizes)
+    layers.provide_gradient_kernel()
     hf, uses_te = spec.config, device.type == "cuda" and is_installed("transformer_engine")
     config = TransformerConfig(**_settings(spec, device, sizes, uses_te) | options)
     count = config.num_layers // sizes.pipeline_parallel

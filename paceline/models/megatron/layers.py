@@ -1,11 +1,13 @@
 """The modules that stand in for Megatron's own."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import layers as linear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.router import TopKRouter
@@ -101,3 +103,18 @@ def rms_norm(*, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
     norm: Any = torch.nn.RMSNorm(hidden_size, eps=eps)
     norm.weight.sequence_parallel, norm.returns_residual = config.sequence_parallel, False
     return norm
+
+
+def provide_gradient_kernel() -> None:
+    """Megatron takes Apex's kernel for this, which few have built."""
+    if not linear._grad_accum_fusion_available:
+        linear.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_gradient)
+        linear._grad_accum_fusion_available = True
+
+
+def _add_gradient(inputs: Tensor, gradient: Tensor, total: Tensor) -> None:
+    """A linear layer's weight gradient goes straight into its float32 sum."""
+    if inputs.is_cuda and inputs.dtype != total.dtype:
+        torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(gradient.T.float(), inputs.float())

@@ -126,6 +126,7 @@ class MegatronLearner:
             "moe_router_dtype": "fp32" if trainer.router_dtype == "float32" else None,
             # Gradients are summed over ranks, never averaged: the step divides by its own count.
             "calculate_per_token_loss": True,
+            "gradient_accumulation_fusion": True,
         }
         if trainer.recompute:
             options |= {"recompute_granularity": "full", "recompute_method": "uniform"}

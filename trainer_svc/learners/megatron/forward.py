@@ -6,9 +6,10 @@ import numpy as np
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from paceline.devices import to_device
 from paceline.models.attention import Layout
 from paceline.models.megatron.layers import Packed
-from trainer_svc.learners.objective import Objective, VocabularyShard, to_device
+from trainer_svc.learners.objective import Objective, VocabularyShard
 from trainer_svc.packing import Pack
 
 
@@ -17,10 +18,11 @@ def forward(model: Any, pack: Pack, objective: Objective, vocabulary: int) -> Te
     device, ranks = next(model.parameters()).device, model.config.tensor_model_parallel_size
     rank = parallel_state.get_tensor_model_parallel_rank()
     # Between layers each rank holds an equal run of the tokens, so spare ones may be needed.
-    spare = -pack.size % ranks
-    layout = Layout.of([*pack.lengths(), *[(1, list[int]())] * spare], device)
+    tree, size = pack.tree, len(pack.tree.inputs)
+    spare = -size % ranks
+    layout = Layout.of([*tree.paths, *np.arange(size, size + spare)[:, None]], device)
     replay = None
-    if (experts := pack.experts()) is not None:
+    if (experts := tree.experts()) is not None:
         padded = np.pad(experts, [(0, spare), (0, 0)], "edge")
         replay = to_device(np.split(padded, ranks)[rank], device)
 
@@ -33,7 +35,7 @@ def forward(model: Any, pack: Pack, objective: Objective, vocabulary: int) -> Te
         return objective.picks_from_hidden(hidden[:, 0], head, pack, shard)
 
     return model(
-        input_ids=to_device(np.pad(pack.inputs(), (0, spare)), device)[None],
+        input_ids=to_device(np.pad(tree.inputs, (0, spare)), device)[None],
         position_ids=None,
         attention_mask=None,
         packed_seq_params=Packed(qkv_format="thd", layout=layout, replay=replay),

@@ -1,0 +1,67 @@
+"""Lays a micro-batch's sequences into one run of tokens, with each common beginning once.
+
+That is a group's prompt, a system prompt across groups, and completions that open alike.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.types import Ids, Prompt
+
+
+class Branch(NamedTuple):
+    """A prompt with one completion, or one sequence of an episode."""
+
+    tokens: Ids
+    places: Ids
+    """Those that predict sampled tokens."""
+    prompt: Prompt
+    experts: bytes
+    owner: int
+    """0, unless images or replayed experts make equal tokens compute differently. Branches of one
+    owner then share their prompt, and nothing else."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    inputs: Ids
+    paths: list[Ids]
+    """For each branch, where its tokens lie in `inputs`. As `Layout.of` takes them."""
+    predictors: Ids
+    """For each target, the input whose hidden state predicts it."""
+    grown: list[tuple[Branch, int]]
+    """The branches in the order of `inputs`, each with the count of tokens that it found there."""
+
+    @classmethod
+    def of(cls, branches: list[Branch]) -> Self:
+        # Once sorted, no earlier branch has more in common with one than its neighbour has.
+        order = sorted(enumerate(branches), key=lambda b: (b[1].owner, b[1].tokens.tobytes()))
+        grown, paths, path, size = list[tuple[Branch, int]](), {}, np.empty(0, np.int32), 0
+        for number, branch in order:
+            shared = _in_common(grown[-1][0], branch) if grown else 0
+            own = np.arange(size, size + len(branch.tokens) - shared, dtype=np.int32)
+            paths[number] = path = np.concatenate([path[:shared], own])
+            grown.append((branch, shared))
+            size += len(own)
+        inputs = np.concatenate([branch.tokens[shared:] for branch, shared in grown])
+        predictors = np.concatenate([paths[n][branch.places] for n, branch in enumerate(branches)])
+        return cls(inputs, list(paths.values()), predictors, grown)
+
+    def experts(self) -> NDArray[np.uint8] | None:
+        """[inputs, layers x experts a token], as the sampler chose them. None without replay."""
+        if not all(branch.experts for branch, _ in self.grown):
+            return None
+        return np.concatenate([
+            np.frombuffer(branch.experts, np.uint8).reshape(len(branch.tokens), -1)[shared:]
+            for branch, shared in self.grown
+        ])  # fmt: skip
+
+
+def _in_common(a: Branch, b: Branch) -> int:
+    if a.owner or b.owner:
+        return len(a.prompt.tokens) if a.owner == b.owner else 0
+    length = min(len(a.tokens), len(b.tokens))
+    return int(np.append(a.tokens[:length] != b.tokens[:length], True).argmax())
