@@ -1,6 +1,7 @@
 """The engine's thread: it steps the engine, swaps weights between steps and stamps versions."""
 
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import threading
@@ -16,6 +17,8 @@ from rollout_svc.engines import Engine, Request, Sample, Setup
 from rollout_svc.engines.build import make_engine
 
 Future = concurrent.futures.Future
+
+_BURST_SECONDS, _GAP_SECONDS = 0.05, 0.003
 
 
 class WrongVersionError(PacelineError):
@@ -120,9 +123,18 @@ class Runner:
                 elif self._sleepers and not self._live:
                     self._fall_asleep()
                 else:
-                    self._commands.get()()
+                    self._obey()
         except BaseException as error:
             self._crash(error)
+
+    def _obey(self) -> None:
+        """Prompts come in bursts. An idle engine lets one end, and then prefills them together."""
+        was_idle = not self._live
+        self._commands.get()()
+        deadline = time.monotonic() + _BURST_SECONDS
+        with contextlib.suppress(queue.Empty):
+            while was_idle and self._live and time.monotonic() < deadline:
+                self._commands.get(timeout=_GAP_SECONDS)()
 
     def _crash(self, error: BaseException | None) -> None:
         _resolve(self.crashed, error)

@@ -127,7 +127,8 @@ class RolloutService:
     ) -> tuple[list[Completion], str]:
         samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
         ids = [sample.tokens for sample in samples]
-        texts = self.spec.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        # Given a list, the tokenizer checks each id's type in Python, which triples the cost.
+        texts = [self.spec.tokenizer.decode(np.array(own), skip_special_tokens=True) for own in ids]
         try:
             scores, error = await self.scorer.score(row, texts, ids, oldest.number), ""
         except RewardError as failure:

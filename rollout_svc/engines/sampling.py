@@ -3,16 +3,21 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.devices import to_device
 from rollout_svc.engines import Sample
+
+_BLOCK = 128
 
 
 def draw(logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
     """A token and its logprob for each row. Notes what else its request wants of the row."""
-    temperatures = [sample.request.temperature or 1 for sample in samples]
-    logits = logits.float() / torch.tensor(temperatures, device=logits.device)[:, None]
+    temperatures = np.array([sample.request.temperature or 1 for sample in samples], np.float32)
+    logits = logits / to_device(temperatures, logits.device)[:, None]  # Gives float32.
     start = 0
     for _, run in itertools.groupby(samples, _narrowing):
         alike = list(run)
@@ -28,14 +33,29 @@ def append(samples: Sequence[Sample], tokens: Tensor, logprobs: Tensor) -> list[
 
 
 def pick(logits: Tensor, dice: list[float]) -> tuple[Tensor, Tensor]:
-    """By inverse CDF, which is far cheaper than torch.multinomial. Negative dice are greedy."""
-    logprobs = logits.log_softmax(-1)
-    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    points = torch.tensor(dice, dtype=torch.float64, device=logits.device)[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.shape[1] - 1)
+    """By inverse CDF, which is far cheaper than torch.multinomial. Negative dice are greedy.
+
+    It finds a block of ids and then the id in it, so no running sum spans the vocabulary.
+    """
+    logprobs, rows = logits.log_softmax(1), torch.arange(len(dice), device=logits.device)
+    shares, spare = logprobs.exp(), -logits.shape[1] % _BLOCK
+    blocks = (F.pad(shares, (0, spare)) if spare else shares).unflatten(1, (-1, _BLOCK))
+    points = to_device(np.array(dice, np.float64), logits.device)[:, None]
+    block, within = _locate(blocks.sum(2), points)
+    tokens = block * _BLOCK + _locate(blocks[rows, block[:, 0]], within)[0]
+    tokens.clamp_(max=logits.shape[1] - 1)
     if min(dice) < 0:
         tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _locate(shares: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the share in which a point from 0 to 1 falls, and how far into it."""
+    ends = shares.cumsum(1, dtype=torch.float64)
+    points = points.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    # A row of NaNs has no such share. Its logprob will tell.
+    index = torch.searchsorted(ends, points, right=True).clamp_(max=ends.shape[1] - 1)
+    return index, 1 - (ends.gather(1, index) - points) / shares.gather(1, index)
 
 
 def _narrowing(sample: Sample) -> tuple[int, float, bool, int]:

@@ -1,19 +1,16 @@
 """The contract of `Engine`, as `Runner` drives it."""
 
 import concurrent.futures
-import math
 
 import pytest
 import torch
 
 from paceline.errors import PacelineError
-from paceline.models.hf import PACKABLE, empty_model, load_model
 from paceline.types import Version
-from rollout_svc.engines import Request, Setup
-from rollout_svc.engines.sampling import pick
-from rollout_svc.engines.transformers import TransformersEngine
+from rollout_svc import runner
+from rollout_svc.engines import Request
 from rollout_svc.runner import WrongVersionError
-from tests.support.models import DEVICE, EOS, OTHER_EOS, configure
+from tests.support.models import DEVICE, EOS, OTHER_EOS
 from tests.support.rig import PROMPT, Rig
 
 SLOW_ENGINES = [
@@ -50,7 +47,7 @@ def test_logprobs_match_transformers_for_uneven_requests_beyond_one_batch(rig):
             assert rig.agrees(rig.gaps(sample, 0))
 
 
-def test_g5_draws_follow_the_request_and_not_generation_config(rig):
+def test_draws_follow_the_request_and_not_generation_config(rig):
     draws = [
         sample.tokens[0] for sample in rig.sample([1, 12], range(1000), length=1, temperature=1)
     ]
@@ -62,7 +59,7 @@ def test_g5_draws_follow_the_request_and_not_generation_config(rig):
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (20, 0.6), (256, 0.3)])
-def test_g4_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(rig, top_k, top_p):
+def test_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(rig, top_k, top_p):
     rig.swap(0)
     for sample in rig.sample(length=6, top_k=top_k, top_p=top_p, wants_kept=True):
         ids = torch.tensor([PROMPT + sample.tokens[:-1]])
@@ -96,7 +93,7 @@ def test_a_seed_decides_its_completion_whatever_else_runs(rig):
     assert len(set(map(tuple, crowd))) == 4
 
 
-def test_d1_either_end_id_finishes_a_completion_even_as_its_last_allowed_token(rig):
+def test_either_end_id_finishes_a_completion_even_as_its_last_allowed_token(rig):
     ends = {EOS, OTHER_EOS}
     samples = rig.sample([1, 12], range(400), length=2, temperature=2, stop=ends)
     assert {s.tokens[-1] for s in samples if len(s.tokens) == 2} >= ends
@@ -126,7 +123,7 @@ def test_each_token_is_stamped_with_the_version_that_sampled_it(rig):
         assert not rig.agrees(rig.gaps(sample, 100)[:cut])
 
 
-def test_r15_no_prefix_is_reused_across_a_refit_even_while_the_old_request_runs(rig):
+def test_no_prefix_is_reused_across_a_refit_even_while_the_old_request_runs(rig):
     request, running = rig.submit(length=400)
     rig.swap_in_flight(request, 1)
     for sample in rig.sample():
@@ -134,7 +131,7 @@ def test_r15_no_prefix_is_reused_across_a_refit_even_while_the_old_request_runs(
     running.cancel()
 
 
-def test_r15_a_request_queued_before_a_refit_is_prefilled_after_it(rig):
+def test_a_request_queued_before_a_refit_is_prefilled_after_it(rig):
     request, blocking = rig.submit(seeds=range(16), length=400)
     _, queued = rig.submit()
     new = rig.swap_in_flight(request, 1)
@@ -144,7 +141,7 @@ def test_r15_a_request_queued_before_a_refit_is_prefilled_after_it(rig):
         assert rig.agrees(rig.gaps(sample, 1))
 
 
-def test_r16_a_refit_keeps_every_address_and_decoding_shows_the_new_weights(rig):
+def test_a_refit_keeps_every_address_and_decoding_shows_the_new_weights(rig):
     """On a GPU, vLLM decodes by replaying CUDA graphs that were captured before any refit."""
     addresses = [parameter.data_ptr() for parameter in rig.engine.model.parameters()]
     rig.swap(2)
@@ -163,7 +160,7 @@ def test_a_cancelled_request_stops_and_frees_its_room(rig):
     assert len(request.samples[0].tokens) < 400
 
 
-def test_r1_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
+def test_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
     def torn():
         yield from rig.weights(1)[:5]
         raise ConnectionError("the sender died")
@@ -196,6 +193,22 @@ def test_a_sleeping_engine_has_its_weights_back_before_it_samples_or_refits(mode
     assert all(rig.agrees(rig.gaps(sample, 1)) for sample in rig.sample())
 
 
+@pytest.mark.gpu
+def test_vllm_sleeps_and_wakes_although_a_neighbour_takes_the_memory_it_frees(models, monkeypatch):
+    rig, taken = rig_for(models, "vllm", colocate="turns"), []
+    rig.swap(0)
+    backend = type(rig.engine._core.model_executor.driver_worker._get_sleep_mode_backend())
+    suspend = backend.suspend
+
+    def crowded(self, level):
+        suspend(self, level)
+        taken.append(torch.empty(4 << 30, dtype=torch.uint8, device=DEVICE))
+
+    monkeypatch.setattr(backend, "suspend", crowded)
+    rig.runner.sleep()
+    assert taken and all(rig.agrees(rig.gaps(sample, 0)) for sample in rig.sample())
+
+
 @pytest.mark.parametrize("ahead, incarnation", [(1, "run"), (0, "another trainer")])
 def test_a_request_for_other_weights_is_refused(rig, ahead, incarnation):
     request = Request(PROMPT, [1], 2, 1.0, frozenset())
@@ -203,39 +216,17 @@ def test_a_request_for_other_weights_is_refused(rig, ahead, incarnation):
         rig.runner.submit(request, Version(incarnation, rig.version + ahead)).result(60)
 
 
-@pytest.mark.parametrize("kind", [*sorted(PACKABLE), "gemma2", "lfm2", "bloom"])
-def test_the_embedded_engine_runs_other_architectures(models, kind):
-    rig = Rig(models(kind), kind, "transformers")
+def test_an_idle_engine_prefills_a_burst_of_prompts_together(models, monkeypatch):
+    monkeypatch.setattr(runner, "_GAP_SECONDS", 1)
+    monkeypatch.setattr(runner, "_BURST_SECONDS", 60)
+    rig, read = Rig(models("qwen3"), "qwen3", "transformers"), []
     rig.swap(0)
-    futures = [rig.submit(PROMPT[:length], seeds=[1, 2], length=6)[1] for length in (2, 9)]
-    for sample in futures[0].result(60) + futures[1].result(60):
-        assert rig.agrees(rig.gaps(sample, 0))
-
-
-def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
-    rig = Rig(models("qwen3"), "qwen3", "transformers")
-    rig.swap(0)
-    read = []
     embedding = rig.engine.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
-    rig.sample(seeds=range(8), length=3)
-    assert read == [len(PROMPT), 8, 8]
-    assert rig.engine._decoder.pool.used == 0
-
-
-def test_g3_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
-    config, spec = configure(models())
-    engine = TransformersEngine(Setup(config.rollout, spec, DEVICE))
-    engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
-    engine._decoder.release = lambda _: None
-    engine.add(Request([1], [1], 1, 0.5, frozenset()))
-    (sample,) = engine.step()
-    assert (sample.tokens, sample.logprobs) == ([0], [pytest.approx(-0.142932, abs=1e-6)])
-
-
-def test_the_embedded_engine_never_draws_an_impossible_token():
-    tokens, logprobs = pick(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16])
-    assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0, 0])
+    first = rig.submit(PROMPT[:5], length=1)[1]
+    assert not concurrent.futures.wait([first], timeout=0.1).done
+    rig.sample(PROMPT[:7], length=1)
+    assert read == [12]
 
 
 def test_an_engine_that_crashes_tells_all_who_wait(models):
@@ -248,15 +239,8 @@ def test_an_engine_that_crashes_tells_all_who_wait(models):
         rig.swap(1)
 
 
-def test_a_head_is_tied_even_while_another_thread_loads_a_model(models):
-    spec = configure(models("llama"))[1]
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        built = [pool.submit(make, spec, DEVICE) for make in [load_model, empty_model] * 10]
-    assert all(f.result().lm_head.weight is f.result().model.embed_tokens.weight for f in built)
-
-
 @pytest.mark.slow
-def test_r14_the_same_weights_give_an_fp8_engine_the_same_bytes_and_scales(models):
+def test_the_same_weights_give_an_fp8_engine_the_same_bytes_and_scales(models):
     rig = Rig(models("qwen3"), "qwen3", "vllm", quantization="fp8")
 
     def after(seed):

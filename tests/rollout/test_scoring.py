@@ -49,11 +49,11 @@ async def score(scorer, order, **row):
     return reward
 
 
-async def test_w1_a_reward_may_time_itself_out_by_alarm(scorer):
+async def test_a_reward_may_time_itself_out_by_alarm(scorer):
     assert await score(scorer, "alarm") == 0.35
 
 
-async def test_w2_a_reward_that_never_returns_is_killed_with_its_children(scorer, tmp_path):
+async def test_a_reward_that_never_returns_is_killed_with_its_children(scorer, tmp_path):
     with pytest.raises(RewardError, match="took over 3 s"):
         await score(scorer, "hang", pid_file=str(tmp_path / "pids"))
     assert await score(scorer, "fine") == 1
@@ -61,7 +61,7 @@ async def test_w2_a_reward_that_never_returns_is_killed_with_its_children(scorer
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-async def test_p6_twenty_restarts_with_calls_in_flight_all_end(scorer):
+async def test_twenty_restarts_with_calls_in_flight_all_end(scorer):
     calls = [score(scorer, order) for order in ["crash", "fine", "fine"] * 20]
     results = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 200)
     assert list(map(str, results)) == ["the reward's process died", "1.0", "1.0"] * 20

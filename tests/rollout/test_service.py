@@ -66,7 +66,7 @@ async def served(models):
     await served.server.stop()
 
 
-async def test_g6_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised(
+async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised(
     served, monkeypatch
 ):
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
@@ -82,9 +82,9 @@ async def test_g6_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokeni
     assert packs([group])[0].targets().tolist() == [a, b] * 8
 
 
-async def test_p5_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
+async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
-    monkeypatch.setattr(served.spec.tokenizer, "batch_decode", lambda ids, **_: [text + " 2"])
+    monkeypatch.setattr(served.spec.tokenizer, "decode", lambda ids, **_: text + " 2")
     group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
     assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
 

@@ -9,9 +9,8 @@ from paceline.types import Group, Prompt
 from tests.support.groups import completion, packs
 from tests.support.models import configure
 from tests.support.rig import Rig
-from tests.support.steps import distance, slot
+from tests.support.steps import distance, slot, start_ranks
 from tests.support.vision import CELL, TOWERS, noise, random_vl_model, save_vl_model, stock_logprobs
-from tests.trainer.test_ranks import start
 
 slow = pytest.mark.slow
 
@@ -53,7 +52,7 @@ def groups_of(folder):
 
 def learn(folder, ranks, budget):
     """Returns the logprobs and the gradient."""
-    learner = start(folder, {"backend": "transformers", "ranks": ranks, "betas": (0, 0.9)})
+    learner = start_ranks(folder, {"backend": "transformers", "ranks": ranks, "betas": (0, 0.9)})
     found = np.concatenate(
         [p.logprobs for p in learner.accumulate(packs(groups_of(folder), budget))]
     )

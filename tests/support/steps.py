@@ -12,7 +12,7 @@ from paceline.models.files import host_copy
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
 from trainer_svc.learners import make_learner
-from trainer_svc.ranks import Ranks
+from trainer_svc.ranks import Ranks, start_team
 from trainer_svc.updates import Updates
 
 TEMPERATURE, LONGEST = 0.7, 10
@@ -96,3 +96,11 @@ def padded(model, groups):
         [torch.ones(len(c.tokens)) for _, c in pairs],
     )
     return [pad(part, batch_first=True).unflatten(0, (len(groups), -1)) for part in parts]
+
+
+def start_ranks(folder, trainer, **sections):
+    usual = {"lr": 1e-3, "betas": (0.5, 0.9), "max_grad_norm": 1e9}
+    config, spec = configure(
+        folder, trainer=usual | trainer, sampling={"temperature": TEMPERATURE}, **sections
+    )
+    return Ranks.start(config, spec, DEVICE, start_team(config, spec, DEVICE))

@@ -4,7 +4,9 @@ It schedules and computes, and Paceline draws: its own sampler knows no greedy r
 others, no seed off the GPU, and no report of the ids that top-k kept.
 """
 
+import asyncio
 import itertools
+import logging
 import math
 from collections import deque
 from types import SimpleNamespace
@@ -12,17 +14,21 @@ from typing import Any
 
 from megatron.core.inference.config import AsyncScheduleMode, InferenceConfig, KVCacheManagementMode
 from megatron.core.inference.engine_factory import build_dynamic_inference_engine
+from megatron.core.inference.engines.dynamic import engine
 from megatron.core.inference.sampling_params import SamplingParams
 from torch import Tensor
 
 from paceline.errors import PacelineError, first_line
-from paceline.models.fit import GIB
+from paceline.models.memory import GIB
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample, Setup
 from rollout_svc.engines.megatron import MegatronEngine, inferring, paged
 from rollout_svc.engines.memory import kv_cache_bytes
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
+
+engine.logger.setLevel(logging.WARNING)  # It would report on every refit, and every graph.
+engine.HAVE_TQDM = False
 
 
 class DynamicEngine(MegatronEngine):
@@ -32,11 +38,12 @@ class DynamicEngine(MegatronEngine):
         graphs = {"cuda_graph_impl": "local", "inference_cuda_graph_scope": "block"}
         super().__init__(setup, **graphs | {"inference_rng_tracker": True} if has_graphs else {})
         self.max_running = setup.settings.max_running or 256
+        config = _config(setup, self.max_running, has_graphs)
+        if not self.model.pre_process:
+            _receive_in_one_place(self.model, config.max_tokens)
         with inferring():
             self._engine = build_dynamic_inference_engine(
-                model=self.model,
-                tokenizer=_NO_TOKENIZER,
-                inference_config=_config(setup, self.max_running, has_graphs),
+                model=self.model, tokenizer=_NO_TOKENIZER, inference_config=config
             )
         controller = self._engine.controller
         controller._sampling = SimpleNamespace(sample_kernel=self._sample)
@@ -45,6 +52,8 @@ class DynamicEngine(MegatronEngine):
         self._waiting: deque[Sample] = deque()
         self._samples: dict[int, Sample] = {}
         self._finished: list[Sample] = []
+        self._unbooked: tuple[Any, ...] | None = None
+        """The last step's outcome, which Megatron has yet to enter in its requests."""
 
     def add(self, request: Request) -> None:
         self._waiting += request.samples
@@ -59,9 +68,7 @@ class DynamicEngine(MegatronEngine):
             self._engine.resume()
             while self._waiting and len(self._samples) < self.max_running:
                 self._submit(self._waiting.popleft())
-            ended = self._engine.step_modern()["finished_requests"]
-        if early := next((r for r in ended if r.request_id in self._samples), None):
-            raise PacelineError(f"Megatron ended a completion early: {early.status.name}")
+            self._engine._run_coroutine_sync(self._advance())
         finished, self._finished = self._finished, []
         return finished
 
@@ -69,12 +76,28 @@ class DynamicEngine(MegatronEngine):
         return []
 
     def load(self, weights: Weights) -> None:
-        self._engine.suspend()  # The next step resumes it, which salts the prefix cache anew.
+        self._suspend()  # The next step resumes it, which salts the prefix cache anew.
         super().load(weights)
 
     def sleep(self) -> None:
-        self._engine.suspend()
+        self._suspend()
         super().sleep()
+
+    async def _advance(self) -> None:
+        """The forward pass yields once the GPU has its work, and the books are done meanwhile."""
+        self._unbooked, _ = await asyncio.gather(self._engine.async_forward(), self._book())
+
+    async def _book(self) -> None:
+        outcome, self._unbooked = self._unbooked, None
+        ended = (
+            (await self._engine.async_bookkeep(*outcome))["finished_requests"] if outcome else []
+        )
+        if early := next((r for r in ended if r.request_id in self._samples), None):
+            raise PacelineError(f"Megatron ended a completion early: {early.status.name}")
+
+    def _suspend(self) -> None:
+        self._engine._run_coroutine_sync(self._book())
+        self._engine.suspend()
 
     def _submit(self, sample: Sample) -> None:
         request, number = sample.request, next(self._numbers)
@@ -99,6 +122,13 @@ class DynamicEngine(MegatronEngine):
         return set(numbers) - self._samples.keys()
 
 
+def _receive_in_one_place(model: Any, max_tokens: int) -> None:
+    """A later stage's CUDA graphs read their input from where it lay as they were captured."""
+    place = next(model.parameters()).new_zeros(max_tokens, 1, model.config.hidden_size)
+    accept = model.set_input_tensor
+    model.set_input_tensor = lambda hidden: accept(place[: len(hidden)].copy_(hidden))
+
+
 def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
     settings, length = setup.settings, setup.spec.max_length
 
@@ -107,6 +137,7 @@ def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
 
     # Recomputing lets a suspended engine free its cache, and costs it its CUDA graphs.
     mode = KVCacheManagementMode["RECOMPUTE" if settings.takes_turns else "PERSIST"]
+    graphs = 4 if settings.takes_turns else -1  # -1 is as many as `max_requests` calls for.
     arguments = {
         "max_sequence_length": length,
         "max_requests": padded(max_running, 4),
@@ -115,7 +146,7 @@ def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
         "block_size_tokens": paged.provide_attention(),
         "enable_prefix_caching": True,
         "kv_cache_management_mode": mode,
-        "num_cuda_graphs": -1 if has_graphs else None,  # As many as `max_requests` calls for.
+        "num_cuda_graphs": graphs if has_graphs else None,
         "use_cuda_graphs_for_non_decode_steps": False,
         # The other mode runs a step ahead, which would cross a refit with the old weights.
         "async_sched_mode": AsyncScheduleMode.LEGACY,

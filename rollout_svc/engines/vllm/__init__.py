@@ -165,10 +165,29 @@ def _start_core(setup: Setup, max_running: int) -> Any:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
-    from rollout_svc.engines.vllm import arguments, router
+    from rollout_svc.engines.vllm import arguments, blocks, releases, router
 
     if setup.spec.config.model_type == "qwen3_moe":
         router.score_in_float32()
         destroy_model_parallel()  # An earlier, dense model's groups lack the one for experts.
     config = arguments.engine_config(setup, max_running)
-    return EngineCore(config, Executor.get_class(config), False)  # No statistics.
+    core = EngineCore(config, Executor.get_class(config), False)  # No statistics.
+    if releases.KNOWS_CACHE_MANAGER:
+        blocks.skip_within_blocks(core.scheduler.kv_cache_manager)
+    if setup.settings.takes_turns:
+        _sleep_beside_others(core.model_executor.driver_worker)
+    return core
+
+
+def _sleep_beside_others(worker: Any) -> None:
+    """vLLM's last act in falling asleep asserts that no other process took memory meanwhile."""
+    sleep = worker.sleep
+
+    def forgiving(level: int) -> None:
+        try:
+            sleep(level)
+        except AssertionError as error:
+            if "increased after sleeping" not in str(error):
+                raise
+
+    worker.sleep = forgiving

@@ -1,7 +1,9 @@
 """From Paceline's settings to vLLM's."""
 
+import os
 from typing import Any
 
+import torch
 from vllm import EngineArgs
 
 from paceline.errors import PacelineError, first_line
@@ -55,6 +57,10 @@ def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
         }
     if setup.device.type != "cuda":
         return arguments | {"enforce_eager": True, "block_size": 32}
+    if settings.nodes > 1 or settings.ranks > torch.cuda.device_count():
+        # vLLM's own all-reduces are for distinct GPUs of one machine. NCCL does the rest.
+        arguments["disable_custom_all_reduce"] = True
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
     return arguments | {
         # Decodes as fast as full compilation, and starts a minute sooner.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},

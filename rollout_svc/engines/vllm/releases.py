@@ -11,6 +11,7 @@ _IS_NEW = hasattr(reload, "start_reload")
 
 QUANTIZATION = {"none": None, "fp8": "fp8_per_tensor" if _IS_NEW else "fp8", "mxfp8": "mxfp8"}
 FOR_IMAGES = {"mm_device_do_normalize": False} if _IS_NEW else {}  # They arrive normalised.
+KNOWS_CACHE_MANAGER = not _IS_NEW  # The newer one is laid out differently, so it gets no short cut.
 
 
 @contextlib.contextmanager
