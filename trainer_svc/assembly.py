@@ -57,11 +57,9 @@ async def assemble(
     resumed: Progress | None = await on_learner(checkpoints.newest)
     _check_resumable(config, folder, resumed, identity)
 
-    team, takes_turns = (
-        await on_learner(start_team, config, spec, device),
-        config.rollout.takes_turns,
-    )
+    team = await on_learner(start_team, config, spec, device)
     on_learner.watch(team)
+    takes_turns = config.rollout.takes_turns
     # Engines start while the learner loads, unless they need its room for that.
     members = None if takes_turns else open_to_replicas(config, inputs, spec, device, service)
     learner: Ranks = await on_learner(Ranks.start, config, spec, device, team)
@@ -109,7 +107,9 @@ async def assemble(
             stop=stop,
             metrics=resumed.metrics if resumed else {"step": 0},
         )
-        await asyncio.gather(members.dismiss(), on_learner(_export, folder, spec, learner))
+        async with on_learner.turn():  # A replica that is leaving could not be put to sleep.
+            exporting = on_learner.out_of_turn(_export, folder, spec, learner)
+            await asyncio.gather(members.dismiss(), exporting)
         log.info("Finished. The model is in %s", folder.model)
     finally:
         reminder.cancel()

@@ -71,11 +71,6 @@ class Checkpoints:
         """On the learner's thread."""
         learner.restore(self._path(step))
 
-    @staticmethod
-    def capture(learner: Ranks) -> Captured:
-        """On the learner's thread. Training waits for this copy alone."""
-        return learner.capture()
-
     def write(self, progress: Progress, captured: Captured) -> None:
         """Returns at once. Call `flush` before the next capture."""
         self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, captured))

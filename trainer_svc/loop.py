@@ -85,9 +85,7 @@ class Loop:
             progress = Progress(
                 step, self.metrics, ledger, self._refit.checksum, self.identity, config
             )
-            self.checkpoints.write(
-                progress, await self.on_learner(Checkpoints.capture, self.learner)
-            )
+            self.checkpoints.write(progress, await self.on_learner(self.learner.capture))
             self._saved_step = step
 
     async def _sit_out_pause(self) -> None:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import grpc
 import numpy as np
 
 from paceline import wire
@@ -50,7 +49,7 @@ class Sampler:
                     group = await self._ask(replica, request, prompt)
                     self.on_group(group, replica, began, held_out)
                     break
-                except (grpc.aio.AioRpcError, PacelineError, ValueError) as error:
+                except (*wire.CALL_FAILURES, ValueError) as error:
                     tried.append(replica)
                     cause = f"prompt {prompt.id} failed on {replica.name}: {describe(error)}"
             if len(tried) > self._config.rollout.max_retries:

@@ -9,8 +9,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-import grpc
-
+from paceline import wire
 from paceline.config import Config
 from paceline.errors import describe
 from paceline.v1 import rollout_pb2
@@ -32,7 +31,7 @@ class Turns:
     ) -> None:
         """It is the engines' turn at first, as they need the room to start."""
         self._fleet, self._offload, self._stop = fleet, offload, stop
-        self._starting = config.rollout.replicas
+        self._replicas, self._have_started = config.rollout.replicas, False
         self._changing = asyncio.Lock()
         self._users, self._is_learners = 0, False
 
@@ -52,8 +51,8 @@ class Turns:
     async def for_learner(self) -> AsyncIterator[None]:
         while True:
             async with self._changing:
-                self._starting *= len(self._fleet.workers) < self._starting
-                if not (self._users or self._starting) or self._stop.is_set():
+                self._have_started |= len(self._fleet.workers) >= self._replicas
+                if (self._have_started and not self._users) or self._stop.is_set():
                     if not self._is_learners:
                         await asyncio.gather(*map(_put_to_sleep, self._fleet.workers))
                         self._is_learners = True
@@ -64,6 +63,6 @@ class Turns:
 
 async def _put_to_sleep(replica: Replica) -> None:
     try:
-        await replica.stub.Sleep(rollout_pb2.SleepRequest(), timeout=_SLEEP_SECONDS)
-    except grpc.aio.AioRpcError as error:
+        await wire.answer(replica.stub.Sleep(rollout_pb2.SleepRequest(), timeout=_SLEEP_SECONDS))
+    except wire.CALL_FAILURES as error:
         log.warning("%s did not free its GPUs: %s", replica.name, describe(error))

@@ -40,7 +40,7 @@ def folder(tmp_path):
 async def save(checkpoints, *steps):
     for step in steps:
         progress = Progress(step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {})
-        checkpoints.write(progress, Checkpoints.capture(Ranks.alone(Tensors(step))))
+        checkpoints.write(progress, Ranks.alone(Tensors(step)).capture())
         await checkpoints.flush()
 
 

@@ -81,7 +81,7 @@ async def bench(models):
     await asyncio.gather(*(server.stop() for server in bench.servers))
 
 
-async def test_l1_a_request_that_never_answers_is_retried_elsewhere(bench, caplog):
+async def test_a_request_that_never_answers_is_retried_elsewhere(bench, caplog):
     await bench.add("fine", healthy)
     await bench.add("stuck", silent_on_row_1)
     assert await bench.step() == [0, 1, 2]
@@ -92,7 +92,7 @@ async def test_l1_a_request_that_never_answers_is_retried_elsewhere(bench, caplo
     assert "prompt 1 failed on stuck: no progress within 0.5 s" in caplog.text
 
 
-async def test_l1_retries_are_bounded_and_the_step_ends_with_another_prompt(bench, caplog):
+async def test_retries_are_bounded_and_the_step_ends_with_another_prompt(bench, caplog):
     await bench.add("stuck", silent_on_row_1)
     assert await bench.step() == [0, 2, 3]
     assert sum('"1"' in request.row_json for _, request in bench.requests) == 3
@@ -144,7 +144,7 @@ async def test_seeds_differ_by_epoch_row_and_sample_and_repeat_for_the_same(benc
     assert repeated == distinct[0]
 
 
-async def test_d2_a_completion_gets_only_the_room_that_is_left_and_skips_are_counted(bench):
+async def test_a_completion_gets_only_the_room_that_is_left_and_skips_are_counted(bench):
     async def one_token(request):
         yield answer(request, **vars(completion([5])))
 
@@ -192,3 +192,13 @@ async def test_a_bad_row_in_a_later_turn_still_ends_the_run(bench):
     bench.ledger = Ledger(count, 0, False)
     with pytest.raises(PacelineError, match=f"rows: prompt {ADMITTED_AT_ONCE}"):
         await bench.step(count)
+
+
+async def test_a_prompt_whose_replica_is_evicted_before_the_call_goes_elsewhere(bench):
+    channel = wire.connect("127.0.0.1:1")
+    gone = Replica("gone", "", rollout_pb2_grpc.RolloutServiceStub(channel), capacity=8)
+    bench.fleet.add(gone)
+    bench.fleet.committed(gone, 0, "")
+    await bench.add("healthy", healthy)
+    await channel.close()
+    assert await bench.step() == [0, 1, 2]
