@@ -14,6 +14,7 @@ os.environ.update(
     GRPC_ENABLE_FORK_SUPPORT="0",
     GRPC_VERBOSITY="NONE",
     HF_HUB_OFFLINE="1",
+    NVIDIA_TF32_OVERRIDE="0",  # Convolutions in float32 would have ten bits.
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     VLLM_NO_USAGE_STATS="1",

@@ -86,12 +86,12 @@ def test_a_taken_port(check, key):
     assert key not in check(override)
 
 
-def test_p4_dockers_64_mb_of_shared_memory(check, monkeypatch):
+def test_dockers_64_mb_of_shared_memory_get_a_warning(check, monkeypatch):
     leave_free(monkeypatch, 64 << 20)
     assert "warning: /dev/shm has only 64 MiB free" in check()
 
 
-def test_p4_the_compose_file_gives_more(check, monkeypatch):
+def test_the_compose_file_gives_more_shared_memory(check, monkeypatch):
     for service in yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"].values():
         leave_free(monkeypatch, int(service["shm_size"].removesuffix("gb")) << 30)
         assert "/dev/shm" not in check()

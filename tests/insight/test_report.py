@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from html.parser import HTMLParser
 
 import hypothesis
 import pytest
@@ -13,25 +12,11 @@ from paceline.errors import PacelineError
 from paceline.report.charts import MAX_POINTS, Axis, Series
 from paceline.report.page import render
 from paceline.run_folder import RunFolder, each_row, each_row_backwards
-from tests.insight.test_verdict import steps
 from tests.support.groups import settings
 from tests.support.project import write_rows
+from tests.support.records import Page, steps
 
 HOSTILE = """</pre></title><script>alert("x")</script><img src=x onerror=alert(1)> &lt; {{ 7 }}"""
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def write_run(root, count, text="4", groups=2):

@@ -7,11 +7,11 @@ import threading
 
 import pydantic
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from paceline.run_folder import RunFolder
 from tests.support.groups import settings
 from tests.support.project import write_rows
+from tests.support.records import scalars
 from trainer_svc import sinks
 from trainer_svc.sinks import Feeder, Sinks
 
@@ -21,16 +21,6 @@ def feed(root, last_step, rewards, **insight):
     for step, reward in rewards.items():
         opened.send({"step": step, "reward/mean": reward, "grad_norm": None})
     opened.close()
-
-
-def scalars(root):
-    """As TensorBoard reads them, checksums and all."""
-    return [
-        (event.step, value.tag, value.simple_value)
-        for path in sorted(RunFolder(root).tensorboard.iterdir())
-        for event in LegacyEventFileLoader(str(path)).Load()
-        for value in event.summary.value
-    ]
 
 
 @pytest.mark.parametrize(("step", "torn", "kept"), [(2, 0, 2), (3, 2, 2), (3, 30, 2), (None, 0, 0)])

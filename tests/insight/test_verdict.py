@@ -11,6 +11,7 @@ from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
 from paceline.simulation.run import simulate
 from tests.support.groups import settings
 from tests.support.project import write_rows
+from tests.support.records import steps
 
 
 def pace_of(grpo, replicas, sampling, fixed):
@@ -44,22 +45,6 @@ def test_the_verdict(sampling, fixed, replicas, grpo, expected, words):
 def test_the_verdict_says_when_the_simulator_misses_the_run_itself():
     pace = dataclasses.replace(pace_of(Grpo(), 1, 36, 0), waiting=62)
     assert "is 50% off this run" in judge(pace, Grpo()).advice
-
-
-def steps(count, lasting, *, first=1, replicas=1, origin=0):
-    """Each takes 20 s, the last 2 to learn. `lasting` has each group's seconds and tokens."""
-    for step in range(first, first + count):
-        at = 20 * step
-        group = {"replica": "a", "capacity": 16, "prompt_id": 0, "held_out": False, "began": at}
-        group |= {"prompt_tokens": 1, "flat": False}
-        yield {
-            "step": step,
-            "origin": origin,
-            "replicas": replicas,
-            "trainer": [["wait", at, at + 18], ["learn", at + 18, at + 20]],
-            "gathered": at + 19.5,
-            "groups": [group | {"ended": at + took, "lengths": [n]} for took, n in lasting],
-        }
 
 
 def measured(root, rows, metrics=(), **sections):

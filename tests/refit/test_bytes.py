@@ -24,7 +24,7 @@ def packed(weights, bucket_size=1024):
 
 
 @pytest.mark.parametrize("bucket_size", [1024, 3000, 1 << 20])
-def test_r5_r6_tensors_return_bit_for_bit_from_one_reused_bucket(bucket_size):
+def test_tensors_return_bit_for_bit_from_one_reused_bucket(bucket_size):
     plan, flat = packed(awkward_weights(0), bucket_size)
     plan = Plan.from_proto(plan.to_proto())
     reused = torch.empty(plan.bucket_size, dtype=torch.uint8)
@@ -49,7 +49,7 @@ def test_a_malformed_plan_is_refused(spoil):
         Plan.from_proto(message)
 
 
-def test_r8_a_missing_head_is_right_when_tied_and_an_error_when_not(models):
+def test_a_missing_head_is_right_when_tied_and_an_error_when_not(models):
     def plan_without_head(kind):
         weights = random_model(kind).state_dict().items()
         return Plan.of([(n, t) for n, t in weights if n != "lm_head.weight"], 1024)
@@ -59,7 +59,7 @@ def test_r8_a_missing_head_is_right_when_tied_and_an_error_when_not(models):
         plan_without_head("qwen3").check_covers(weight_shapes(configure(models("qwen3"))[1]))
 
 
-def test_r13_a_persistent_fp32_buffer_keeps_its_precision_in_a_bf16_model(models):
+def test_a_persistent_fp32_buffer_keeps_its_precision_in_a_bf16_model(models):
     sent, spec = (
         random_model("qwen3").bfloat16(),
         configure(models(), model={"dtype": "bfloat16"})[1],

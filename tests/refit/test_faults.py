@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import threading
 import time
 
 import pytest
@@ -13,7 +12,16 @@ from paceline.errors import PacelineError
 from refit import sender as sender_module
 from refit.service import Source
 from refit.transports import stream
-from tests.support.receivers import Rig, Sink, assert_identical, awkward_weights, nudged, until
+from tests.support.receivers import (
+    Gate,
+    Rig,
+    Sink,
+    assert_identical,
+    at_bucket,
+    awkward_weights,
+    nudged,
+    until,
+)
 
 pytestmark = pytest.mark.timeout(50)
 
@@ -33,30 +41,8 @@ async def group_of(rig, *names, **options):
     return sinks
 
 
-def at_bucket(index, act, times=1):
-    """Meddling that passes bucket `index` through `act`, in that many transfers."""
-    left = iter(range(times))
-
-    def meddle(buckets):
-        is_on = next(left, None) is not None
-        for number, bucket in enumerate(buckets):
-            yield act(bucket) if is_on and number == index else bucket
-
-    return meddle
-
-
 def explode(bucket):
     raise MemoryError("no room for bucket 2")
-
-
-class Gate:
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
-
-    def __call__(self, passing):
-        self.reached.set()
-        self.opened.wait(45)
-        return passing
 
 
 async def test_transports_mix_and_a_joiner_streams_once_then_enters_the_group(rig):
@@ -80,7 +66,7 @@ async def test_a_group_is_kept_while_its_members_stay(rig, caplog):
     assert caplog.text.count("Forming the group") == 1
 
 
-async def test_r1_a_receiver_killed_between_refits_costs_the_survivor_nothing(rig, project):
+async def test_a_receiver_killed_between_refits_costs_the_survivor_nothing(rig, project):
     victim = project.start(".", "auto", module="tests.support.receivers")
     await asyncio.to_thread(victim.wait_for, "address")
     rig.connect("victim", re.search(r"address (\S+)", victim.output)[1], "gloo")
@@ -92,7 +78,7 @@ async def test_r1_a_receiver_killed_between_refits_costs_the_survivor_nothing(ri
     await until(lambda: "victim" in rig.gave_up)
 
 
-async def test_r1_a_receiver_killed_between_two_buckets_costs_the_survivor_one_retry(rig, project):
+async def test_a_receiver_killed_between_two_buckets_costs_the_survivor_one_retry(rig, project):
     victim = project.start(".", "auto", "die in version 2", module="tests.support.receivers")
     await asyncio.to_thread(victim.wait_for, "address")
     rig.connect("victim", re.search(r"address (\S+)", victim.output)[1], "gloo")
@@ -106,7 +92,7 @@ async def test_r1_a_receiver_killed_between_two_buckets_costs_the_survivor_one_r
 
 
 @pytest.mark.parametrize("route", ["gloo", "grpc"])
-async def test_r2_a_receivers_error_reaches_the_sender_and_its_version_stays(rig, route):
+async def test_a_receivers_error_reaches_the_sender_and_its_version_stays(rig, route):
     good, bad = await group_of(rig, "good", "bad", route=route)
     bad.meddle = at_bucket(1, explode, times=99)
     await rig.publish()
@@ -257,7 +243,7 @@ async def test_a_group_that_cannot_form_gives_way_to_the_stream():
         (lambda shapes: shapes | {"fp32": (1, 2)}, r"fp32 has shape \(2,\)"),
     ],
 )
-async def test_r11_an_unknown_or_missing_name_fails_before_any_byte_is_loaded(rig, change, cause):
+async def test_an_unknown_or_missing_name_fails_before_any_byte_is_loaded(rig, change, cause):
     shapes = {name: tuple(tensor.shape) for name, tensor in rig.weights.items()}
     sink = await rig.add("only", shapes=change(shapes))
     await rig.publish()
@@ -266,7 +252,7 @@ async def test_r11_an_unknown_or_missing_name_fails_before_any_byte_is_loaded(ri
     assert sink.sizes == sink.versions == []
 
 
-async def test_r11_many_buckets_make_one_load_and_a_loader_that_keeps_tensors_sees_them_right(rig):
+async def test_many_buckets_make_one_load_and_a_loader_that_keeps_tensors_sees_them_right(rig):
     sink, events = await rig.add("only", stage="never"), []
     await rig.refit()
 

@@ -25,7 +25,7 @@ WIRE_ROUTES = {"grpc": "stream", "gloo": "collective", "nccl": "collective", "ip
     ],
     ids=["grpc", "gloo", "nccl", "nccl from pinned memory", "ipc"],
 )
-async def test_r5_r6_r7_r13_every_tensor_arrives_bit_for_bit(project, tmp_path, route, home, stage):
+async def test_every_tensor_arrives_bit_for_bit(project, tmp_path, route, home, stage):
     """The receiver is set to 256 MiB buckets, and the sender's plan to 1,024 bytes."""
     receiver = project.start(".", stage, module="tests.support.receivers")
     receiver.wait_for("address")

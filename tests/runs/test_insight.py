@@ -8,8 +8,7 @@ from paceline.report.pace import measure, recent_rows
 from paceline.report.page import render
 from paceline.report.verdict import judge
 from paceline.run_folder import each_row
-from tests.insight.test_report import Page
-from tests.insight.test_sinks import scalars
+from tests.support.records import Page, scalars
 
 pytestmark = pytest.mark.slow
 

@@ -1,10 +1,11 @@
 """The refit probe, for every pair of learner and engine."""
 
 import pytest
+import torch
 
 from tests.support.history import check_history
 from tests.support.models import save_tiny_model
-from tests.support.probe import LIMIT, hold_out, probe
+from tests.support.probe import LIMIT, hold_out, perturb_in_place, probe
 
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
@@ -39,9 +40,7 @@ async def test_the_probe_passes_and_fails_if_the_refit_is_skipped(
         pytest.param("megatron", "transformers", None, marks=slow),
     ],
 )
-async def test_g4_the_probe_passes_under_top_k_and_top_p_and_with_lora(
-    project, backend, engine, lora
-):
+async def test_the_probe_passes_under_top_k_and_top_p_and_with_lora(project, backend, engine, lora):
     hold_out(project, 12)
     project.set({"trainer.backend": backend, "rollout.engine": engine, "lora.rank": lora})
     project.set({"sampling.top_k": 12, "sampling.top_p": 0.8})
@@ -62,7 +61,9 @@ AT_THE_HEADLINE_SHAPE = {
 def large(tmp_path_factory):
     from benchmarks.workload import random_model
 
-    return save_tiny_model(tmp_path_factory.mktemp("large"), "qwen2", random_model())
+    folder = save_tiny_model(tmp_path_factory.mktemp("large"), "qwen2", random_model())
+    torch.cuda.empty_cache()
+    return folder
 
 
 @gpu
@@ -75,7 +76,9 @@ def test_the_probe_and_a_run_pass_over_nccl_at_the_headline_shape(project, large
         | {"trainer.backend": "megatron", "trainer.micro_batch_tokens": 2048, "trainer.lr": 1e-6}
         | {"rollout.max_running": 32, "refit.transport": "nccl", "run.checkpoint_every": 0}
     )
-    before, skipped, after = project.call(probe, project, False, beside=lambda: [project.replica()])
+    before, skipped, after = project.call(
+        probe, project, False, perturb_in_place, beside=lambda: [project.replica()]
+    )
     print(f"token_mult_prob_error {before:.4f}, skipped {skipped:.3f}, refitted {after:.4f}")
     assert "fp8" in case or (before < 1.05 and after < 1.05)
     assert skipped > after + 0.2

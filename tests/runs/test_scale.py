@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.runs.test_train import assert_gone, child_with, descendants
+from tests.support.children import assert_gone, child_with, descendants
 from tests.support.history import check_history, check_provenance
 from tests.support.models import DEVICE
 from tests.support.probe import LIMIT, hold_out, probe

@@ -136,6 +136,7 @@ def test_a_server_follows_a_live_run_takes_no_prompts_and_outlives_it(project):
 
     shutil.rmtree(project.folder.model)  # So that the run folder stands for its checkpoint.
     flags = "--model", "run", "--prompt", "1+1", "--seed", 1, "--max-tokens", 20
+    flags += "--engine", "transformers"  # As the server's, on a GPU too.
     assert project.start("generate", *flags).finish() == last.choices[0].message.content + "\n"
     served.process.terminate()
     served.process.finish()

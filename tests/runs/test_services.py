@@ -37,7 +37,7 @@ def finish(project, trainer):
 
 
 @pytest.mark.slow
-def test_g11_two_replicas_share_the_work_and_one_drains_without_losing_any(project):
+def test_two_replicas_share_the_work_and_one_drains_without_losing_any(project):
     project.set(ENDLESS | {"grpo.group_size": 8})
     trainer = project.trainer()
     stays, leaves = project.replica("--name", "a"), project.replica("--name", "b")
@@ -82,7 +82,7 @@ def test_a_frozen_replica_is_evicted_the_trainer_says_it_waits_and_it_returns(pr
 
 
 @pytest.mark.slow
-def test_r4_after_a_resume_a_new_replica_samples_the_checkpoints_version_first(project):
+def test_after_a_resume_a_new_replica_samples_the_checkpoints_version_first(project):
     project.train("grpo.steps=3").finish()
     manifest = json.loads((project.folder.checkpoints / "step_3/checkpoint.json").read_text())
     waits = "import os, time\ndef parity(completions, **columns):\n"

@@ -1,10 +1,8 @@
 """`paceline train`, as a user runs it."""
 
-import contextlib
 import shutil
 import signal
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -12,9 +10,9 @@ import transformers
 from paceline.cli import STOPPED
 from paceline.config import load_config
 from paceline.models.files import tensor_reader
+from tests.support.children import assert_gone, child_with, descendants
 from tests.support.history import check_history
 from tests.support.project import wait_until, write_rows
-from tests.support.warm import command_of
 
 METRICS = {
     "step",
@@ -30,29 +28,6 @@ METRICS = {
     "mismatch/token_mult_prob_error",
     "mismatch/gen_kl_error",
 }
-
-
-def descendants(process):
-    """Also those that were forked warm, which are known by the folder that they work in."""
-    folder = psutil.Process(process.pid).cwd()
-    found = psutil.process_iter(["cwd"])
-    return [p for p in found if p.info["cwd"] == folder and p.pid != process.pid]
-
-
-def child_with(process, argument):
-    with contextlib.suppress(psutil.Error):
-        return next((p for p in descendants(process) if argument in command_of(p)), None)
-
-
-def assert_gone(processes, seconds=10):
-    def is_running(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    assert processes
-    wait_until(lambda: not any(map(is_running, processes)), "every process to end", seconds)
 
 
 def test_a_run_shows_its_progress_and_fills_its_folder(project):
@@ -85,7 +60,7 @@ def test_a_run_shows_its_progress_and_fills_its_folder(project):
 
 
 @pytest.mark.slow
-def test_p1_two_runs_share_a_host(project):
+def test_two_runs_share_a_host(project):
     for run in [project.train(f"run.dir={name}") for name in ("one", "two")]:
         run.finish()
 
@@ -130,7 +105,7 @@ def test_a_resume_with_other_prompts_is_refused_and_loses_nothing(project):
     assert project.folder.rollouts.read_bytes() == before
 
 
-def test_p7_sigkill_to_the_launcher_leaves_no_child_or_grandchild(project):
+def test_sigkill_to_the_launcher_leaves_no_child_or_grandchild(project):
     run = project.train("grpo.steps=100000", cold=True)
     project.wait_for_steps(1)
     children = descendants(run)
@@ -139,7 +114,7 @@ def test_p7_sigkill_to_the_launcher_leaves_no_child_or_grandchild(project):
     assert_gone(children)
 
 
-def test_p7_sigterm_during_start_up_leaves_no_child(project):
+def test_sigterm_during_start_up_leaves_no_child(project):
     run = project.train(cold=True)
     wait_until(lambda: child_with(run, "rollout"), "the replica's process")
     children = descendants(run)
@@ -161,7 +136,7 @@ def test_a_crashed_replica_is_restarted_a_bounded_number_of_times(project):
 
 
 @pytest.mark.slow
-def test_w4_a_reward_that_always_raises_stops_the_run_with_its_traceback(project):
+def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(project):
     (project.root / "reward.py").write_text("def parity(**columns):\n    return {}['oops']\n")
     output = project.train("grpo.steps=100000").finish(status=1)
     assert 'reward.py", line 2, in parity' in output and "KeyError: 'oops'" in output

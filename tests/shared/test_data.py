@@ -117,7 +117,7 @@ def test_columns_and_a_template_can_be_set(read):
     assert read([{"prompt": CHAT}], template="{{prompt}}!")[0]["prompt"][0]["content"] == "hi!"
 
 
-def test_d4_rows_with_different_keys_load_alike(read):
+def test_rows_with_different_keys_load_alike(read):
     rows = read([{"prompt": "a", "answer": 7, "x": 1}, {"prompt": "b", "answer": "7", "y": [2]}])
     assert [(row["x"], row["y"]) for row in rows] == [(1, None), (None, [2])]
 
@@ -186,7 +186,7 @@ GOOD = '{"prompt": "a", "answer": 1}\n'
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_d4_a_bad_file_gets_its_name_its_line_and_the_cause(read, name, content, message):
+def test_a_bad_file_gets_its_name_its_line_and_the_cause(read, name, content, message):
     with pytest.raises(PacelineError) as error:
         read(content, name, required=["answer"])
     assert name in str(error.value) and message in str(error.value)

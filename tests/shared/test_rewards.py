@@ -52,7 +52,7 @@ from tests.support.groups import settings
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_w5_math(completion, answer, score):
+def test_math_compares_final_answers(completion, answer, score):
     assert math_reward([completion], [answer]) == [score]
 
 
@@ -136,7 +136,7 @@ def totals(reward):
     return [total for total, _ in scores(reward)]
 
 
-def test_w3_a_function_without_a_score_is_left_out_and_so_is_a_completion_without_any(load):
+def test_a_function_without_a_score_is_left_out_and_so_is_a_completion_without_any(load):
     assert totals(load("r.py:partial")) == [1, None, None, None]
     reward = load({"name": "r.py:partial", "weight": 0.35}, {"name": "r.py:lengths", "weight": -1})
     assert scores(reward)[:2] == [(-9.65, {"partial": 1, "lengths": 10}), (-20, {"lengths": 20})]

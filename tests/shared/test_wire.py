@@ -11,13 +11,13 @@ from paceline.address import checked_host, join_address, reachable_host, split_a
 from paceline.errors import PacelineError
 
 
-def test_p3_an_ipv6_address_is_bracketed_and_parsed_back():
+def test_an_ipv6_address_is_bracketed_and_parsed_back():
     assert join_address("::1", 7000) == "[::1]:7000"
     assert split_address("[::1]:7000") == ("::1", 7000)
 
 
 @pytest.mark.parametrize("text", ["::1:7000", "::1", "host", ":1", "a:65536", "unix:/a:1", "a b:1"])
-def test_p3_what_is_not_host_and_port_is_refused(text):
+def test_what_is_not_host_and_port_is_refused(text):
     with pytest.raises(ValueError, match="is not host:port"):
         split_address(text)
 
@@ -38,7 +38,7 @@ def test_an_advertised_host_is_one_that_can_be_dialled():
         ("10.9.9.9", "eth1", "10.2.0.5"),  # A stale entry, of no interface here.
     ],
 )
-def test_p2_a_wildcard_is_advertised_as_an_address_of_the_network(
+def test_a_wildcard_is_advertised_as_an_address_of_the_network(
     monkeypatch, tmp_path, resolved, routed, advertised
 ):
     own = {"lo": "127.0.0.1", "down": "10.0.0.5", "usb": "169.254.0.5"}
@@ -54,7 +54,7 @@ def test_p2_a_wildcard_is_advertised_as_an_address_of_the_network(
     assert reachable_host("10.1.0.5") == "10.1.0.5"
 
 
-def test_p2_an_explicit_address_wins(project):
+def test_an_explicit_address_wins(project):
     project.trainer("trainer.advertise=localhost")
     assert split_address(project.address)[0] == "localhost"
     assert project.status().steps == 4

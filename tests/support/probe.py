@@ -62,6 +62,14 @@ def perturb(learner):
     restore(learner, state)
 
 
+@torch.no_grad()
+def perturb_in_place(learner):
+    """A Megatron learner of one rank, whose state is too large for a trip through files."""
+    torch.manual_seed(0)
+    for tensor in learner._own.learner._model.parameters():
+        tensor += 0.3 * torch.randn_like(tensor) * tensor.std().clamp(min=0.02)
+
+
 async def mismatch(loop, prompts, version):
     """token_mult_prob_error between the fleet, at `version` or later, and the learner."""
     groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
@@ -73,7 +81,7 @@ async def mismatch(loop, prompts, version):
     return batch.metrics()["mismatch/token_mult_prob_error"]
 
 
-async def probe(project, starts_replica=True):
+async def probe(project, starts_replica=True, perturb=perturb):
     """The error before a perturbation, after it with the refit skipped, and after the refit."""
     async with trainer_in_this_process(project, starts_replica) as loop:
         prompts = loop.held_out

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -156,6 +157,28 @@ class Rig:
     async def close(self):
         self.sender.close()
         await asyncio.gather(*(sink.stop() for sink in self.sinks))
+
+
+def at_bucket(index, act, times=1):
+    """Meddling that passes bucket `index` through `act`, in that many transfers."""
+    left = iter(range(times))
+
+    def meddle(buckets):
+        is_on = next(left, None) is not None
+        for number, bucket in enumerate(buckets):
+            yield act(bucket) if is_on and number == index else bucket
+
+    return meddle
+
+
+class Gate:
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, passing):
+        self.reached.set()
+        self.opened.wait(45)
+        return passing
 
 
 async def serve_as_a_process(folder, stage, fate=""):

@@ -212,7 +212,7 @@ async def test_the_scheduled_rate_reaches_the_optimizer(models, backend):
 
 
 @pytest.mark.parametrize("entropy", [0, 1])
-def test_g4_the_trainer_normalises_over_the_ids_that_were_kept(entropy):
+def test_the_trainer_normalises_over_the_ids_that_were_kept(entropy):
     one = dataclasses.replace(
         completion([1, 2]), kept_counts=np.int32([2, 1]), kept_ids=np.int32([0, 1, 2])
     )

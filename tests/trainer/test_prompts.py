@@ -32,22 +32,22 @@ def test_a_system_prompt_goes_before_prompts_that_have_none(models):
         ([*CHAT, {"role": "assistant", "content": "so"}], None, "<s>12so"),
     ],
 )
-def test_g7_there_is_one_bos_though_template_and_tokenizer_both_add_it(models, prompt, chat, text):
+def test_there_is_one_bos_though_template_and_tokenizer_both_add_it(models, prompt, chat, text):
     source = prompts(models(), [prompt], chat)
     tokens = source.get(0, 0).tokens.tolist()
     assert tokens.count(BOS) == 1
     assert source.spec.tokenizer.decode(tokens) == text
 
 
-def test_d1_every_end_id_is_found(models):
+def test_every_end_id_is_found(models):
     assert configure(models())[1].end_ids() == {EOS, OTHER_EOS}
 
 
-def test_g5_replicas_never_see_generation_config(models):
+def test_replicas_never_see_generation_config(models):
     assert "generation_config.json" not in configure(models())[1].files()
 
 
-def test_d2_prompts_without_room_are_skipped_and_none_left_is_an_error(models):
+def test_prompts_without_room_are_skipped_and_none_left_is_an_error(models):
     limits = {"model": {"max_length": 32}, "sampling": {"max_new_tokens": 8}}
     source = prompts(models(), ["1" * (length - 2) for length in (40, 31, 32)], **limits)
     assert [(prompt.id, len(prompt.tokens)) for prompt in source] == [(1, 31)]
@@ -55,14 +55,14 @@ def test_d2_prompts_without_room_are_skipped_and_none_left_is_an_error(models):
         prompts(models(), ["1" * 30], **limits).check()
 
 
-def test_d2_a_context_below_max_new_tokens_is_a_config_that_replicas_accept(models):
+def test_a_context_below_max_new_tokens_is_a_config_that_replicas_accept(models):
     config, spec = configure(models(), sampling={"max_new_tokens": 4096})
     assert (
         Config.model_validate_json(spec.resolve(config).model_dump_json()).model.max_length == 512
     )
 
 
-def test_d3_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_path):
+def test_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_path):
     source = prompts(models(), [CHAT])
     source.spec.tokenizer.chat_template = None
     with pytest.raises(PacelineError, match=r"no chat template.*model\.chat_template"):

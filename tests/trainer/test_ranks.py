@@ -10,12 +10,11 @@ from paceline.models.megatron.names import Split, padded_vocabulary, pieces
 from paceline.models.shape import Shape
 from refit.plan import Plan
 from refit.sender import Sender
-from tests.refit.test_faults import Gate, at_bucket
 from tests.support import receivers
 from tests.support.groups import packs, uneven_groups
-from tests.support.models import DEVICE, configure, random_model, save_tiny_model
-from tests.support.steps import TEMPERATURE, distance, restore, saved
-from trainer_svc.ranks import Ranks, start_team
+from tests.support.models import DEVICE, random_model, save_tiny_model
+from tests.support.receivers import Gate, at_bucket
+from tests.support.steps import distance, restore, saved, start_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -35,14 +34,6 @@ LAYOUTS = {
 }
 
 
-def start(folder, trainer, **sections):
-    usual = {"lr": 1e-3, "betas": (0.5, 0.9), "max_grad_norm": 1e9}
-    config, spec = configure(
-        folder, trainer=usual | trainer, sampling={"temperature": TEMPERATURE}, **sections
-    )
-    return Ranks.start(config, spec, DEVICE, start_team(config, spec, DEVICE))
-
-
 def train(ranks, seed, chunks=1):
     """Returns the logprobs, the gradient's norm, and the state after the step."""
     all_packs = packs(uneven_groups(seed), 27)
@@ -53,7 +44,7 @@ def train(ranks, seed, chunks=1):
 
 
 def exercise(folder, trainer, sections, foreign=None):
-    ranks = start(folder, trainer, **sections)
+    ranks = start_ranks(folder, trainer, **sections)
     results, initial = {"export": host_copy(ranks.weights())}, saved(ranks)
     if foreign:
         restore(ranks, foreign)  # Into an optimizer that has never stepped.
@@ -74,11 +65,11 @@ def of_kind(state, slot):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_path, layout):
     kind, trainer = LAYOUTS[layout]
-    # R9: at TP 2 this vocabulary ends inside rank 1's rows, and padding follows it.
+    # At TP 2 this vocabulary ends inside rank 1's rows, and padding follows it.
     model = random_model(kind, vocab_size=200)
     folder = save_tiny_model(tmp_path / "model", kind, model)
     sections = {"lora": {"rank": 4}} if "lora" in layout else {"algorithm": {"kl": 0.1}}
-    alone = start(folder, {"backend": "transformers"}, **sections)
+    alone = start_ranks(folder, {"backend": "transformers"}, **sections)
     logprobs, norm, first = train(alone, 0)
     third = [train(alone, 0) for _ in range(2)][-1][2]
 
@@ -102,7 +93,7 @@ def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_pa
     assert distance(host_copy(alone.weights()), found["trained"]) < 1e-6
 
 
-def test_r9_padding_of_the_vocabulary_belongs_to_no_tensor():
+def test_padding_of_the_vocabulary_belongs_to_no_tensor():
     shape = Shape.of({"vocab_size": 151_936, "hidden_size": 1})
     rows = padded_vocabulary(shape.vocabulary, 2) // 2
     assert (2 * rows, rows % 128) == (152_064, 0)
@@ -115,7 +106,7 @@ def test_r9_padding_of_the_vocabulary_belongs_to_no_tensor():
 
 async def refit_past_a_slow_receiver(folder):
     """Returns what was trained at each version, and what a prompt and a slow receiver got."""
-    ranks = start(folder, MEGATRON | {"expert_parallel": 2})
+    ranks = start_ranks(folder, MEGATRON | {"expert_parallel": 2})
     plan = Plan.of(ranks.weights(), 1 << 16)
     rig, trained, got = receivers.Rig(), [], []
     rig.sender = Sender("run", plan, DEVICE, schema.Refit(), ranks.store(plan, DEVICE, None))
@@ -135,7 +126,7 @@ async def refit_past_a_slow_receiver(folder):
     return trained, got, sinks[1].weights
 
 
-def test_r3_r12_a_slow_receiver_holds_no_rank_up_and_experts_arrive_in_order(project, tmp_path):
+def test_a_slow_receiver_holds_no_rank_up_and_experts_arrive_in_order(project, tmp_path):
     model, name = random_model("qwen3_moe"), "model.layers.1.mlp.experts.down_proj"
     model.get_parameter(name).data[:] = torch.arange(4.0)[:, None, None]
     folder = save_tiny_model(tmp_path / "model", "qwen3_moe", model)

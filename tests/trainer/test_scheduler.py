@@ -76,7 +76,7 @@ def test_lag_is_bounded_each_prompt_has_one_outcome_an_epoch_and_nothing_deadloc
     assert Counter(epoch for epoch, *_ in history) == expected
 
 
-def test_l3_slow_prompts_are_waited_for_not_dropped():
+def test_slow_prompts_are_waited_for_not_dropped():
     run = simulate(
         batch=4, max_lag=1, lead=1, steps=5, rows=20, delay=lambda r: 10 if r % 5 == 0 else 1
     )
@@ -89,7 +89,7 @@ def admit_all(scheduler):
     return [scheduler.admit() for _ in iter(lambda: scheduler.has_room, False)]
 
 
-def test_l2_at_version_5_and_lag_2_only_versions_3_to_5_are_trained():
+def test_at_version_5_and_lag_2_only_versions_3_to_5_are_trained():
     scheduler = Scheduler(batch=1, max_lag=2, lead=2, steps=99, version=3)
     tickets = admit_all(scheduler)
     for version in 3, 4:
@@ -121,7 +121,7 @@ def test_a_slow_group_is_overtaken_while_a_later_step_can_still_hold_it():
     assert scheduler.take() == slow
 
 
-def test_l4_a_resumed_and_paused_trainer_admits_only_its_lead():
+def test_a_resumed_and_paused_trainer_admits_only_its_lead():
     assert len(admit_all(Scheduler(batch=4, max_lag=1, lead=1, steps=999, version=100))) == 8
 
 
@@ -137,7 +137,7 @@ def test_submitted_prompts_go_first_and_a_resume_draws_each_unsettled_one_once()
     assert [resumed.draw()[1] for _ in range(5)] == [8, 10, 11, 0, 1]
 
 
-def test_l5_a_resume_hands_out_exactly_what_was_not_trained():
+def test_a_resume_hands_out_exactly_what_was_not_trained():
     ledger = Ledger(8, seed=0, shuffle=False)
     assert [ledger.draw()[1] for _ in range(6)] == [0, 1, 2, 3, 4, 5]
     for row in 0, 2:

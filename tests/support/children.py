@@ -1,0 +1,31 @@
+"""The processes that a run has started."""
+
+import contextlib
+
+import psutil
+
+from tests.support.project import wait_until
+from tests.support.warm import command_of
+
+
+def descendants(process):
+    """Also those that were forked warm, which are known by the folder that they work in."""
+    folder = psutil.Process(process.pid).cwd()
+    found = psutil.process_iter(["cwd"])
+    return [p for p in found if p.info["cwd"] == folder and p.pid != process.pid]
+
+
+def child_with(process, argument):
+    with contextlib.suppress(psutil.Error):
+        return next((p for p in descendants(process) if argument in command_of(p)), None)
+
+
+def assert_gone(processes, seconds=10):
+    def is_running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert processes
+    wait_until(lambda: not any(map(is_running, processes)), "every process to end", seconds)

@@ -1,0 +1,47 @@
+"""Made-up records of a run, and readers for real ones."""
+
+from html.parser import HTMLParser
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from paceline.run_folder import RunFolder
+
+
+def steps(count, lasting, *, first=1, replicas=1, origin=0):
+    """Each takes 20 s, the last 2 to learn. `lasting` has each group's seconds and tokens."""
+    for step in range(first, first + count):
+        at = 20 * step
+        group = {"replica": "a", "capacity": 16, "prompt_id": 0, "held_out": False, "began": at}
+        group |= {"prompt_tokens": 1, "flat": False}
+        yield {
+            "step": step,
+            "origin": origin,
+            "replicas": replicas,
+            "trainer": [["wait", at, at + 18], ["learn", at + 18, at + 20]],
+            "gathered": at + 19.5,
+            "groups": [group | {"ended": at + took, "lengths": [n]} for took, n in lasting],
+        }
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def scalars(root):
+    """As TensorBoard reads them, checksums and all."""
+    return [
+        (event.step, value.tag, value.simple_value)
+        for path in sorted(RunFolder(root).tensorboard.iterdir())
+        for event in LegacyEventFileLoader(str(path)).Load()
+        for value in event.summary.value
+    ]
