@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,10 +29,7 @@ def measure(name, command, turns):
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         walls.append(time.monotonic() - began)
         cpus.append(children_cpu() - before)
-    wall, cpu = (
-        f"{statistics.median(times):.2f} ({min(times):.2f}-{max(times):.2f})"
-        for times in (walls[1:], cpus[1:])
-    )
+    wall, cpu = (harness.spread(times[1:], ".2f") for times in (walls, cpus))
     print(f"{name:<18}{wall} s, {cpu} CPU-s")
 
 

@@ -7,11 +7,13 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import uvloop
 
 from benchmarks import harness, workload
+from benchmarks.harness import spread
 from paceline import wire
 from paceline.config import load_config
 from paceline.devices import default_device
@@ -30,43 +32,72 @@ RUNNING = workload.PROMPTS * workload.GROUP
 RNG = np.random.default_rng(0)
 
 
-def requests():
+def requests(length):
     """New prompts each time, so that no turn finds them cached."""
     prompts = RNG.integers(3, workload.MODEL.vocab_size, (workload.PROMPTS, PROMPT)).tolist()
     seeds = RNG.integers(0, 1 << 62, (workload.PROMPTS, workload.GROUP)).tolist()
-    return [Request(*own, LENGTH, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
+    return [Request(*own, length, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
 
 
-async def bare(engine):
-    for request in requests():
-        engine.add(request)
-    finished = 0
-    while finished < RUNNING:
-        finished += len(engine.step())
+async def bare(engine, length):
+    def decode():
+        for request in requests(length):
+            engine.add(request)
+        finished = 0
+        while finished < RUNNING:
+            finished += len(engine.step())
+
+    await asyncio.to_thread(decode)  # Megatron runs an event loop of its own.
 
 
-async def served(stub):
+async def served(stub, length):
     async def ask(request):
         message = rollout_pb2.RolloutRequest(
             prompt_tokens=np.int32(request.prompt).tobytes(),
             seeds=request.seeds,
-            max_new_tokens=LENGTH,
+            max_new_tokens=length,
             temperature=1,
             row_json='{"prompt": ""}',
             incarnation="run",
         )
         return [response async for response in stub.Rollout(message)]
 
-    await asyncio.gather(*map(ask, requests()))
+    await asyncio.gather(*map(ask, requests(length)))
 
 
-async def rates(work, argument):
-    seconds = []
-    for _ in range(1 + TURNS):
-        began = time.perf_counter()
-        await work(argument)
-        seconds.append(time.perf_counter() - began)
-    return [RUNNING * LENGTH / one for one in seconds[1:]]
+async def rates(**ways):
+    """Of each way, in turns, so that neither gains from going first."""
+    found = {name: [] for name in ways}
+    for length in 8, *[LENGTH] * TURNS:
+        for name, work in ways.items():
+            began = time.perf_counter()
+            await work(length)
+            found[name].append(RUNNING * length / (time.perf_counter() - began))
+    return {name: own[1:] for name, own in found.items()}  # The first turn warms up.
+
+
+async def stalls(runner, weights):
+    """For each of nine refits under load, the milliseconds from one token to the next."""
+    arrivals, gaps = [], []
+    for index, request in enumerate(requests(workload.MAX_NEW_TOKENS)):
+        runner.submit(request, None, None if index else lambda: arrivals.append(time.monotonic()))
+    await asyncio.sleep(1)
+    for number in range(1, 10):
+        del arrivals[:-1]
+        runner.swap(weights, Version("run", number))
+        await asyncio.sleep(0.2)
+        gaps.append(1000 * max(np.diff(arrivals), default=0))
+    return gaps
+
+
+def floor():
+    """In tokens a second: each step reads the weights, and each key and value once."""
+    shape, ceilings = workload.SHAPE, harness.Ceilings()
+    cached = workload.PROMPTS * PROMPT + RUNNING * LENGTH / 2
+    read = 2 * (shape.parameters + cached * shape.kv_values(1, 1))
+    rate = RUNNING / ceilings.floor(workload.operations(RUNNING, PROMPT + LENGTH / 2), read)
+    print(f"{harness.hardware()} does {ceilings}, which allows {rate:,.0f} tokens/s")
+    return rate
 
 
 async def measure(path, engine):
@@ -83,23 +114,12 @@ async def measure(path, engine):
     server.add("RolloutService", RolloutService(runner, spec, scorer))
     await asyncio.gather(scorer.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(wire.connect(server.address))
-    found = {
-        "bare": await rates(bare, runner.started.result()),
-        "served": await rates(served, stub),
-    }
-    for request in requests():
-        runner.submit(request, None)
-    found["stall"] = []
-    for number in range(1, 10):
-        await asyncio.sleep(0.1)
-        found["stall"].append(1000 * runner.swap(weights, Version("run", number)))
+    found = await rates(bare=partial(bare, runner.started.result()), served=partial(served, stub))
+    found["stall"] = await stalls(runner, weights)
     (path.parent / f"decode-{engine}.json").write_text(json.dumps(found))
+    runner.close()
     scorer.close()
     await server.stop()
-
-
-def spread(values):
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f}-{max(values):,.0f})"
 
 
 def main():
@@ -109,7 +129,7 @@ def main():
     options = parser.parse_args()
     if options.inside:
         return uvloop.run(measure(options.work.absolute() / "config.yaml", options.inside))
-    work, first = workload.prepare(options).parent, None
+    work, first, most = workload.prepare(options).parent, None, floor()
     for engine in options.engines:  # Each in a process of its own, as each takes the whole GPU.
         command = [sys.executable, "-m", "benchmarks.decode", *sys.argv[1:], "--inside", engine]
         subprocess.run(command, check=True)
@@ -117,7 +137,7 @@ def main():
         alone, through = (statistics.median(found[name]) for name in ("bare", "served"))
         first = first or alone
         print(
-            f"{engine} on {harness.hardware()}, {RUNNING} running\n"
+            f"{engine}, {RUNNING} running: {most / alone:.1f} times the floor\n"
             f"  bare: {spread(found['bare'])} tokens/s, {alone / first:.0%} of the first engine\n"
             f"  through gRPC: {spread(found['served'])} tokens/s, {through / alone:.0%} of bare\n"
             f"  stall for a refit: {spread(found['stall'])} ms"

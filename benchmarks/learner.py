@@ -14,22 +14,29 @@ from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Prompt
 from trainer_svc.learners import make_learner
 from trainer_svc.packing import Pack
+from trainer_svc.tree import Tree
 
-SCALE, TURNS = (1, 5) if workload.ON_GPU else (64, 1)
-LONG = 32_768 // SCALE
+SCALE, TURNS = (1, 3) if workload.ON_GPU else (64, 1)
+LENGTH, LONG = 1024 // SCALE, 32_768 // SCALE
 DEVICE = default_device()
 
 
-def pack(trees, prompt_length, branches, length, *, shares=True, seed=0):
-    rng, packed = np.random.default_rng(seed), Pack()
-    for _ in range(trees):
+def packed(budget, groups, prompt_length, group_size, length, *, shares=True):
+    """Packs of up to `budget` tokens, as a run fills them."""
+    rng, packs = np.random.default_rng(0), [Pack()]
+    uniform = np.full(length, -np.log(workload.MODEL.vocab_size), np.float32)
+    for _ in range(groups):
         prompt = Prompt(0, 0, rng.integers(3, 40_000, prompt_length, np.int32), {})
-        for index in range(branches):
+        for index in range(group_size):
             tokens = rng.integers(3, 40_000, length, np.int32)
-            uniform = np.full(length, -np.log(workload.MODEL.vocab_size), np.float32)
+            completion = Completion(tokens, uniform, 0 * tokens, "", 0, "")
             own = prompt if shares else Prompt(0, 0, prompt.tokens, {})
-            packed.add(own, Completion(tokens, uniform, 0 * tokens, "", 0, ""), (-1) ** index)
-    return packed
+            if packs[-1].size and packs[-1].size + packs[-1].cost(own, completion) > budget:
+                packs.append(Pack())
+            packs[-1].add(own, completion, (-1) ** index)
+    for pack in () if shares else packs:
+        pack.tree = Tree.of([b._replace(owner=n) for n, b in enumerate(pack.branches(), 1)])
+    return packs
 
 
 def steps(learner, packs):
@@ -44,7 +51,35 @@ def steps(learner, packs):
 
 
 def spread(seconds):
-    return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f}-{max(seconds):.3f})"
+    return f"{harness.spread(seconds, '.3f')} s"
+
+
+def utilisation(learner, budget, peak_tflops):
+    packs, ceilings = packed(budget, 8, 1, 8, LENGTH), harness.Ceilings()
+    tokens, seconds = sum(pack.size for pack in packs), steps(learner, packs)[0]
+    operations, median = 3 * workload.operations(tokens, LENGTH / 2), statistics.median(seconds)
+    print(
+        f"{harness.hardware()} does {ceilings}\n"
+        f"{tokens:,} tokens and an update: {spread(seconds)}, "
+        f"{operations / median / peak_tflops / 1e12:.1%} MFU, "
+        f"{median / ceilings.floor(operations):.2f} times the floor"
+    )
+
+
+def sharing(learner, budget):
+    sizes = budget, 12, LENGTH, 8, LENGTH // 8
+    shared, apart = (steps(learner, packed(*sizes, shares=shares)) for shares in (True, False))
+    gain = statistics.median(apart[0]) / statistics.median(shared[0])
+    print(
+        f"Shared prompts {spread(shared[0])}, unshared {spread(apart[0])}: {gain:.2f}x; "
+        f"gradient norms {shared[1]:.5g} and {apart[1]:.5g}"
+    )
+
+
+def long_sequence(learner):
+    with harness.peak_gpu_gib(memory := {}):
+        seconds, _ = steps(learner, packed(LONG, 1, 1, 1, LONG - 1))
+    print(f"One sequence of {LONG:,} tokens, recomputed: {spread(seconds)}", memory or "")
 
 
 def main():
@@ -57,33 +92,15 @@ def main():
     def build(*more):
         config = load_config(path, [f"model.max_length={LONG}", *options.overrides, *more])
         spec = ModelSpec.load(path.parent / "model", config, DEVICE)
-        return make_learner(config, spec, DEVICE), spec.shape
+        return make_learner(config, spec, DEVICE), config.trainer.micro_batch_tokens // SCALE
 
-    (learner, shape), length = build(), 1024 // SCALE
-    packs = [pack(1, 1, 8, length, seed=seed) for seed in range(8)]
-    seconds, _ = steps(learner, packs)
-    attention = 6 * shape.layers * shape.heads * shape.head_size * length  # Causal, so half.
-    flops = (6 * shape.parameters + attention) * (tokens := sum(one.size for one in packs))
-    used = flops / statistics.median(seconds) / options.peak_tflops / 1e12
-    print(
-        f"{tokens:,} tokens and an update, {harness.hardware()}: {spread(seconds)}, {used:.0%} MFU"
-    )
-
-    sizes = length, 8, length // 8
-    shared = steps(learner, [pack(1, *sizes, seed=seed) for seed in range(8)])
-    apart = steps(learner, [pack(1, *sizes, shares=False, seed=seed) for seed in range(8)])
-    gain = statistics.median(apart[0]) / statistics.median(shared[0])
-    print(
-        f"Shared prompts {spread(shared[0])}, unshared {spread(apart[0])}: {gain:.2f}x; "
-        f"gradient norms {shared[1]:.5g} and {apart[1]:.5g}"
-    )
-
+    learner, budget = build()
+    utilisation(learner, budget, options.peak_tflops)
+    sharing(learner, budget)
     del learner
     gc.collect()
     torch.cuda.empty_cache()
-    with harness.peak_gpu_gib(memory := {}):
-        seconds, _ = steps(build("trainer.recompute=true")[0], [pack(1, 1, 1, LONG - 1)])
-    print(f"One sequence of {LONG:,} tokens, recomputed: {spread(seconds)}", memory or "")
+    long_sequence(build("trainer.recompute=true")[0])
 
 
 if __name__ == "__main__":

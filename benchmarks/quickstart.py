@@ -6,15 +6,18 @@ the machine hardly changes those, and they give no credit for sampling while tra
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
-import statistics
+import shutil
 import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
@@ -25,6 +28,12 @@ from paceline.processes import kill_tree, tied_to_this_process
 CONFIG = Path(__file__).parents[1] / "examples/quickstart.yaml"
 # TRL gets the huge pages that the `paceline` command asks for.
 ENV = {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+TRAIN = [*harness.PACELINE, "train"]
+SIDES = {
+    "TRL": ([sys.executable, "-m", "benchmarks.trl_quickstart"], [], "checkpoint-{}"),
+    "Paceline at max_lag 1": (TRAIN, ["grpo.max_lag=1"], "checkpoints/step_{}"),
+    "Paceline at max_lag 0": (TRAIN, ["grpo.max_lag=0"], "checkpoints/step_{}"),
+}
 
 
 def metered(command, folder):
@@ -62,36 +71,59 @@ def held_out_reward(model):
     return json.loads(subprocess.check_output(command))["eval/reward"]
 
 
-def prepare(options):
+def prepare(options, seed):
     """Settings for both sides: one order of the prompts, and no evaluation inside the run."""
     options.work.mkdir(parents=True, exist_ok=True)
     lines = Path(load_config(CONFIG, []).data.train).read_text().splitlines(keepends=True)
-    random.Random(options.seed).shuffle(lines)
-    (prompts := options.work.absolute() / "prompts.jsonl").write_text("".join(lines))
+    random.Random(seed).shuffle(lines)
+    (prompts := options.work.absolute() / f"prompts-{seed}.jsonl").write_text("".join(lines))
     return [
         f"data.train={prompts}",
         "data.shuffle=false",
         "data.eval=null",
         "eval.samples=1",
         f"grpo.steps={options.steps}",
-        f"run.seed={options.seed}",
+        f"run.seed={seed}",
         f"run.checkpoint_every={options.every}",
         f"run.keep_checkpoints={options.steps}",
     ]
 
 
-def cost_of_a_step(name, rows):
-    # Paceline samples one batch ahead, so its first step and its last are unlike the others.
-    first, *steps, _ = rows
-    parts = {kind: cpu / len(steps) for kind, cpu in (steps[-1]["cpu"] - first["cpu"]).items()}
-    costs = [(b["cpu"] - a["cpu"]).total() for a, b in zip(rows, steps, strict=False)]
-    tokens = statistics.fmean(row["tokens/completion"] for row in steps)
+def measure(options, side, seed, overrides):
+    """The run's rows, and its held-out rewards."""
+    command, own, checkpoint = SIDES[side]
+    folder = harness.fresh_folder(options.work.absolute() / CONFIG.name, f"{side}, seed {seed}")
+    rows = metered([*command, CONFIG, *overrides, *own, f"run.dir={folder.root}"], folder)
+    steps = range(options.every, options.steps + 1, options.every)
+    rewards = [held_out_reward(folder.root / checkpoint.format(step)) for step in steps]
+    shutil.rmtree(folder.root)
+    return rows, rewards
+
+
+def cost_of_a_step(side, runs):
+    # Paceline may sample a batch ahead, so its first step and its last are unlike the others.
+    pairs = [pair for rows in runs for pair in itertools.pairwise(rows[:-1])]
+    costs = [after["cpu"] - before["cpu"] for before, after in pairs]
+    totals, kinds = [cost.total() for cost in costs], sum(costs, Counter())
     print(
-        f"{name}: {statistics.fmean(costs):.1f} CPU-s a step ({min(costs):.1f}-{max(costs):.1f}) "
-        f"for {tokens:.0f} tokens; {first['cpu'].total():.0f} CPU-s to the end of step 1;",
-        ", ".join(f"{kind} {cpu:.1f}" for kind, cpu in parts.items()),
+        f"{side}: {fmean(totals):.1f} CPU-s a step ({min(totals):.1f}-{max(totals):.1f}) for "
+        f"{fmean(row['tokens/completion'] for _, row in pairs):.0f} tokens; "
+        f"{fmean(rows[0]['cpu'].total() for rows in runs):.0f} CPU-s to the end of step 1;",
+        ", ".join(f"{kind} {cpu / len(costs):.1f}" for kind, cpu in kinds.items()),
     )
-    return statistics.fmean(costs)
+    return fmean(totals)
+
+
+def curve_of(runs, rewards, every):
+    """(CPU-seconds, reward) at each evaluation, as means over the seeds."""
+    curve = []
+    for index, found in enumerate(zip(*rewards, strict=True), 1):
+        curve.append((fmean(rows[index * every - 1]["cpu"].total() for rows in runs), fmean(found)))
+        print(
+            f"  step {index * every}: {fmean(found):.2f} ({min(found):.2f}-{max(found):.2f}) "
+            f"for {curve[-1][0]:.0f} CPU-s"
+        )
+    return curve
 
 
 def cost_of(reward, curve):
@@ -105,28 +137,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--every", type=int, default=3, help="steps between evaluations")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for scratch")
     options = parser.parse_args()
     os.environ |= ENV
-    overrides, costs, curves = prepare(options), {}, {}
-    untrained = held_out_reward(load_config(CONFIG, []).model.name)
-    sides = {
-        "paceline": ([*harness.PACELINE, "train"], "checkpoints/step_{}"),
-        "trl": ([sys.executable, "-m", "benchmarks.trl_quickstart"], "checkpoint-{}"),
-    }
-    for name, (command, checkpoint) in sides.items():
-        folder = harness.fresh_folder(options.work.absolute() / CONFIG.name, f"quickstart-{name}")
-        rows = metered([*command, CONFIG, *overrides, f"run.dir={folder.root}"], folder)
-        costs[name], curves[name] = cost_of_a_step(name, rows), [(0, untrained)]
-        for row in rows[options.every - 1 :: options.every]:
-            reward = held_out_reward(folder.root / checkpoint.format(row["step"]))
-            curves[name].append((row["cpu"].total(), reward))
-        print(", ".join(f"{reward:.3f} at {cpu:.0f} CPU-s" for cpu, reward in curves[name]))
-    print(f"A step: {costs['trl'] / costs['paceline']:.2f}x")
-    if (goal := min(max(reward for _, reward in curve) for curve in curves.values())) > untrained:
-        ours, theirs = (cost_of(goal, curve) for curve in curves.values())
-        print(f"To {goal:.3f}: {ours:.0f} against {theirs:.0f} CPU-s, {theirs / ours:.2f}x")
+    # Neither side is to pay for compiling its libraries. The first evaluation compiles Paceline's.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    subprocess.run([sys.executable, "-c", "from trl import GRPOTrainer"], check=True)
+    settings = {seed: prepare(options, seed) for seed in options.seeds}
+    untrained, costs, curves = held_out_reward(load_config(CONFIG, []).model.name), {}, {}
+    print(f"Untrained: {untrained:.2f}")
+    with ThreadPoolExecutor(2) as pool:
+        started = {
+            side: [pool.submit(measure, options, side, *own) for own in settings.items()]
+            for side in SIDES
+        }
+        for side, futures in started.items():
+            runs, rewards = zip(*(future.result() for future in futures), strict=True)
+            costs[side] = cost_of_a_step(side, runs)
+            curves[side] = [(0, untrained), *curve_of(runs, rewards, options.every)]
+    for side in [side for side in SIDES if side != "TRL"]:
+        print(f"{side}: a step is {costs['TRL'] / costs[side]:.2f}x")
+        both = curves[side], curves["TRL"]
+        if (goal := min(max(reward for _, reward in curve) for curve in both)) > untrained:
+            ours, theirs = (cost_of(goal, curve) for curve in both)
+            print(f"  to {goal:.2f}: {ours:.0f} against {theirs:.0f} CPU-s, {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

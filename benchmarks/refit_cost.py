@@ -1,6 +1,5 @@
 """What a refit costs: the bare transfer, then inside real runs of the headline workload."""
 
-import statistics
 import subprocess
 import sys
 
@@ -8,8 +7,7 @@ from benchmarks import harness, workload
 
 
 def spread(rows, key):
-    values = [row[key] for row in rows]
-    return f"{key} median {statistics.median(values):.3f} s ({min(values):.3f}-{max(values):.3f})"
+    return f"{key} {harness.spread([row[key] for row in rows], '.3f')} s"
 
 
 def transfer(config):

@@ -136,9 +136,8 @@ async def send(pipe, rendezvous, options):
     flat = statistics.median(times["one flat broadcast"][1:])
     print(f"{plan.size / 1e9:.2f} GB on {harness.hardware()}, buckets of {options.bucket_mib} MiB")
     for name, (_, *seconds) in times.items():
-        median = statistics.median(seconds)
-        spread = f"{min(seconds):.3f}-{max(seconds):.3f}"
-        print(f"{name:<24} {median:.3f} s ({spread}), {flat / median:.0%} of flat")
+        share = flat / statistics.median(seconds)
+        print(f"{name:<24} {harness.spread(seconds, '.3f')} s, {share:.0%} of flat")
 
 
 def main():

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer with colocated vLLM on the headline workload. `headline` runs this."""
 
+import itertools
 import json
 import sys
 import time
@@ -65,8 +66,9 @@ def main(work, steps, micro_batch):
         reward_funcs=meter.reward,
         callbacks=[meter],
     ).train()
-    (began, before), (ended, after) = meter.marks[WARM_UP - 1], meter.marks[-1]
-    (work / "trl.json").write_text(json.dumps({"tokens": after - before, "seconds": ended - began}))
+    pairs = itertools.pairwise(meter.marks[WARM_UP - 1 :])
+    found = [(after - before, ended - began) for (began, before), (ended, after) in pairs]
+    (work / "trl.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -14,12 +14,14 @@ import torch
 import transformers
 import yaml
 
+from paceline.models.shape import Shape
+
 ON_GPU = torch.cuda.is_available()
 PROMPTS, GROUP, MEAN_LENGTH, MAX_NEW_TOKENS = (32, 8, 256, 2048) if ON_GPU else (2, 4, 8, 16)
 MAX_LENGTH = MAX_NEW_TOKENS + 512
 LR = 1e-6
 
-_SHAPE = (1536, 28, 12, 8960, 151936) if ON_GPU else (128, 2, 4, 96, 49152)
+_SIZES = (1536, 28, 12, 8960, 151936) if ON_GPU else (128, 2, 4, 96, 49152)
 _NAMES = (
     "hidden_size",
     "num_hidden_layers",
@@ -28,11 +30,12 @@ _NAMES = (
     "vocab_size",
 )
 MODEL = transformers.Qwen2Config(
-    **dict(zip(_NAMES, _SHAPE, strict=True)),
+    **dict(zip(_NAMES, _SIZES, strict=True)),
     num_key_value_heads=2,
     tie_word_embeddings=True,
     eos_token_id=2,
 )
+SHAPE = Shape.of(MODEL.to_dict())
 STOP_IDS = list(range(2, MODEL.vocab_size, MEAN_LENGTH))
 
 
@@ -82,3 +85,9 @@ def random_model() -> transformers.PreTrainedModel:
 def weight_bytes() -> int:
     with torch.device("meta"):
         return 2 * transformers.AutoModelForCausalLM.from_config(MODEL).num_parameters()
+
+
+def operations(tokens: float, context: float) -> float:
+    """Of a forward pass, where a token attends to `context` on average. Training takes three."""
+    attention = 4 * SHAPE.layers * SHAPE.heads * SHAPE.head_size * context
+    return tokens * (2 * SHAPE.parameters + attention)
