@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.devices import to_device
 from paceline.models import hf
 from paceline.models.attention import Layout
 from paceline.models.vision import Vision
@@ -105,8 +106,8 @@ class PooledDecoder:
         for request, own in zip(requests, slots, strict=True):
             self._slots |= dict.fromkeys(request.samples, own)
         layout = Layout.apart([len(request.prompt) for request in requests], self._device)
-        batch = _Prefill(self.pool, self._tensor(np.concatenate(slots)), layout)
-        tokens = self._tensor([token for request in requests for token in request.prompt])
+        batch = _Prefill(self.pool, to_device(np.concatenate(slots), self._device), layout)
+        tokens = to_device(np.concatenate([request.prompt for request in requests]), self._device)
         sight = None
         if self._vision and any(request.images for request in requests):
             sight = self._vision.sight([(r.prompt, r.images, 0, len(r.prompt)) for r in requests])
@@ -120,10 +121,10 @@ class PooledDecoder:
         for row, sample, slot in zip(table, samples, self.pool.take(len(samples)), strict=True):
             self._slots[sample] = np.append(self._slots[sample], slot)
             row[-len(self._slots[sample]) :] = self._slots[sample]
-        tokens = self._tensor([sample.tokens[-1] for sample in samples])
-        batch = _Decode(self.pool, self._tensor(table))
+        tokens = to_device(np.array([sample.tokens[-1] for sample in samples]), self._device)
+        batch = _Decode(self.pool, to_device(table, self._device))
         positions = np.add(lengths, [self._shifts.get(sample.request, 0) for sample in samples]) - 1
-        hidden = hf.hidden_states(self._model, tokens, self._tensor(positions), batch)
+        hidden = hf.hidden_states(self._model, tokens, to_device(positions, self._device), batch)
         return self._model.get_output_embeddings()(hidden)
 
     def release(self, sample: Sample) -> None:
@@ -132,9 +133,6 @@ class PooledDecoder:
         self.pool.give_back(slots if is_last else slots[len(request.prompt) :])
         if is_last:
             self._shifts.pop(request, None)
-
-    def _tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._device)
 
 
 class PlainDecoder:
