@@ -27,24 +27,24 @@ from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
 from rollout_svc.service import RolloutService
 
-PROMPT, LENGTH, TURNS = (128, 512, 3) if workload.ON_GPU else (8, 8, 1)
+PROMPT, LENGTH, TURNS = (128, 512, 5) if workload.ON_GPU else (8, 8, 1)
 RUNNING = workload.PROMPTS * workload.GROUP
 RNG = np.random.default_rng(0)
 
 
-def requests(length):
+def requests(length, groups=workload.PROMPTS):
     """New prompts each time, so that no turn finds them cached."""
-    prompts = RNG.integers(3, workload.MODEL.vocab_size, (workload.PROMPTS, PROMPT)).tolist()
-    seeds = RNG.integers(0, 1 << 62, (workload.PROMPTS, workload.GROUP)).tolist()
+    prompts = RNG.integers(3, workload.MODEL.vocab_size, (groups, PROMPT)).tolist()
+    seeds = RNG.integers(0, 1 << 62, (groups, workload.GROUP)).tolist()
     return [Request(*own, length, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
 
 
-async def bare(engine, length):
+async def bare(engine, length, groups=workload.PROMPTS):
     def decode():
-        for request in requests(length):
+        for request in requests(length, groups):
             engine.add(request)
         finished = 0
-        while finished < RUNNING:
+        while finished < groups * workload.GROUP:
             finished += len(engine.step())
 
     await asyncio.to_thread(decode)  # Megatron runs an event loop of its own.
@@ -74,6 +74,12 @@ async def rates(**ways):
             await work(length)
             found[name].append(RUNNING * length / (time.perf_counter() - began))
     return {name: own[1:] for name, own in found.items()}  # The first turn warms up.
+
+
+async def lone_steps(engine):
+    """The milliseconds a step of one group. A batch's last, long completions go at this pace."""
+    found = await rates(lone=partial(bare, engine, groups=1))
+    return [1000 * RUNNING / rate for rate in found["lone"]]
 
 
 async def stalls(runner, weights):
@@ -115,6 +121,7 @@ async def measure(path, engine):
     await asyncio.gather(scorer.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(wire.connect(server.address))
     found = await rates(bare=partial(bare, runner.started.result()), served=partial(served, stub))
+    found["lone"] = await lone_steps(runner.started.result())
     found["stall"] = await stalls(runner, weights)
     (path.parent / f"decode-{engine}.json").write_text(json.dumps(found))
     runner.close()
@@ -140,6 +147,7 @@ def main():
             f"{engine}, {RUNNING} running: {most / alone:.1f} times the floor\n"
             f"  bare: {spread(found['bare'])} tokens/s, {alone / first:.0%} of the first engine\n"
             f"  through gRPC: {spread(found['served'])} tokens/s, {through / alone:.0%} of bare\n"
+            f"  a step with one group running: {spread(found['lone'], '.2f')} ms\n"
             f"  stall for a refit: {spread(found['stall'])} ms"
         )
     return None

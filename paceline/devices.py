@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -51,6 +52,23 @@ def side_stream(device: torch.device, purpose: str) -> contextlib.AbstractContex
     if device.type != "cuda":
         return contextlib.nullcontext()
     return torch.cuda.stream(_side_stream(device, purpose))
+
+
+@contextlib.contextmanager
+def growing_segments() -> Iterator[None]:
+    """For tensors whose sizes keep changing: torch would otherwise cache blocks for each size.
+
+    It is not left on, as such memory has no CUDA IPC handle. The user's own settings win.
+    """
+    is_chosen = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    if is_chosen or not torch.cuda.is_available():
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def fused_on_gpu(function: F) -> F:

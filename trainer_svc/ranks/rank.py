@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.devices import default_device
+from paceline.devices import default_device, growing_segments
 from paceline.models.files import host_copy, save_tensors, tensor_reader
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
@@ -33,7 +33,6 @@ class Rank:
         self._learner, self._rank, self._ranks = learner, rank, ranks
         self._offloader = Offloader(lambda: learner.tensors())
         self._captured: dict[str, Tensor] = {}
-        self._largest_pack = 0
 
     @classmethod
     def build(cls, config: Config, spec: ModelSpec, device: torch.device) -> Self:
@@ -51,14 +50,14 @@ class Rank:
         return self._learner.lane
 
     def accumulate(self, packs: Sequence[Pack]) -> list[tuple[Floats, Floats]]:
-        if (largest := max((pack.size for pack in packs), default=0)) > self._largest_pack:
-            # It fits none of the blocks that torch has cached, which would crowd out a replica.
-            self._largest_pack = largest
-            torch.cuda.empty_cache()
-        return [(found.logprobs, found.losses) for found in self.learner.accumulate(packs)]
+        learner = self.learner
+        with growing_segments():  # Or torch's cache would crowd out a replica on this GPU.
+            return [(found.logprobs, found.losses) for found in learner.accumulate(packs)]
 
     def logprobs(self, packs: Sequence[Pack]) -> list[bytes]:
-        return [found.tobytes() for found in self.learner.logprobs(packs)]
+        learner = self.learner
+        with growing_segments():
+            return [found.tobytes() for found in learner.logprobs(packs)]
 
     def step(self, divisor: int, lr: float | None) -> float:
         return self.learner.step(divisor, lr)
