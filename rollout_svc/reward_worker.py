@@ -1,7 +1,8 @@
-"""A reward process: one JSON line in, one out. The reward runs on its main thread."""
+"""A reward process: a pickle in, a JSON line out. The reward runs on its main thread."""
 
 import json
 import os
+import pickle
 import signal
 import traceback
 from typing import Any
@@ -15,13 +16,13 @@ from paceline.rewards.function import Sampled
 
 
 def main() -> None:
-    """The first line is the config. It may hold secrets, so it is not on the command line."""
+    """The first question is the config. It may hold secrets, so it is not on the command line."""
     die_with_parent()
     # Slurm signals every process, and a draining replica still needs its scores. Unlike SIG_IGN,
     # a handler is not inherited by the programs that a reward starts.
     signal.signal(signal.SIGTERM, lambda *_: None)
     # The pipes move aside, so that a reward may print, or read its input, without harm.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    questions, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
@@ -29,17 +30,18 @@ def main() -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     try:
-        reward = load_judge(Config.model_validate(json.loads(next(requests))))
+        reward = load_judge(Config.model_validate(pickle.load(questions)))
     except Exception as error:
         reply(error=describe(error))
         return
     reply(sha256=reward.sha256)
-    for line in requests:
+    while questions.peek():
+        question = pickle.load(questions)
         try:
             if isinstance(reward, Agent):
-                reply(result=[vars(ending) for ending in reward(**json.loads(line))])
+                reply(result=[vars(ending) for ending in reward(**question)])
             else:
-                reply(result=reward(Sampled(**json.loads(line))))
+                reply(result=reward(Sampled(**question)))
         except Exception:
             reply(error=traceback.format_exc()[-8000:])
 

@@ -20,6 +20,7 @@ from rollout_svc import meters
 from rollout_svc.engines import Request
 from rollout_svc.episodes import Episodes
 from rollout_svc.inference.generator import Generator
+from rollout_svc.inference.text import whole_texts
 from rollout_svc.runner import Runner, WrongVersionError
 from rollout_svc.scoring import RewardError, Scorer
 
@@ -127,8 +128,7 @@ class RolloutService:
     ) -> tuple[list[Completion], str]:
         samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
         ids = [sample.tokens for sample in samples]
-        # Given a list, the tokenizer checks each id's type in Python, which triples the cost.
-        texts = [self.spec.tokenizer.decode(np.array(own), skip_special_tokens=True) for own in ids]
+        texts = await asyncio.to_thread(whole_texts, self.spec.tokenizer, ids)
         try:
             scores, error = await self.scorer.score(row, texts, ids, oldest.number), ""
         except RewardError as failure:

@@ -1,7 +1,14 @@
-"""Text as tokens arrive, held back wherever it could still change."""
+"""From tokens to text: all at once, or as they arrive and held back wherever it could change."""
 
 from collections.abc import Sequence
 from typing import Any
+
+
+def whole_texts(tokenizer: Any, ids: list[list[int]]) -> list[str]:
+    """Only Rust's batch call lets go of the interpreter, which the engine's thread is bound by."""
+    if tokenizer.is_fast and not tokenizer.clean_up_tokenization_spaces:
+        return tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
+    return [tokenizer.decode(own, skip_special_tokens=True) for own in ids]
 
 
 class Detokenizer:

@@ -6,13 +6,15 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
 from paceline.errors import PacelineError
 from rollout_svc.engines import Request
 from rollout_svc.episodes import Episode
 from rollout_svc.inference import AsyncModel, Model, Output
-from rollout_svc.inference.text import Cutter
+from rollout_svc.inference.text import Cutter, whole_texts
 from rollout_svc.openai.replies import Reply
 from rollout_svc.openai.requests import ChatRequest
 from tests.support.models import EOS, OTHER_EOS, VOCABULARY, random_model, tiny_tokenizer
@@ -141,3 +143,22 @@ def test_tool_calls_are_taken_out_of_the_text(text, content, calls, is_streamed)
     found = [call["function"] for call in parts[-1].get("tool_calls", [])]
     assert found == [{"name": "add", "arguments": '{"a": 1}'}] * calls
     assert choices[-1]["finish_reason"] == ("tool_calls" if calls else "stop")
+
+
+def word_pieces():
+    """Transformers takes the space out of its `do n't` after Rust has decoded."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordPiece({"do": 3, "n't": 4, "[UNK]": 0}))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, clean_up_tokenization_spaces=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "first"),
+    [(tiny_tokenizer, "+-"), (word_pieces, "don't"), (transformers.ByT5Tokenizer, "\0\1")],
+)
+def test_a_reward_reads_the_text_that_transformers_decodes(make, first):
+    tokenizer, ids = make(), [[3, 4], [], [1, 3, 2, 4, 200]]  # Special ids, and one past a table.
+    expected = [tokenizer.decode(own, skip_special_tokens=True) for own in ids]
+    assert whole_texts(tokenizer, ids) == expected
+    assert expected[0] == first

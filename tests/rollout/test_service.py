@@ -84,7 +84,7 @@ async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised
 
 async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
-    monkeypatch.setattr(served.spec.tokenizer, "decode", lambda ids, **_: text + " 2")
+    monkeypatch.setattr("rollout_svc.service.whole_texts", lambda *_: [text + " 2"])
     group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
     assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
 
