@@ -15,6 +15,7 @@ from collections import deque
 from pathlib import Path
 
 import uvloop
+import yaml
 
 from benchmarks import fleet
 from paceline.config.schema import Grpo
@@ -52,12 +53,7 @@ class SleepingEngine(fleet.TrivialEngine):
         return finished
 
 
-def settings(lag):
-    return Grpo(prompts_per_step=PROMPTS, group_size=GROUP, max_lag=lag)
-
-
 async def real_run(config, lag, replicas, steps):
-    """Its folder, and the metrics of the steps that count."""
     folder = RunFolder(config.parent / f"lag-{lag}-replicas-{replicas}")
     sleepers = Path(__file__).with_name("sleepers.py")
     overrides = [
@@ -72,30 +68,36 @@ async def real_run(config, lag, replicas, steps):
     ]
     async with fleet.running(config, folder, replicas, *overrides) as (_, until):
         await until(folder.model.exists)
+    return folder
+
+
+def facts(folder):
+    """A run's settings, its replicas, and the metrics of the steps that count."""
     rows = folder.read_metrics()[WARM_UP:-COOL_DOWN]
-    assert {row["fleet/replicas"] for row in rows} == {replicas}, "a replica was late"
-    return folder, rows
+    sizes = {row["fleet/replicas"] for row in rows}
+    assert len(sizes) == 1, f"a replica came late to {folder.root}, or left"
+    return Grpo(**yaml.safe_load(folder.config.read_bytes())["grpo"]), sizes.pop(), rows
 
 
-def compare(runs):
+def compare(folders):
     """Predicts every run from the first, and then from each of the others."""
-    errors = {}
-    for source, (folder, _) in runs.items():
-        inputs = measure(recent_rows(folder), settings(source[0])).inputs
+    errors, runs = {}, {folder: facts(folder) for folder in folders}
+    for source, (own, *_) in runs.items():
+        inputs = measure(recent_rows(source), own).inputs
         is_first = not errors
         if is_first:
-            print(f"Fitted at max_lag {source[0]} with {source[1]} replica: {inputs.replica}")
+            print(f"Fitted to {source.root.name}: {inputs.replica}")
             print("max_lag replicas   step: real simulated  error   waiting: real simulated")
-        for (lag, replicas), (_, rows) in runs.items():
+        for target, (grpo, replicas, rows) in runs.items():
             step, waiting = (
                 statistics.fmean(row[key] for row in rows)
                 for key in ("time/step", "time/exposed_generation")
             )
-            found = simulate(inputs, settings(lag), replicas, len(rows))
-            error = errors[source, (lag, replicas)] = found.step / step - 1
+            found = simulate(inputs, grpo, replicas, len(rows))
+            error = errors[source, target] = found.step / step - 1
             if is_first:
                 print(
-                    f"{lag:7} {replicas:8} {step:12.2f} {found.step:9.2f} {error:+6.0%} "
+                    f"{grpo.max_lag:7} {replicas:8} {step:12.2f} {found.step:9.2f} {error:+6.0%} "
                     f"{waiting / step:15.0%} {found.waiting / found.step:9.0%}"
                 )
     others = [abs(error) for (source, target), error in errors.items() if source != target]
@@ -111,12 +113,15 @@ def main():
     parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--steps", type=int, default=30, help="measured, after warm-up")
     parser.add_argument("--work", type=Path, help="a new folder in which to keep the runs")
+    parser.add_argument("--runs", type=Path, nargs="+", help="two or more, to compare instead")
     options = parser.parse_args()
+    if options.runs:
+        return compare(map(RunFolder, options.runs))
     fleet.use_engine(SleepingEngine)
     with tempfile.TemporaryDirectory() as scratch:
         config = fleet.prepare((options.work or Path(scratch)).absolute())
         shapes = itertools.product(options.lags, options.replicas)
-        compare({shape: uvloop.run(real_run(config, *shape, options.steps)) for shape in shapes})
+        return compare([uvloop.run(real_run(config, *shape, options.steps)) for shape in shapes])
 
 
 if __name__ == "__main__":

@@ -13,10 +13,10 @@ from paceline.errors import PacelineError
 
 MAX_TOKEN_LENGTH = 1024
 
-_TOKEN, _TOKEN_FILE = "PACELINE_TOKEN", "PACELINE_TOKEN_FILE"
+_TOKEN, _TOKEN_FILE, _API_KEY = "PACELINE_TOKEN", "PACELINE_TOKEN_FILE", "PACELINE_API_KEY"
 _TLS_FILES = "PACELINE_TLS_CA", "PACELINE_TLS_CERT", "PACELINE_TLS_KEY"
 
-WITHOUT_SECRETS = dict.fromkeys([_TOKEN, _TOKEN_FILE, *_TLS_FILES, "PACELINE_API_KEY"], "")
+WITHOUT_SECRETS = dict.fromkeys([_TOKEN, _TOKEN_FILE, *_TLS_FILES, _API_KEY], "")
 """For the environment of a child that runs users' code, which might print it."""
 
 
@@ -85,6 +85,14 @@ def check_exposure(address: str) -> Credentials:
             "or set up mTLS, or set PACELINE_INSECURE=1 to let anyone on the network call"
         )
     return credentials
+
+
+def api_key(host: str) -> str:
+    """What guards `paceline serve` on `host`. Raises if it needs a key and there is none."""
+    key = os.environ.get(_API_KEY, "")
+    if not (key or is_loopback(host) or is_insecure()):
+        raise PacelineError(f"{host} is not loopback: set {_API_KEY} or PACELINE_INSECURE=1")
+    return key
 
 
 def _token() -> str:

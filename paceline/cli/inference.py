@@ -1,6 +1,5 @@
 """The commands that use a model: `generate` and `serve`."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -123,8 +122,7 @@ def serve(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
-    from paceline.address import is_loopback
-    from paceline.security import is_insecure
+    from paceline.security import api_key
 
     if (model is None) == (trainer is None):
         raise typer.BadParameter("give either --model or --trainer")
@@ -133,11 +131,7 @@ def serve(
         check_address(trainer)
         if decided := sorted(options.keys() - {"max_batch", "rendezvous"}):
             raise typer.BadParameter(f"the run decides --{decided[0].replace('_', '-')}")
-    key = os.environ.get("PACELINE_API_KEY")
-    if not (key or is_loopback(host) or is_insecure()):
-        raise typer.BadParameter(
-            f"{host} is not loopback: set PACELINE_API_KEY or PACELINE_INSECURE=1"
-        )
+    key = api_key(host)
     become_service()
     import uvloop
 

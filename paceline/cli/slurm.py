@@ -95,7 +95,7 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
     from paceline.config.slurm import Slurm
     from paceline.config.trainer import fewest_ranks
     from paceline.errors import PacelineError
-    from paceline.security import is_insecure
+    from paceline.security import api_key
     from paceline.slurm import scripts
 
     if other := [text for text in overrides if not text.startswith("slurm.")]:
@@ -112,10 +112,8 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
     if flags.get("rendezvous"):
         raise PacelineError("--rendezvous cannot apply: the job finds one for itself")
     is_public = name == "serve" and not is_loopback(flags["host"])
-    if is_public and not (os.getenv("PACELINE_API_KEY") or is_insecure()):
-        raise PacelineError(
-            "others can reach the node: set PACELINE_API_KEY or PACELINE_INSECURE=1"
-        )
+    if is_public:
+        api_key(flags["host"])  # Or the job would fail once it had queued.
     ranks, nodes = fewest_ranks(**flags), flags.get("nodes", 1)
     return scripts.inference(
         slurm, [name, *words], ranks, nodes, port=flags.get("port"), is_public=is_public

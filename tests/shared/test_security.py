@@ -6,7 +6,7 @@ import pytest
 
 from paceline import wire
 from paceline.errors import PacelineError, RefusedError
-from paceline.security import Credentials, check_exposure
+from paceline.security import Credentials, api_key, check_exposure
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 from rollout_svc import membership
 from tests.shared.guards import make_certificates, tls_of
@@ -58,6 +58,17 @@ def test_only_loopback_goes_unguarded_unless_the_user_opts_out(monkeypatch, sete
         credentials = check_exposure("0.0.0.0:1")
         setenv(dict.fromkeys(env, ""))
     assert credentials.token == "secret" and "secret" not in repr(credentials)
+
+
+def test_the_http_server_needs_a_key_of_its_own_beyond_loopback(setenv):
+    setenv({"PACELINE_API_KEY": "", "PACELINE_INSECURE": "", "PACELINE_TOKEN": "secret"})
+    assert api_key("127.0.0.1") == ""
+    with pytest.raises(PacelineError, match="node-1 is not loopback: set PACELINE_API_KEY"):
+        api_key("node-1")
+    setenv({"PACELINE_INSECURE": 1})
+    assert api_key("node-1") == ""
+    setenv({"PACELINE_API_KEY": "key", "PACELINE_INSECURE": ""})
+    assert api_key("node-1") == "key"
 
 
 def test_broken_credentials_are_named_and_never_shown(setenv, ours, theirs, tmp_path):
