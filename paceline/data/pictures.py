@@ -13,27 +13,30 @@ def anchor_images(record: Any, folder: str) -> None:
 
     A string is taken for a path only if `folder` has that file.
     """
-
-    def anchored(value: Any) -> Any:
-        if isinstance(value, bytes):
-            return f"data:image;base64,{base64.b64encode(value).decode()}"
-        if isinstance(value, str) and not images.is_inline(value):
-            return path if os.path.isfile(path := os.path.join(folder, value)) else value
-        return value
-
-    def within(value: Any) -> Any:
-        return (
-            {k: anchored(v) for k, v in value.items()} if type(value) is dict else anchored(value)
-        )
-
     for name, value in record.items() if type(record) is dict else ():
-        if name in images.COLUMNS:
-            record[name] = [*map(within, value)] if type(value) is list else within(value)
+        if name in images.COLUMNS and type(value) is list:
+            record[name] = [_within(item, folder) for item in value]
+        elif name in images.COLUMNS:
+            record[name] = _within(value, folder)
         elif type(value) is list:
-            contents = (message.get("content") for message in value if type(message) is dict)
-            for part in (part for parts in contents if type(parts) is list for part in parts):
-                if images.is_image_part(part):
-                    part.update({key: within(part[key]) for key in images.KEYS if key in part})
+            for message in value:  # Plain loops, as every row of every file comes through here.
+                if type(message) is dict and type(parts := message.get("content")) is list:
+                    for part in filter(images.is_image_part, parts):
+                        part |= {k: _within(part[k], folder) for k in images.KEYS if k in part}
+
+
+def _within(value: Any, folder: str) -> Any:
+    if type(value) is dict:
+        return {key: _anchored(item, folder) for key, item in value.items()}
+    return _anchored(value, folder)
+
+
+def _anchored(value: Any, folder: str) -> Any:
+    if isinstance(value, bytes):
+        return f"data:image;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, str) and not images.is_inline(value):
+        return path if os.path.isfile(path := os.path.join(folder, value)) else value
+    return value
 
 
 def check_images(name: str, rows: Iterable[dict[str, Any]]) -> None:
