@@ -15,7 +15,6 @@ from collections import deque
 from pathlib import Path
 
 import uvloop
-import yaml
 
 from benchmarks import fleet
 from paceline.config.schema import Grpo
@@ -68,6 +67,7 @@ async def real_run(config, lag, replicas, steps):
     ]
     async with fleet.running(config, folder, replicas, *overrides) as (_, until):
         await until(folder.model.exists)
+    assert facts(folder)[1] == replicas, "a replica was late"
     return folder
 
 
@@ -76,7 +76,7 @@ def facts(folder):
     rows = folder.read_metrics()[WARM_UP:-COOL_DOWN]
     sizes = {row["fleet/replicas"] for row in rows}
     assert len(sizes) == 1, f"a replica came late to {folder.root}, or left"
-    return Grpo(**yaml.safe_load(folder.config.read_bytes())["grpo"]), sizes.pop(), rows
+    return Grpo(**recent_rows(folder).settings["grpo"]), sizes.pop(), rows
 
 
 def compare(folders):

@@ -50,7 +50,7 @@ class Rank:
         return self._learner.lane
 
     def accumulate(self, packs: Sequence[Pack]) -> list[tuple[Floats, Floats]]:
-        learner = self.learner
+        learner = self.learner  # Offloaded weights come back first, into ordinary memory.
         with growing_segments():  # Or torch's cache would crowd out a replica on this GPU.
             return [(found.logprobs, found.losses) for found in learner.accumulate(packs)]
 
