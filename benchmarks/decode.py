@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ import uvloop
 from benchmarks import harness, workload
 from benchmarks.harness import spread
 from paceline import wire
+from paceline.cli.common import become_service
 from paceline.config import load_config
 from paceline.devices import default_device
 from paceline.models.hf import named_weights
@@ -39,15 +41,21 @@ def requests(length, groups=workload.PROMPTS):
     return [Request(*own, length, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
 
 
-async def bare(engine, length, groups=workload.PROMPTS):
-    def decode():
-        for request in requests(length, groups):
-            engine.add(request)
-        finished = 0
-        while finished < groups * workload.GROUP:
-            finished += len(engine.step())
+class BareRunner(Runner):
+    async def bare(self, length, groups=workload.PROMPTS):
+        """Steps the engine and nothing else, on its own thread, whose CUDA stream it expects."""
+        done = Future()
 
-    await asyncio.to_thread(decode)  # Megatron runs an event loop of its own.
+        def decode():
+            for request in requests(length, groups):
+                self._engine.add(request)
+            finished = 0
+            while finished < groups * workload.GROUP:
+                finished += len(self._engine.step())
+            done.set_result(None)
+
+        self._commands.put(decode)
+        await asyncio.to_thread(self._outcome, done)
 
 
 async def served(stub, length):
@@ -76,9 +84,9 @@ async def rates(**ways):
     return {name: own[1:] for name, own in found.items()}  # The first turn warms up.
 
 
-async def lone_steps(engine):
+async def lone_steps(runner):
     """The milliseconds a step of one group. A batch's last, long completions go at this pace."""
-    found = await rates(lone=partial(bare, engine, groups=1))
+    found = await rates(lone=partial(runner.bare, groups=1))
     return [1000 * RUNNING / rate for rate in found["lone"]]
 
 
@@ -109,7 +117,7 @@ def floor():
 async def measure(path, engine):
     config = load_config(path, [f"rollout.engine={engine}", f"rollout.max_running={RUNNING}"])
     spec = ModelSpec.load(path.parent / "model", config, default_device())
-    runner = Runner(Setup(config.rollout, spec, default_device()))
+    runner = BareRunner(Setup(config.rollout, spec, default_device()))
     runner.started.result()
     weights = [(n, t.detach().to(spec.dtype)) for n, t in named_weights(workload.random_model())]
     runner.swap(weights, Version("run", 0))
@@ -120,8 +128,8 @@ async def measure(path, engine):
     server.add("RolloutService", RolloutService(runner, spec, scorer))
     await asyncio.gather(scorer.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(wire.connect(server.address))
-    found = await rates(bare=partial(bare, runner.started.result()), served=partial(served, stub))
-    found["lone"] = await lone_steps(runner.started.result())
+    found = await rates(bare=runner.bare, served=partial(served, stub))
+    found["lone"] = await lone_steps(runner)
     found["stall"] = await stalls(runner, weights)
     (path.parent / f"decode-{engine}.json").write_text(json.dumps(found))
     runner.close()
@@ -135,6 +143,7 @@ def main():
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
+        become_service()
         return uvloop.run(measure(options.work.absolute() / "config.yaml", options.inside))
     work, first, most = workload.prepare(options).parent, None, floor()
     for engine in options.engines:  # Each in a process of its own, as each takes the whole GPU.
