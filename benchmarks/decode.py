@@ -29,7 +29,7 @@ from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
 from rollout_svc.service import RolloutService
 
-PROMPT, LENGTH, TURNS = (128, 512, 5) if workload.ON_GPU else (8, 8, 1)
+PROMPT, LENGTH, TURNS = (128, 512, 9) if workload.ON_GPU else (8, 8, 1)
 RUNNING = workload.PROMPTS * workload.GROUP
 RNG = np.random.default_rng(0)
 
@@ -150,12 +150,15 @@ def main():
         command = [sys.executable, "-m", "benchmarks.decode", *sys.argv[1:], "--inside", engine]
         subprocess.run(command, check=True)
         found = json.loads((work / f"decode-{engine}.json").read_text())
-        alone, through = (statistics.median(found[name]) for name in ("bare", "served"))
-        first = first or alone
+        # Every turn has as many tokens, so this mean is all tokens over all time.
+        alone, through = (statistics.harmonic_mean(found[name]) for name in ("bare", "served"))
+        first, shares = first or alone, np.divide(found["served"], found["bare"]).tolist()
         print(
             f"{engine}, {RUNNING} running: {most / alone:.1f} times the floor\n"
-            f"  bare: {spread(found['bare'])} tokens/s, {alone / first:.0%} of the first engine\n"
-            f"  through gRPC: {spread(found['served'])} tokens/s, {through / alone:.0%} of bare\n"
+            f"  bare: {alone:,.0f} tokens/s, {alone / first:.0%} of the first engine\n"
+            f"    by turn: {spread(found['bare'])}\n"
+            f"  through gRPC: {through:,.0f} tokens/s, {through / alone:.1%} of bare\n"
+            f"    by turn: {spread(shares, '.1%')}\n"
             f"  a step with one group running: {spread(found['lone'], '.2f')} ms\n"
             f"  stall for a refit: {spread(found['stall'])} ms"
         )
