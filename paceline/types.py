@@ -1,6 +1,7 @@
 """The vocabulary: a prompt is sampled into a group of completions."""
 
 import itertools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -87,9 +88,9 @@ class Completion:
         turns: Sequence[Turn] = (),
     ) -> Self:
         return cls(
-            tokens=np.array(drawn.tokens, np.int32),
-            logprobs=np.array(drawn.logprobs, np.float32),
-            versions=np.array(drawn.versions, np.int32),
+            tokens=_array(drawn.tokens, "i"),
+            logprobs=_array(drawn.logprobs, "f"),
+            versions=_array(drawn.versions, "i"),
             text=text,
             reward=score[0],
             finish_reason=finish_reason,
@@ -169,3 +170,8 @@ class Group:
     @property
     def oldest_version(self) -> int:
         return min(int(completion.versions.min()) for completion in self.completions)
+
+
+def _array(values: Sequence[float], code: str) -> NDArray[Any]:
+    """In a third of `np.array`'s time, which would be taken from the engine's thread."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)

@@ -31,7 +31,7 @@ from rollout_svc.generate import GenerateService
 from rollout_svc.inference.generator import Generator
 from rollout_svc.runner import Runner
 from rollout_svc.scoring import Scorer
-from rollout_svc.service import RolloutService
+from rollout_svc.service import PROGRESS_SECONDS, RolloutService
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +176,7 @@ class Replica:
         )
         trainer_host = split_address(options.trainer)[0]
         self._refits.follow(Source(run.incarnation, trainer_host, self._host, config.refit))
-        self._rollouts.progress_seconds = min(5, config.rollout.stall_timeout / 4)
+        self._rollouts.progress_seconds = min(PROGRESS_SECONDS, config.rollout.stall_timeout / 4)
         self._generate.config = config
         log.info("Joining the trainer at %s, from %s", options.trainer, hello.address)
         self._in_fleet = True

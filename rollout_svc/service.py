@@ -25,6 +25,7 @@ from rollout_svc.runner import Runner, WrongVersionError
 from rollout_svc.scoring import RewardError, Scorer
 
 MAX_GROUP_SIZE = 4096
+PROGRESS_SECONDS = 5.0
 
 
 @dataclass
@@ -33,7 +34,7 @@ class RolloutService:
     spec: ModelSpec
     scorer: Scorer
     episodes: Episodes = field(default_factory=Episodes)
-    progress_seconds: float = 1.0
+    progress_seconds: float = PROGRESS_SECONDS
     groups: wire.Limit = field(default_factory=lambda: wire.Limit(wire.MAX_GROUPS, "groups"))
 
     async def Rollout(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
