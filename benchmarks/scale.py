@@ -14,7 +14,7 @@ from paceline.simulation.run import simulate
 
 PROMPTS, GROUP, MEAN_LENGTH, MAX_LENGTH = 32, 8, 256, 2048
 MAX_RUNNING, MICRO_BATCH_TOKENS = 512, 8192
-DECODE_STEPS = {8: 3.52e-3, 256: 256 / 26_506}
+DECODE_STEPS = {8: 3.01e-3, 256: 256 / 29_538}
 """Seconds, by how many completions run."""
 LEARN_EACH = 1.337 / 65_480
 BROADCAST, STREAM, DELTA, PAUSE = 0.414, 5.2, 1 / 72, 0.028
