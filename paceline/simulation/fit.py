@@ -6,7 +6,6 @@ and the simulated replica, given the same arrivals, takes them apart again.
 
 import dataclasses
 import functools
-import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,11 +16,11 @@ import numpy as np
 from paceline.simulation.clock import Clock
 from paceline.simulation.inputs import ReplicaRates, Work
 from paceline.simulation.replica import Job, Replica
+from paceline.simulation.simplex import minimise
 
 MAX_COMPLETIONS = 4096
 """In one replay of the search."""
-_FINEST_MOVE = 0.02
-_WORTH_A_MOVE = 0.99
+_TIE_BREAK = np.array([1e-3, 0, 1e-3])
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +56,7 @@ def replay(visits: Sequence[Visit], rates: ReplicaRates) -> dict[Visit, float]:
 
 def fit(visits: Sequence[Visit], limits: ReplicaRates) -> ReplicaRates:
     """`limits` with the rates whose replay has the least absolute error, which stragglers hardly
-    move. The search starts with all the time put down to the number of tokens."""
+    move. Time that any of them would explain is put down to the number of tokens."""
     visits, judged = _sample(visits)
     busy, typical = busy_seconds(visits), statistics.median(visit.seconds for visit in judged)
     # About how large each rate would be if it alone explained the time.
@@ -68,25 +67,18 @@ def fit(visits: Sequence[Visit], limits: ReplicaRates) -> ReplicaRates:
     )
 
     def rates(shares: np.ndarray) -> ReplicaRates:
-        decode, each, score = (shares * units).tolist()
+        decode, each, score = (abs(shares) * units).tolist()
         return dataclasses.replace(limits, decode=decode, decode_each=each, score=score)
 
     def error(shares: np.ndarray) -> float:
         seconds = replay(visits, rates(shares))
-        return sum(abs(seconds[visit] - visit.seconds) for visit in judged)
+        missed = statistics.fmean(abs(seconds[visit] - visit.seconds) for visit in judged)
+        return missed / typical + float(abs(shares) @ _TIE_BREAK)
 
-    # A pattern search. It changes one rate, or trades one for another, as they overlap.
+    # A search can settle early, so a second one starts from around its result.
     axes = np.eye(3)
-    moves = [*axes, *-axes, *(a - b for a, b in itertools.permutations(axes, 2))]
-    best, least, size = axes[1], error(axes[1]), 1.0
-    while size > _FINEST_MOVE:
-        points = [point for move in moves if (point := best + size * move).min() >= 0]
-        found, index = min((error(point), index) for index, point in enumerate(points))
-        if found < least * _WORTH_A_MOVE:
-            best, least = points[index], found
-        else:
-            size /= 2
-    return rates(best)
+    rough = abs(minimise(error, [*axes, np.full(3, 0.5)]))
+    return rates(minimise(error, [rough, *(rough + 0.3 * axes)]))
 
 
 def with_delays(visits: Sequence[Visit], rates: ReplicaRates) -> tuple[Work, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+import numpy as np
 import pytest
 
 from paceline.config.schema import Grpo
@@ -12,6 +13,7 @@ from paceline.simulation.fit import Visit, fit, replay, with_delays
 from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
 from paceline.simulation.replica import Job, Replica
 from paceline.simulation.run import simulate
+from paceline.simulation.simplex import minimise
 
 LIMITS = ReplicaRates(max_running=8, capacity=8)
 
@@ -114,6 +116,38 @@ def test_the_fit_tells_decoding_from_load_and_from_scoring(rates, most, monkeypa
         dataclasses.astuple(found)[3:], rates, (0.3, 0.1, 2), strict=True
     ):
         assert value == pytest.approx(truth, abs=unit / 5)
+
+
+def kept_full(rates, seed):
+    """A new group goes out whenever one comes back."""
+    clock, dice, visits = Clock(), random.Random(seed), []
+    replica = Replica(clock, rates)
+
+    def send():
+        work, began = Work(tuple(1 + int(dice.expovariate(1 / 16)) for _ in range(4))), clock.now
+
+        def back(_):
+            visits.append(Visit("a", began, clock.now, work))
+            if len(visits) < 200:
+                send()
+
+        replica.add(Job(work, back))
+
+    for _ in range(rates.capacity):
+        send()
+    clock.run()
+    return visits
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fit_finds_a_small_batchs_cost_from_a_replica_that_is_kept_full(seed):
+    found = fit(kept_full(ReplicaRates(32, 16, 1, 15e-3, 2e-3, 0.04), seed), ReplicaRates(32, 16))
+    assert (found.decode, found.decode_each) == pytest.approx((15e-3, 2e-3), rel=0.1)
+
+
+def test_the_search_follows_a_curved_valley():
+    found = minimise(lambda p: (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2, -np.eye(3, 2))
+    assert found == pytest.approx([1, 1], abs=0.02)
 
 
 def test_a_straggler_keeps_its_delay_and_leaves_the_rates_alone():
