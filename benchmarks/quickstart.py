@@ -137,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--every", type=int, default=3, help="steps between evaluations")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(6)))
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for scratch")
     options = parser.parse_args()
     os.environ |= ENV
