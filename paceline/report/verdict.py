@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from paceline.config.schema import Grpo
@@ -17,6 +17,7 @@ CLOSE_ENOUGH = 1.1
 """A fleet is enough if its step is within this factor of the largest fleet's."""
 MAX_REPLICAS = 512
 _MAX_STEPS, _MIN_STEPS, _GROUPS = 50, 6, 1000  # Of one simulation.
+_SPEED_UP = 0.2
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def judge(pace: Pace, grpo: Grpo) -> Verdict:
         )
     if pace.working > (1 - SLACK) * fleets.step(size):
         return Verdict("replicas" if enough > have else "trainer", size, advice + doubt)
-    side: Side = "replicas" if enough > have or pace.waiting > pace.working else "trainer"
+    side: Side = "replicas" if enough > have else fleets.slower_side(have)
     return Verdict(side, None, f"{advice} {_beyond_replicas(fleets, size)}{doubt}")
 
 
@@ -106,6 +107,13 @@ class _Fleets:
         largest = min(in_flight, max(MAX_REPLICAS, have))
         goal = self.step(largest) * CLOSE_ENOUGH
         return 1 + bisect.bisect(range(1, largest), False, key=lambda n: self.step(n) <= goal)
+
+    def slower_side(self, size: int) -> Side:
+        """Where the sides overlap, the busier need not be the one that a step waits for."""
+        faster = replace(self.inputs, trainer=self.inputs.trainer.scaled(1 - _SPEED_UP))
+        gain = 1 - _Fleets(faster, self.grpo).step(size) / self.step(size)
+        # Speeding up both sides would gain all of it, so the rest is the replicas'.
+        return "trainer" if gain > _SPEED_UP / 2 else "replicas"
 
 
 def _beyond_replicas(fleets: _Fleets, size: int) -> str:

@@ -1,6 +1,7 @@
 """What a simulation is fed: the work, and what each part of it costs in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class TrainerRates:
     """Decoding stands still for a swap."""
     refills: int = 0
     """How many flat groups one step may replace."""
+
+    def scaled(self, factor: float) -> Self:
+        """The same trainer, taking `factor` times as long for everything."""
+        times = "learn_each", "update", "save", "control", "refit", "refit_each", "pause"
+        return replace(self, **{name: getattr(self, name) * factor for name in times})
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,9 @@ def pace_of(grpo, replicas, sampling, fixed):
         (20, 0, 2, {}, ("neither", 2), "Keep 2 replicas"),
         (36, 0, 1, {}, ("replicas", 4), "from 36 s to 10 s"),
         (0, 60, 1, {}, ("replicas", None), "gain little. The slowest groups"),
+        # The trainer works for most of these steps, yet faster replicas would gain more.
+        (0, 18, 1, {}, ("replicas", None), "gain little. The slowest groups"),
+        (0, 42, 1, {"max_lag": 4}, ("replicas", None), "gain little. The slowest groups"),
         (0, 60, 1, {"lead": 1}, ("replicas", None), "max_lag=4 and the default lead"),
         (20, 0, 1, {"max_lag": 0}, ("replicas", None), "max_lag=1, 2 replicas would take 10 s"),
         (40, 0, 8, {"max_lag": 0}, ("trainer", None), "gain little. At grpo.max_lag=0"),
@@ -40,6 +43,13 @@ def test_the_verdict(sampling, fixed, replicas, grpo, expected, words):
     verdict = judge(pace_of(Grpo(**grpo), replicas, sampling, fixed), Grpo(**grpo))
     assert (verdict.bottleneck, verdict.replicas) == expected and words in verdict.advice
     assert "rough" not in verdict.advice
+
+
+def test_a_trainer_that_waits_for_its_own_refit_is_the_bottleneck():
+    replica, trainer = ReplicaRates(64, 64, decode=1), TrainerRates(1, 1 / 8, refit=20)
+    inputs = Inputs((Work((1,)),), replica, trainer)
+    step = simulate(inputs, Grpo(), 1, 50).step
+    assert judge(Pace(1, step - 1, 1, 1, 5, inputs), Grpo()).bottleneck == "trainer"
 
 
 def test_the_verdict_says_when_the_simulator_misses_the_run_itself():
