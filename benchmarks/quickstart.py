@@ -1,7 +1,7 @@
 """The quick start on a CPU, beside TRL's GRPOTrainer: the cost of a step, and of a reward.
 
-Costs are CPU-seconds of a command's whole process tree, with one thread a process. Other work on
-the machine hardly changes those, and they give no credit for sampling while training.
+Costs are CPU-seconds of a command's whole process tree, with one thread a process. They give no
+credit for sampling while training.
 """
 
 import argparse
