@@ -121,6 +121,8 @@ def _known(key: str, value: Any) -> str:
             raise PacelineError(f"{full} is retired: use {instead}")
     if key in KEYS:
         return key
+    if whole := next((known for known in KEYS if key.startswith(f"{known}.")), None):
+        raise PacelineError(f"unknown key {key}: {whole} is one setting, so give its whole value")
     misplaced = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
     candidates = SECTIONS if isinstance(value, dict) else KEYS
     nearest = misplaced or difflib.get_close_matches(key, candidates, n=1, cutoff=0)

@@ -47,6 +47,8 @@ def test_overrides_are_read_by_their_field(load):
     [
         (LEAST + "gpro: {steps: 1}", None, "unknown key gpro: did you mean grpo?"),
         (LEAST + "grpo: {lr: 1}", None, "unknown key grpo.lr: did you mean trainer.lr?"),
+        (LEAST, "rollout.engine_args.a.b=1", "rollout.engine_args is one setting, so give"),
+        (LEAST, "reward.weight=2", "unknown key reward.weight: reward is one setting"),
         (LEAST + "grpo: 3", None, "grpo is a section"),
         (LEAST + "reward: math", None, "demo.yaml:4: not valid YAML: reward is set twice"),
         (LEAST + "grpo: {steps: [", None, "not valid YAML"),
