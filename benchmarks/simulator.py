@@ -100,11 +100,12 @@ def compare(folders):
                     f"{grpo.max_lag:7} {replicas:8} {step:12.2f} {found.step:9.2f} {error:+6.0%} "
                     f"{waiting / step:15.0%} {found.waiting / found.step:9.0%}"
                 )
-    others = [abs(error) for (source, target), error in errors.items() if source != target]
-    print(
-        f"Each run from each other one: {sum(error <= 0.15 for error in others)} of {len(others)} "
-        f"within 15%, median {statistics.median(others):.0%}, worst {max(others):.0%}"
-    )
+    if others := [abs(error) for (source, target), error in errors.items() if source != target]:
+        print(
+            f"Each run from each other one: {sum(error <= 0.15 for error in others)} of "
+            f"{len(others)} within 15%, median {statistics.median(others):.0%}, "
+            f"worst {max(others):.0%}"
+        )
 
 
 def main():
@@ -113,7 +114,7 @@ def main():
     parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--steps", type=int, default=30, help="measured, after warm-up")
     parser.add_argument("--work", type=Path, help="a new folder in which to keep the runs")
-    parser.add_argument("--runs", type=Path, nargs="+", help="two or more, to compare instead")
+    parser.add_argument("--runs", type=Path, nargs="+", help="run folders, to compare instead")
     options = parser.parse_args()
     if options.runs:
         return compare(map(RunFolder, options.runs))

@@ -57,8 +57,10 @@ def measure(recent: Recent, grpo: Grpo) -> Pace | None:
     visits.sort(key=lambda visit: visit.began)
     if not (counted := [visit for visit in visits if visit.counts]):
         return None
-    replica = fit(visits, _limits(steady, recent.settings, grpo))
-    groups = with_delays(visits, replica)
+    is_alone = steady[0]["replicas"] == 1  # Then it may share the learner's device.
+    learning = [span for row in recent.rows for span in _spans(row, "learn") if is_alone]
+    replica = fit(visits, _limits(steady, recent.settings, grpo), learning)
+    groups = with_delays(visits, replica, learning)
     tokens = statistics.fmean(work.tokens for work in groups) * grpo.prompts_per_step
     return Pace(
         working=_spent(steady, "learn", "refit", "save"),

@@ -17,7 +17,7 @@ CLOSE_ENOUGH = 1.1
 """A fleet is enough if its step is within this factor of the largest fleet's."""
 MAX_REPLICAS = 512
 _MAX_STEPS, _MIN_STEPS, _GROUPS = 50, 6, 1000  # Of one simulation.
-_SPEED_UP = 0.2
+_SPEED_UP = 0.2  # The share by which the trainer is made faster, to see what a step gains.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Verdict:
 
 
 def judge(pace: Pace, grpo: Grpo) -> Verdict:
-    """Simulates other fleets and lags, with each replica on a device of its own."""
+    """Simulates other fleets and lags, with several replicas on devices of their own."""
     have, fleets = pace.replicas, _Fleets(pace.inputs, grpo)
     enough, miss = fleets.enough(have), fleets.step(have) / pace.step - 1
     doubt = f" The simulator is {abs(miss):.0%} off this run, so take that as rough."

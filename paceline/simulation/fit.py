@@ -6,6 +6,7 @@ and the simulated replica, given the same arrivals, takes them apart again.
 
 import dataclasses
 import functools
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +21,11 @@ from paceline.simulation.simplex import minimise
 
 MAX_COMPLETIONS = 4096
 """In one replay of the search."""
-_TIE_BREAK = np.array([1e-3, 0, 1e-3])
+_TIE_BREAK = {"decode": 1e-3, "decode_each": 0, "score": 1e-3, "crowding": 1e-2}
+"""What each rate must gain to be used. Crowding needs the most, as advice takes it away."""
+
+Spans = Sequence[tuple[float, float]]
+"""From when to when the learner worked, if the replicas may have shared its device."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +44,9 @@ class Visit:
         return self.ended - self.began
 
 
-def replay(visits: Sequence[Visit], rates: ReplicaRates) -> dict[Visit, float]:
+def replay(
+    visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()
+) -> dict[Visit, float]:
     """The seconds that each would have taken."""
     clock, seconds = Clock(), dict[Visit, float]()
     replicas = defaultdict[str, Replica](lambda: Replica(clock, rates))
@@ -50,40 +57,47 @@ def replay(visits: Sequence[Visit], rates: ReplicaRates) -> dict[Visit, float]:
     for visit in visits:
         job = Job(visit.work, functools.partial(note, visit))
         clock.at(visit.began, functools.partial(replicas[visit.replica].add, job))
+    for replica, (began, ended) in itertools.product(replicas.values(), learning):
+        clock.at(began, functools.partial(replica.crowd, ended - began))
     clock.run()
     return seconds
 
 
-def fit(visits: Sequence[Visit], limits: ReplicaRates) -> ReplicaRates:
+def fit(visits: Sequence[Visit], limits: ReplicaRates, learning: Spans = ()) -> ReplicaRates:
     """`limits` with the rates whose replay has the least absolute error, which stragglers hardly
     move. Time that any of them would explain is put down to the number of tokens."""
     visits, judged = _sample(visits)
     busy, typical = busy_seconds(visits), statistics.median(visit.seconds for visit in judged)
     # About how large each rate would be if it alone explained the time.
-    units = (
-        typical / statistics.fmean(max(visit.work.lengths) for visit in judged),
-        busy / sum(sum(visit.work.lengths) for visit in visits),
-        min(typical, busy * limits.scorers / len(visits)),
-    )
+    units = {
+        "decode": typical / statistics.fmean(max(visit.work.lengths) for visit in judged),
+        "decode_each": busy / sum(sum(visit.work.lengths) for visit in visits),
+        "score": min(typical, busy * limits.scorers / len(visits)),
+    }
+    first, last = min(visit.began for visit in visits), max(visit.ended for visit in visits)
+    if learning := [(began, ended) for began, ended in learning if ended > first and began < last]:
+        units["crowding"] = units["decode"]
 
     def rates(shares: np.ndarray) -> ReplicaRates:
-        decode, each, score = (abs(shares) * units).tolist()
-        return dataclasses.replace(limits, decode=decode, decode_each=each, score=score)
+        pairs = zip(units, abs(shares).tolist(), strict=True)
+        return dataclasses.replace(limits, **{name: units[name] * share for name, share in pairs})
 
     def error(shares: np.ndarray) -> float:
-        seconds = replay(visits, rates(shares))
+        seconds = replay(visits, rates(shares), learning)
         missed = statistics.fmean(abs(seconds[visit] - visit.seconds) for visit in judged)
-        return missed / typical + float(abs(shares) @ _TIE_BREAK)
+        return missed / typical + float(abs(shares) @ [_TIE_BREAK[name] for name in units])
 
     # A search can settle early, so a second one starts from around its result.
-    axes = np.eye(3)
-    rough = abs(minimise(error, [*axes, np.full(3, 0.5)]))
+    axes = np.eye(len(units))
+    rough = abs(minimise(error, [*axes, np.full(len(units), 0.5)]))
     return rates(minimise(error, [rough, *(rough + 0.3 * axes)]))
 
 
-def with_delays(visits: Sequence[Visit], rates: ReplicaRates) -> tuple[Work, ...]:
+def with_delays(
+    visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()
+) -> tuple[Work, ...]:
     """The work of those that count. One that took twice what the rates explain keeps the excess."""
-    explained = replay(visits, rates)
+    explained = replay(visits, rates, learning)
     return tuple(
         dataclasses.replace(visit.work, delay=visit.seconds - explained[visit])
         if visit.seconds > 2 * explained[visit]

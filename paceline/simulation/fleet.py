@@ -33,6 +33,11 @@ class Fleet:
         if self._served == self._newest - 1:  # Otherwise a refit is under way.
             self._refit()
 
+    def crowd(self, seconds: float) -> None:
+        """Only a lone replica is taken to share the learner's device."""
+        if len(self._replicas) == 1:
+            self._replicas[0].crowd(seconds)
+
     @property
     def _newest(self) -> int:
         return len(self._published_at) - 1

@@ -33,6 +33,8 @@ class ReplicaRates:
     """What each running completion adds to that."""
     score: float = 0.0
     """One group, on one of the scorers."""
+    crowding: float = 0.0
+    """What the learner adds to a decode step, while it works on the same device."""
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Replica:
         self._running: list[tuple[float, int, Job]] = []  # A heap, by the step that ends each.
         self._steps, self._counted_until = 0.0, 0.0
         self._serials, self._alarm, self._version = itertools.count(), -1, 0
+        self._learners = 0  # A count, as one spell may begin at the moment that another ends.
 
     def add(self, job: Job) -> None:
         self._count_steps()
@@ -46,9 +47,21 @@ class Replica:
         self._counted_until += pause
         self._go_on()
 
+    def crowd(self, seconds: float) -> None:
+        """The learner works on this replica's device, for so long from now."""
+        if self._rates.crowding:
+            self._add_learners(1)
+            self._clock.after(seconds, functools.partial(self._add_learners, -1))
+
+    def _add_learners(self, count: int) -> None:
+        self._count_steps()
+        self._learners += count
+        self._go_on()
+
     @property
     def _step_seconds(self) -> float:
-        return self._rates.decode + self._rates.decode_each * len(self._running)
+        alone = self._rates.decode + self._rates.decode_each * len(self._running)
+        return alone + self._rates.crowding * self._learners
 
     def _count_steps(self) -> None:
         if (passed := self._clock.now - self._counted_until) > 0:

@@ -59,7 +59,7 @@ class _Run:
         for version in range(steps):
             began, self._waited, self._refills = self._clock.now, 0.0, self._rates.refills
             batch = yield from self._gather()
-            yield self._rates.update
+            yield self._learn(self._rates.update)
             self.fleet.publish()
             self._scheduler.advance()
             self._admit()
@@ -71,19 +71,22 @@ class _Run:
     def _gather(self) -> Generator[float | None, None, list[Job]]:
         """The learner takes a micro-batch when it is full, and the rest with the last group."""
         batch, packed = list[Job](), 0
+        size, each = self._rates.micro_batch_tokens, self._rates.learn_each
         while not self._scheduler.batch_is_full:
             while self._landed:
                 self._land(*self._landed.popleft())
             if ticket := self._scheduler.take():
                 batch.append(self._finished.pop(ticket))
-                full, packed = divmod(
-                    packed + batch[-1].work.tokens, self._rates.micro_batch_tokens
-                )
-                yield full * self._rates.micro_batch_tokens * self._rates.learn_each
+                full, packed = divmod(packed + batch[-1].work.tokens, size)
+                yield self._learn(full * size * each)
             else:
                 yield None
-        yield packed * self._rates.learn_each
+        yield self._learn(packed * each)
         return batch
+
+    def _learn(self, seconds: float) -> float:
+        self.fleet.crowd(seconds)
+        return seconds
 
     def _admit(self) -> None:
         while self._scheduler.has_room:

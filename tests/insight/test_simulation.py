@@ -68,6 +68,13 @@ def test_a_step_is_what_its_parts_add_up_to(settings, step, waiting):
     assert (outcome.step, outcome.waiting) == pytest.approx((step, waiting))
 
 
+def test_the_learner_slows_a_lone_replica_while_it_works_and_no_larger_fleet():
+    # Each group is learned from for 2 s, in which the next makes 2/3 of a step and not a whole one.
+    settings = {"replica": {"capacity": 1, "crowding": 1}, "micro_batch_tokens": 10}
+    assert run(**settings).step == pytest.approx(42 + 3 * 2 / 3)
+    assert run(replicas=2, **settings).step == pytest.approx(24)
+
+
 def test_lag_counts_the_versions_that_a_token_waits():
     assert run().lag == 0
     assert run(lag=4, replicas=64, learn_each=10).lag == pytest.approx(2)
@@ -99,11 +106,11 @@ def test_flat_groups_are_replaced_until_the_refills_run_out():
     assert [run(groups=flat, refills=n).waiting for n in (0, 4)] == pytest.approx([40, 80])
 
 
-def recorded(rates):
+def recorded(rates, learning=()):
     dice = random.Random(0)
     works = [Work(tuple(1 + int(dice.expovariate(0.1)) for _ in range(2))) for _ in range(96)]
     visits = [Visit("ab"[n % 2], n // 12 * 15, 0, work) for n, work in enumerate(works)]
-    took = replay(visits, rates)
+    took = replay(visits, rates, learning)
     return [dataclasses.replace(visit, ended=visit.began + took[visit]) for visit in visits]
 
 
@@ -113,9 +120,17 @@ def test_the_fit_tells_decoding_from_load_and_from_scoring(rates, most, monkeypa
     monkeypatch.setattr(fit_module, "MAX_COMPLETIONS", most)
     found = fit(recorded(ReplicaRates(8, 8, 1, *rates)), LIMITS)
     for value, truth, unit in zip(
-        dataclasses.astuple(found)[3:], rates, (0.3, 0.1, 2), strict=True
+        dataclasses.astuple(found)[3:6], rates, (0.3, 0.1, 2), strict=True
     ):
         assert value == pytest.approx(truth, abs=unit / 5)
+
+
+@pytest.mark.parametrize("crowding", [0, 0.4])
+def test_the_fit_tells_a_shared_device_from_one_of_the_replicas_own(crowding):
+    learning = [(began, began + 6) for began in range(0, 200, 13)]
+    truth = dataclasses.replace(LIMITS, decode=0.1, decode_each=0.05, crowding=crowding)
+    found = fit(recorded(truth, learning), LIMITS, learning)
+    assert dataclasses.astuple(found) == pytest.approx(dataclasses.astuple(truth), abs=0.02)
 
 
 def kept_full(rates, seed):
