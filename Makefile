@@ -30,7 +30,7 @@ install: .venv/installed
 install-all: .venv-all/installed
 
 test: install
-	.venv/bin/pytest -m "not slow and not gpu"
+	.venv/bin/pytest -m "not slow and not gpu" --numprocesses 2 --dist loadfile
 
 # A program that cannot be installed stops only the tests that use it.
 test-all: install-all

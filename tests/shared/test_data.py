@@ -46,7 +46,7 @@ RESAVINGS = {
     "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "Windows-1252": lambda text: text.encode("cp1252"),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16"), mtime=0),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -172,7 +172,7 @@ GOOD = '{"prompt": "a", "answer": 1}\n'
         ),
         ("a.jsonl", "\n\n", "has no rows"),
         ("a.json", f"[{GOOD}", "not valid JSON"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 999)[:-20], "cannot read"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 999, mtime=0)[:-20], "cannot read"),
         ("a.csv", "prompt,answer\na,1\nb,\n", ":3: the field 'answer' is missing"),
         ("a.csv", "prompt,answer\na, b,1\n", ":2: the header has 2 cells and this row 3"),
         ("a.csv", "prompt,answer\na,1\nTotal\n", ":3: the header has 2 cells and this row 1"),
