@@ -29,8 +29,7 @@ def family(request, tmp_path_factory):
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=slow)])
 def test_an_engine_matches_transformers_in_a_mixed_batch_and_after_a_refit(family, engine):
     name, folder = family
-    rig = Rig(folder, name, engine)
-    rig.model = lambda seed: random_vl_model(name, seed).to(rig.spec.dtype).float()
+    rig = Rig(folder, name, engine, make=random_vl_model)
     for seed in 0, 1:  # The same images again, so a tower's output that was kept would show.
         rig.swap(seed)
         prompts = [encode_with_images(rig.spec, *row) for row in ROWS]

@@ -16,7 +16,7 @@ PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's bloc
 
 
 class Rig:
-    def __init__(self, folder, kind, engine, reports_experts=False, **rollout):
+    def __init__(self, folder, kind, engine, reports_experts=False, make=random_model, **rollout):
         # vLLM's GPU kernels take no fp32, nor does its FP8.
         self.is_exact = (DEVICE.type == "cpu" or engine != "vllm") and "quantization" not in rollout
         model = {"dtype": "float32" if self.is_exact else "bfloat16"}
@@ -25,9 +25,8 @@ class Rig:
         )
         self.runner = Runner(Setup(config.rollout, self.spec, DEVICE, True, reports_experts))
         self.engine, self.version = self.runner.started.result(400), -1
-        self.model = functools.cache(
-            lambda seed: random_model(kind, seed).to(self.spec.dtype).float()
-        )
+        # Made once: vLLM's steps draw from torch's generator, so a second copy could differ.
+        self.model = functools.cache(lambda seed: make(kind, seed).to(self.spec.dtype).float())
 
     def weights(self, seed):
         tensors = named_weights(self.model(seed))
