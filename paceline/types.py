@@ -156,6 +156,8 @@ class Group:
     prompt: Prompt
     completions: list[Completion]
     reward_error: str = ""
+    decoding: tuple[int, int, float] = (0, 0, 0.0)
+    """Its replica's steps, tokens and seconds, since that answered with the group before."""
 
     @property
     def rewards(self) -> list[float]:

@@ -15,6 +15,7 @@ from paceline.types import Version
 from refit.plan import Weights
 from rollout_svc.engines import Engine, Request, Sample, Setup
 from rollout_svc.engines.build import make_engine
+from rollout_svc.tally import Tally
 
 Future = concurrent.futures.Future
 
@@ -32,6 +33,7 @@ class Runner:
         self.started: Future[Engine] = Future()
         self.crashed: Future[None] = Future()
         """Gets the error that ended the thread."""
+        self.tally = Tally()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._live: dict[Request, Future[list[Sample]]] = {}  # Oldest first.
         self._unanswered: set[Future[list[Sample]]] = set()
@@ -88,7 +90,7 @@ class Runner:
         """Changes while `request` moves, or older ones that it may be queued behind."""
         tokens = 0
         for other in list(self._live):
-            tokens += sum(len(sample.tokens) for sample in other.samples)
+            tokens += other.sampled
             if other is request:
                 break
         return tokens
@@ -117,15 +119,22 @@ class Runner:
             _resolve(self.started, self._engine)
             while not self.crashed.done():
                 if self._live and self._is_whole and self._commands.empty():
-                    self._finish(self._awake().step())
-                    for on_step in self._watchers.values():
-                        on_step()
+                    self._step(self._awake())
                 elif self._sleepers and not self._live:
                     self._fall_asleep()
                 else:
                     self._obey()
         except BaseException as error:
             self._crash(error)
+
+    def _step(self, engine: Engine) -> None:
+        began, before = time.monotonic(), sum(request.sampled for request in self._live)
+        finished = engine.step()
+        tokens = sum(request.sampled for request in self._live) - before
+        self.tally.add_step(tokens, time.monotonic() - began)
+        self._finish(finished)
+        for on_step in self._watchers.values():
+            on_step()
 
     def _obey(self) -> None:
         """Prompts come in bursts. An idle engine lets one end, and then prefills them together."""

@@ -56,8 +56,8 @@ class RolloutService:
                 is_scoring = all(sample.finish_reason for sample in request.samples)
                 # Scoring and episodes have deadlines of their own.
                 if mark != before or is_scoring or self.scorer.agent.name:
-                    tokens = sum(len(sample.tokens) for sample in request.samples)
-                    await context.write(pb.RolloutResponse(progress=pb.Progress(tokens=tokens)))
+                    progress = pb.Progress(tokens=request.sampled)
+                    await context.write(pb.RolloutResponse(progress=progress))
             await context.write(pb.RolloutResponse(group=work.result()))
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -122,7 +122,11 @@ class RolloutService:
         meters.GROUP_SECONDS.observe(time.monotonic() - began)
         meters.TOKENS.inc(sum(len(completion.tokens) for completion in completions))
         meters.REWARD_ERRORS.inc(bool(error))
-        return pb.Group(completions=[c.to_proto() for c in completions], reward_error=error)
+        return pb.Group(
+            completions=[completion.to_proto() for completion in completions],
+            reward_error=error,
+            decoding=self.runner.tally.take(),
+        )
 
     async def _sample_and_score(
         self, request: Request, oldest: Version, row: Row

@@ -96,7 +96,9 @@ class Sampler:
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
             self._rules.check(completion, request, self._fleet.newest)
-        return Group(prompt, completions, response.group.reward_error)
+        work = response.group.decoding
+        decoding = work.steps, work.tokens, work.microseconds / 1e6
+        return Group(prompt, completions, response.group.reward_error, decoding)
 
     def _watch_reward(self, group: Group) -> None:
         self._reward_errors = (

@@ -51,6 +51,7 @@ class Timeline:
             "prompt_tokens": len(group.prompt.tokens),
             "lengths": [len(completion.tokens) for completion in group.completions],
             "flat": group.is_flat,
+            "decoding": group.decoding,
         })  # fmt: skip
 
     def take_row(self, step: int, replicas: int) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import yaml
 from paceline.config.schema import Grpo
 from paceline.report.verdict import Pace
 from paceline.run_folder import RunFolder, each_row_backwards
-from paceline.simulation.fit import Visit, busy_seconds, fit, with_delays
+from paceline.simulation.decoding import Spell, with_decode_rates
+from paceline.simulation.fit import Visit, busy_seconds, with_delays, with_score
 from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
 
 Row = dict[str, Any]
@@ -59,7 +60,9 @@ def measure(recent: Recent, grpo: Grpo) -> Pace | None:
         return None
     is_alone = steady[0]["replicas"] == 1  # Then it may share the learner's device.
     learning = [span for row in recent.rows for span in _spans(row, "learn") if is_alone]
-    replica = fit(visits, _limits(steady, recent.settings, grpo), learning)
+    spells = [_spell(group) for row in steady for group in row["groups"]]
+    replica = with_decode_rates(_limits(steady, recent.settings, grpo), spells, learning)
+    replica = with_score(visits, replica, learning)
     groups = with_delays(visits, replica, learning)
     tokens = statistics.fmean(work.tokens for work in groups) * grpo.prompts_per_step
     return Pace(
@@ -84,6 +87,10 @@ def _steady(rows: list[Row], lead: int) -> list[Row]:
 def _visit(group: Row, counts: bool) -> Visit:
     work = Work(tuple(group["lengths"]), group["prompt_tokens"], group["flat"])
     return Visit(group["replica"], group["began"], group["ended"], work, counts)
+
+
+def _spell(group: Row) -> Spell:
+    return Spell(group["ended"], *group.get("decoding", (0, 0, 0)))
 
 
 def _limits(steady: list[Row], settings: Row, grpo: Grpo) -> ReplicaRates:

@@ -1,7 +1,7 @@
-"""Finds a replica's rates, by replaying the prompts that real replicas got.
+"""Finds what a group costs beyond its decoding, by replaying the prompts that real replicas got.
 
-The trainer sees only when a group left and came back. That mixes decoding, queueing and scoring,
-and the simulated replica, given the same arrivals, takes them apart again.
+The trainer sees when a group left and came back. That mixes decoding, queueing and scoring, and
+the simulated replica, given the same arrivals and the decode rates, takes them apart again.
 """
 
 import dataclasses
@@ -15,17 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.simulation.clock import Clock
-from paceline.simulation.inputs import ReplicaRates, Work
+from paceline.simulation.inputs import ReplicaRates, Spans, Work
 from paceline.simulation.replica import Job, Replica
-from paceline.simulation.simplex import minimise
 
 MAX_COMPLETIONS = 4096
 """In one replay of the search."""
-_TIE_BREAK = {"decode": 1e-3, "decode_each": 0, "score": 1e-3, "crowding": 1e-2}
-"""What each rate must gain to be used. Crowding needs the most, as advice takes it away."""
-
-Spans = Sequence[tuple[float, float]]
-"""From when to when the learner worked, if the replicas may have shared its device."""
+_ROUNDS, _TRIES = 4, 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,34 +58,24 @@ def replay(
     return seconds
 
 
-def fit(visits: Sequence[Visit], limits: ReplicaRates, learning: Spans = ()) -> ReplicaRates:
-    """`limits` with the rates whose replay has the least absolute error, which stragglers hardly
-    move. Time that any of them would explain is put down to the number of tokens."""
+def with_score(visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()) -> ReplicaRates:
+    """With the `score` whose replay has the least absolute error, which stragglers hardly move."""
     visits, judged = _sample(visits)
-    busy, typical = busy_seconds(visits), statistics.median(visit.seconds for visit in judged)
-    # About how large each rate would be if it alone explained the time.
-    units = {
-        "decode": typical / statistics.fmean(max(visit.work.lengths) for visit in judged),
-        "decode_each": busy / sum(sum(visit.work.lengths) for visit in visits),
-        "score": min(typical, busy * limits.scorers / len(visits)),
-    }
     first, last = min(visit.began for visit in visits), max(visit.ended for visit in visits)
-    if learning := [(began, ended) for began, ended in learning if ended > first and began < last]:
-        units["crowding"] = units["decode"]
+    learning = [(began, ended) for began, ended in learning if ended > first and began < last]
 
-    def rates(shares: np.ndarray) -> ReplicaRates:
-        pairs = zip(units, abs(shares).tolist(), strict=True)
-        return dataclasses.replace(limits, **{name: units[name] * share for name, share in pairs})
+    def error(score: float) -> float:
+        seconds = replay(visits, dataclasses.replace(rates, score=score), learning)
+        return statistics.fmean(abs(seconds[visit] - visit.seconds) for visit in judged)
 
-    def error(shares: np.ndarray) -> float:
-        seconds = replay(visits, rates(shares), learning)
-        missed = statistics.fmean(abs(seconds[visit] - visit.seconds) for visit in judged)
-        return missed / typical + float(abs(shares) @ [_TIE_BREAK[name] for name in units])
-
-    # A search can settle early, so a second one starts from around its result.
-    axes = np.eye(len(units))
-    rough = abs(minimise(error, [*axes, np.full(len(units), 0.5)]))
-    return rates(minimise(error, [rough, *(rough + 0.3 * axes)]))
+    # Scoring takes no longer than a typical visit, nor than its share of the scorers' time.
+    typical = statistics.median(visit.seconds for visit in judged)
+    low, high = 0.0, min(typical, busy_seconds(visits) * rates.scorers / len(visits))
+    for _ in range(_ROUNDS):
+        tries, gap = np.linspace(low, high, _TRIES, retstep=True)
+        best = min(tries.tolist(), key=error)
+        low, high = max(best - gap, 0), best + gap
+    return dataclasses.replace(rates, score=best)
 
 
 def with_delays(

@@ -1,7 +1,11 @@
 """What a simulation is fed: the work, and what each part of it costs in seconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
+
+Spans = Sequence[tuple[float, float]]
+"""From when to when the learner worked, in order, if the replicas may have shared its device."""
 
 
 @dataclass(frozen=True)

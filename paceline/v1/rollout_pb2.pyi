@@ -162,21 +162,52 @@ class Group(google.protobuf.message.Message):
 
     COMPLETIONS_FIELD_NUMBER: builtins.int
     REWARD_ERROR_FIELD_NUMBER: builtins.int
+    DECODING_FIELD_NUMBER: builtins.int
     reward_error: builtins.str
     """Why the reward gave no scores: its traceback, or that it timed out."""
     @property
     def completions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Completion]:
         """In the order of the seeds. An episode that never called the model is left out."""
 
+    @property
+    def decoding(self) -> global___Decoding:
+        """For all of the replica's requests, since it last answered with a group."""
+
     def __init__(
         self,
         *,
         completions: collections.abc.Iterable[global___Completion] | None = ...,
         reward_error: builtins.str = ...,
+        decoding: global___Decoding | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["completions", b"completions", "reward_error", b"reward_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["decoding", b"decoding"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["completions", b"completions", "decoding", b"decoding", "reward_error", b"reward_error"]) -> None: ...
 
 global___Group = Group
+
+@typing.final
+class Decoding(google.protobuf.message.Message):
+    """An engine's work. Reading prompts is part of it, and idling and refits are not."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    MICROSECONDS_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    tokens: builtins.int
+    """Sampled in those steps."""
+    microseconds: builtins.int
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        tokens: builtins.int = ...,
+        microseconds: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["microseconds", b"microseconds", "steps", b"steps", "tokens", b"tokens"]) -> None: ...
+
+global___Decoding = Decoding
 
 @typing.final
 class Completion(google.protobuf.message.Message):

@@ -41,6 +41,7 @@ class Sample:
         so `kept` and `alternatives` come first."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        self.request.sampled += 1
         if token in self.request.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.request.max_new_tokens:
@@ -70,6 +71,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.samples = [Sample(self, seed) for seed in self.seeds]
+        self.sampled = 0
+        """Tokens so far, over its samples."""
 
 
 class Engine(Protocol):

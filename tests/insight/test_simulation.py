@@ -3,17 +3,16 @@
 import dataclasses
 import random
 
-import numpy as np
 import pytest
 
 from paceline.config.schema import Grpo
 from paceline.simulation import fit as fit_module
 from paceline.simulation.clock import Clock
-from paceline.simulation.fit import Visit, fit, replay, with_delays
+from paceline.simulation.decoding import Spell, with_decode_rates
+from paceline.simulation.fit import Visit, replay, with_delays, with_score
 from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
 from paceline.simulation.replica import Job, Replica
 from paceline.simulation.run import simulate
-from paceline.simulation.simplex import minimise
 
 LIMITS = ReplicaRates(max_running=8, capacity=8)
 
@@ -106,67 +105,74 @@ def test_flat_groups_are_replaced_until_the_refills_run_out():
     assert [run(groups=flat, refills=n).waiting for n in (0, 4)] == pytest.approx([40, 80])
 
 
-def recorded(rates, learning=()):
+LEARNING = [(began, began + 0.25) for began in range(400)]
+
+
+def timed(decode, decode_each, crowding, loads=(8, 512), learning=LEARNING):
+    """An engine's spells, with a tenth of noise in each."""
+    dice, now, spells = random.Random(0), 0.0, []
+    for _ in range(400):
+        began, steps, running = now, dice.randint(5, 30), dice.randint(*loads)
+        noise = dice.gauss(1, 0.1)
+        for _ in range(steps):
+            is_crowded = any(start <= now < end for start, end in learning)
+            now += noise * (decode + decode_each * running + crowding * is_crowded)
+        spells.append(Spell(now, steps, steps * running, now - began))
+    return spells
+
+
+def decode_rates(spells, learning=LEARNING):
+    found = with_decode_rates(LIMITS, spells, learning)
+    return found.decode, found.decode_each, found.crowding
+
+
+@pytest.mark.parametrize(
+    "truth", [(3e-3, 0, 0), (0, 3e-5, 0), (3e-3, 3e-5, 0), (3e-3, 3e-5, 2.5e-3)]
+)
+def test_timed_steps_give_a_steps_cost_its_loads_and_a_shared_devices(truth):
+    for found, real, unit in zip(
+        decode_rates(timed(*truth)), truth, (3e-3, 3e-5, 2.5e-3), strict=True
+    ):
+        assert found == pytest.approx(real, abs=0.15 * unit)
+
+
+def test_a_small_batchs_cost_is_found_from_a_replica_that_never_ran_one():
+    assert decode_rates(timed(3e-3, 3e-5, 0, (100, 400))) == pytest.approx(
+        (3e-3, 3e-5, 0), rel=0.15
+    )
+
+
+def test_rates_that_cannot_be_told_apart_go_to_the_tokens_first_and_to_crowding_last():
+    assert decode_rates(timed(3e-3, 3e-5, 0, (100, 100))) == pytest.approx((0, 6e-5, 0), rel=0.05)
+    always = [(0, 400)]
+    found = decode_rates(timed(3e-3, 3e-5, 2e-3, learning=always), always)
+    assert found == pytest.approx((5e-3, 3e-5, 0), rel=0.15)
+
+
+def test_no_rate_is_negative_and_a_replica_that_timed_nothing_gives_none():
+    assert decode_rates(timed(9e-3, -1e-5, 0))[1:] == (0, 0)
+    assert decode_rates([Spell(1, 0, 0, 0)]) == (0, 0, 0)
+
+
+def recorded(rates):
     dice = random.Random(0)
     works = [Work(tuple(1 + int(dice.expovariate(0.1)) for _ in range(2))) for _ in range(96)]
     visits = [Visit("ab"[n % 2], n // 12 * 15, 0, work) for n, work in enumerate(works)]
-    took = replay(visits, rates, learning)
+    took = replay(visits, rates)
     return [dataclasses.replace(visit, ended=visit.began + took[visit]) for visit in visits]
 
 
 @pytest.mark.parametrize("rates", [(0.3, 0, 0), (0, 0.1, 0), (0, 0, 2), (0.1, 0.05, 1)])
 @pytest.mark.parametrize("most", [4096, 64])
-def test_the_fit_tells_decoding_from_load_and_from_scoring(rates, most, monkeypatch):
+def test_a_replay_tells_scoring_from_decoding_and_from_queues(rates, most, monkeypatch):
     monkeypatch.setattr(fit_module, "MAX_COMPLETIONS", most)
-    found = fit(recorded(ReplicaRates(8, 8, 1, *rates)), LIMITS)
-    for value, truth, unit in zip(
-        dataclasses.astuple(found)[3:6], rates, (0.3, 0.1, 2), strict=True
-    ):
-        assert value == pytest.approx(truth, abs=unit / 5)
-
-
-@pytest.mark.parametrize("crowding", [0, 0.4])
-def test_the_fit_tells_a_shared_device_from_one_of_the_replicas_own(crowding):
-    learning = [(began, began + 6) for began in range(0, 200, 13)]
-    truth = dataclasses.replace(LIMITS, decode=0.1, decode_each=0.05, crowding=crowding)
-    found = fit(recorded(truth, learning), LIMITS, learning)
-    assert dataclasses.astuple(found) == pytest.approx(dataclasses.astuple(truth), abs=0.02)
-
-
-def kept_full(rates, seed):
-    """A new group goes out whenever one comes back."""
-    clock, dice, visits = Clock(), random.Random(seed), []
-    replica = Replica(clock, rates)
-
-    def send():
-        work, began = Work(tuple(1 + int(dice.expovariate(1 / 16)) for _ in range(4))), clock.now
-
-        def back(_):
-            visits.append(Visit("a", began, clock.now, work))
-            if len(visits) < 200:
-                send()
-
-        replica.add(Job(work, back))
-
-    for _ in range(rates.capacity):
-        send()
-    clock.run()
-    return visits
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_fit_finds_a_small_batchs_cost_from_a_replica_that_is_kept_full(seed):
-    found = fit(kept_full(ReplicaRates(32, 16, 1, 15e-3, 2e-3, 0.04), seed), ReplicaRates(32, 16))
-    assert (found.decode, found.decode_each) == pytest.approx((15e-3, 2e-3), rel=0.1)
-
-
-def test_the_search_follows_a_curved_valley():
-    found = minimise(lambda p: (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2, -np.eye(3, 2))
-    assert found == pytest.approx([1, 1], abs=0.02)
+    truth = ReplicaRates(8, 8, 1, *rates)
+    found = with_score(recorded(truth), dataclasses.replace(truth, score=0))
+    assert found.score == pytest.approx(truth.score, abs=0.02)
 
 
 def test_a_straggler_keeps_its_delay_and_leaves_the_rates_alone():
-    visits = recorded(dataclasses.replace(LIMITS, decode_each=0.1))
+    visits = recorded(rates := dataclasses.replace(LIMITS, decode_each=0.1))
     visits[20] = dataclasses.replace(visits[20], ended=visits[20].ended + 100)
-    delays = [work.delay for work in with_delays(visits, fit(visits, LIMITS))]
+    delays = [work.delay for work in with_delays(visits, with_score(visits, rates))]
     assert delays.pop(20) == pytest.approx(100, abs=1) and not any(delays)

@@ -86,21 +86,30 @@ def test_the_records_become_the_simulators_inputs(tmp_path):
 @pytest.mark.parametrize(("replicas", "crowding"), [(1, 1), (2, 0)])
 def test_only_a_lone_replica_is_found_to_share_the_learners_device(tmp_path, replicas, crowding):
     rows = []
-    for step, (took, tokens) in enumerate([(4, 2), (10, 5), (14, 9), (18, 13)] * 2, start=1):
-        # A token takes 2 s in the first half of a step, and 1 s once the learner stops.
-        [row], at = steps(1, [(took, tokens)], first=step, replicas=replicas), 20 * step
-        rows.append(row | {"trainer": [["learn", at, at + 10], ["wait", at + 10, at + 20]]})
+    for step in range(1, 9):
+        # A token takes 1 s, or 2 s in the steps in which the learner works meanwhile.
+        [row] = steps(1, [(5 + 5 * (step % 2), 5)], first=step, replicas=replicas)
+        rows.append(row | {"trainer": [["learn", 20 * step, 20 * step + 20]]} if step % 2 else row)
     pace = measured(tmp_path, rows, grpo={"prompts_per_step": 1, "max_lag": 0})
     assert pace.inputs.replica.crowding == pytest.approx(crowding, abs=0.05)
 
 
 def test_more_replicas_help_a_queue_but_not_long_completions(tmp_path):
-    def advice(lasting):
-        grpo = {"prompts_per_step": 6, "max_lag": 0}
-        return judge(measured(tmp_path, steps(3, lasting), grpo=grpo), Grpo(**grpo)).advice
+    def advice(lasting, decoding=None):
+        grpo, rows = {"prompts_per_step": 6, "max_lag": 0}, steps(3, lasting, decoding=decoding)
+        return judge(measured(tmp_path, rows, grpo=grpo), Grpo(**grpo)).advice
 
-    assert "cut a step from 20 s" in advice([(6 * (1 + place // 2), 9) for place in range(6)])
+    queued = [(6 * (1 + place // 2), 9) for place in range(6)]
+    assert "cut a step from 20 s" in advice(queued, [[9, 54, 0.01]] + [[0, 0, 0]] * 5)
     assert "gain little" in advice([(n, n) for n in range(3, 19, 3)])
+
+
+def test_records_without_timed_steps_still_give_the_runs_own_step(tmp_path):
+    rows, grpo = list(steps(3, [(18, 9)])), {"prompts_per_step": 1, "max_lag": 0}
+    for row in rows:
+        del row["groups"][0]["decoding"]
+    inputs = measured(tmp_path, rows, grpo=grpo).inputs
+    assert simulate(inputs, Grpo(**grpo), 1, 5).step == pytest.approx(20)
 
 
 def test_only_the_last_start_and_the_newest_settled_fleet_count(tmp_path):

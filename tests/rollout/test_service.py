@@ -82,6 +82,12 @@ async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised
     assert packs([group])[0].targets().tolist() == [a, b] * 8
 
 
+async def test_a_group_comes_with_the_engines_work_since_the_group_before(served):
+    for seeds, length in ([1, 2, 3], 5), ([4], 2):
+        work = (await served.call(seeds=seeds, max_new_tokens=length)).decoding
+        assert (work.steps, work.tokens) == (length, length * len(seeds)) and work.microseconds
+
+
 async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
     monkeypatch.setattr("rollout_svc.service.whole_texts", lambda *_: [text + " 2"])

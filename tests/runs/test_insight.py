@@ -53,6 +53,8 @@ def test_a_slow_loss_binds_the_trainer_and_the_records_agree(project):
     groups = [group for row in rows for group in row["groups"]]
     trained = {rollout["prompt_id"] for rollout in project.rollouts()}
     assert sorted(g["prompt_id"] for g in groups if not g["held_out"]) == sorted(trained)
+    assert sum(g["decoding"][1] for g in groups) == sum(sum(g["lengths"]) for g in groups)
+    assert 0 < sum(g["decoding"][2] for g in groups) < spans[-1][2]
     assert {group["replica"] for group in groups} == {"replica-0"}
     written = {(step, key): value for step, key, value in scalars(project.folder.root)}
     metrics = {(row["step"], k): row[k] for row in project.metrics() for k in row if k != "step"}

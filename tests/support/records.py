@@ -7,8 +7,17 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from paceline.run_folder import RunFolder
 
 
-def steps(count, lasting, *, first=1, replicas=1, origin=0):
+def decoded(lasting):
+    """What an engine would time, if it ran these groups together and they needed no scoring."""
+    for place, ((took, tokens), (since, had)) in enumerate(
+        zip(lasting, [(0, 0), *lasting], strict=False)
+    ):
+        yield [tokens - had, (tokens - had) * (len(lasting) - place), took - since]
+
+
+def steps(count, lasting, *, first=1, replicas=1, origin=0, decoding=None):
     """Each takes 20 s, the last 2 to learn. `lasting` has each group's seconds and tokens."""
+    groups = list(zip(lasting, decoding or decoded(lasting), strict=True))
     for step in range(first, first + count):
         at = 20 * step
         group = {"replica": "a", "capacity": 16, "prompt_id": 0, "held_out": False, "began": at}
@@ -19,7 +28,10 @@ def steps(count, lasting, *, first=1, replicas=1, origin=0):
             "replicas": replicas,
             "trainer": [["wait", at, at + 18], ["learn", at + 18, at + 20]],
             "gathered": at + 19.5,
-            "groups": [group | {"ended": at + took, "lengths": [n]} for took, n in lasting],
+            "groups": [
+                group | {"ended": at + took, "lengths": [n], "decoding": work}
+                for (took, n), work in groups
+            ],
         }
 
 

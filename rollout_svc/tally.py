@@ -1,0 +1,23 @@
+"""Counts the engine's work, from which the simulator takes a decode step's cost."""
+
+import threading
+
+from paceline.v1 import rollout_pb2 as pb
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._lock, self._steps, self._tokens, self._seconds = threading.Lock(), 0, 0, 0.0
+
+    def add_step(self, tokens: int, seconds: float) -> None:
+        with self._lock:
+            self._steps += 1
+            self._tokens += tokens
+            self._seconds += seconds
+
+    def take(self) -> pb.Decoding:
+        """All since the last call."""
+        with self._lock:
+            steps, tokens, seconds = self._steps, self._tokens, self._seconds
+            self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        return pb.Decoding(steps=steps, tokens=tokens, microseconds=round(seconds * 1e6))
