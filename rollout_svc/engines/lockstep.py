@@ -1,5 +1,6 @@
 """One engine on several ranks. Each runs the same scheduler on the same calls, in one order."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -29,7 +30,7 @@ class Leader:
 
     def add(self, request: Request) -> None:
         self._requests[request] = number = next(self._numbers)
-        fields = {name: value for name, value in vars(request).items() if name != "samples"}
+        fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
         fields["images"] = [(image.height, image.width, image.rgb) for image in request.images]
         self._team.tell("add", number, fields | {"stop_ids": [*request.stop_ids]})
         self.own.add(request)
