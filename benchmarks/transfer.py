@@ -9,7 +9,6 @@ import asyncio
 import functools
 import multiprocessing
 import os
-import socket
 import statistics
 import tempfile
 import time
@@ -20,6 +19,7 @@ import uvloop
 
 from benchmarks import harness, workload
 from paceline import wire
+from paceline.address import free_port
 from paceline.config import schema
 from paceline.devices import default_device, synchronize
 from paceline.models.hf import named_weights
@@ -145,8 +145,7 @@ def main():
     parser.add_argument("--bucket-mib", type=int, default=SETTINGS.bucket_mib)
     parser.add_argument("--repeats", type=int, default=7)
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        rendezvous = os.path.join(tempfile.mkdtemp(), "store"), probe.getsockname()[1]
+    rendezvous = os.path.join(tempfile.mkdtemp(), "store"), free_port("127.0.0.1")
     ours, theirs = context.Pipe()
     receiver = context.Process(target=receiver_process, args=(theirs, rendezvous))
     receiver.start()

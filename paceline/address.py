@@ -2,12 +2,14 @@
 
 import contextlib
 import ipaddress
+import random
 import re
 import socket
 from pathlib import Path
 
 _ADDRESS = re.compile(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _ROUTES = Path("/proc/net/route")
+_KERNEL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -91,3 +93,15 @@ def local_host_towards(address: str) -> str:
 def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=backlog)
+
+
+def free_port(host: str) -> int:
+    """For a server that starts later. Meanwhile any socket may be given one of the kernel's own
+    choice, so this one lies below those if it can."""
+    lowest = int(_KERNEL_PORTS.read_text().split()[0]) if _KERNEL_PORTS.exists() else 49152
+    ports = range(20000, min(lowest, 30000))  # Kubernetes has its own from there on.
+    for port in random.SystemRandom().sample(ports, min(len(ports), 100)):
+        with contextlib.suppress(OSError), listen(host, port):
+            return port
+    with listen(host) as listener:
+        return listener.getsockname()[1]

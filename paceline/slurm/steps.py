@@ -1,11 +1,16 @@
 """The two small jobs that the scripts cannot do in bash."""
 
 import contextlib
-import socket
 import time
 from collections.abc import Iterable
 
-from paceline.address import is_loopback, join_address, local_host_towards, reachable_host
+from paceline.address import (
+    free_port,
+    is_loopback,
+    join_address,
+    local_host_towards,
+    reachable_host,
+)
 from paceline.client import Client
 from paceline.errors import CallError
 
@@ -15,9 +20,7 @@ _POLL_SECONDS = 2
 def free_address(peers: Iterable[str]) -> str:
     """A free port, at this machine's address on the network that Slurm uses for `peers`."""
     host = _host_towards(peers)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server(("", 0), family=family) as listener:
-        return join_address(host, listener.getsockname()[1])
+    return join_address(host, free_port("::" if ":" in host else "0.0.0.0"))
 
 
 def _host_towards(peers: Iterable[str]) -> str:

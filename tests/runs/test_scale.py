@@ -1,11 +1,11 @@
 """Whole runs in which the trainer, a replica or both have several ranks, or share their GPUs."""
 
 import json
-import socket
 import sys
 
 import pytest
 
+from paceline.address import free_port
 from tests.support.children import assert_gone, child_with, descendants
 from tests.support.history import check_history, check_provenance
 from tests.support.models import DEVICE
@@ -41,8 +41,7 @@ PAIRS = {
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    return f"127.0.0.1:{free_port('127.0.0.1')}"
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -82,7 +81,7 @@ def test_a_run_that_lost_a_rank_says_so_and_resumes_under_another_layout(project
 
     # FSDP under torchrun, and turns at a lag above 0.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_address().split(':')[1]}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port('127.0.0.1')}"]
     trainer = project.trainer("rollout.colocate=turns", prefix=torchrun)
     replica = project.replica()
     assert "Resuming from step" in trainer.finish()

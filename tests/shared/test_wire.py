@@ -11,6 +11,16 @@ from paceline.address import checked_host, join_address, reachable_host, split_a
 from paceline.errors import PacelineError
 
 
+def test_a_port_for_later_is_free_and_not_one_that_the_kernel_hands_out(monkeypatch, tmp_path):
+    monkeypatch.setattr(address, "_KERNEL_PORTS", kernels := tmp_path / "range")
+    kernels.write_text("20050\t60999\n")
+    with address.listen("127.0.0.1", taken := address.free_port("127.0.0.1")):
+        ports = {address.free_port("127.0.0.1") for _ in range(500)}
+    assert taken not in ports and all(20000 <= port < 20050 for port in ports)
+    kernels.write_text("1024\t65535\n")  # None is left below them.
+    assert address.free_port("127.0.0.1") >= 1024
+
+
 def test_an_ipv6_address_is_bracketed_and_parsed_back():
     assert join_address("::1", 7000) == "[::1]:7000"
     assert split_address("[::1]:7000") == ("::1", 7000)
