@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paceline.simulation.inputs import ReplicaRates, Spans
 
+_ROUNDS = 8
 
-@dataclass(frozen=True)
-class Spell:
+
+class Spell(NamedTuple):
     """An engine's work between two of its replica's answers."""
 
     ended: float
@@ -23,26 +24,40 @@ class Spell:
 def with_decode_rates(
     limits: ReplicaRates, spells: Sequence[Spell], learning: Spans = ()
 ) -> ReplicaRates:
-    """By least squares, with no rate below 0. Time that several would explain goes to the tokens
-    first and to crowding last, as advice takes that away."""
-    if not (rows := [dataclasses.astuple(s) for s in spells if s.steps and s.seconds]):
+    """Time that several rates would explain goes to the tokens first and to crowding last, as
+    advice takes that away."""
+    if not (timed := [spell for spell in spells if spell.steps and spell.seconds]):
         return limits
-    ended, steps, tokens, seconds = np.array(rows).T
-    crowded = (_worked(learning, ended) - _worked(learning, ended - seconds)) / seconds
-    terms = {"decode_each": tokens, "decode": steps, "crowding": steps * crowded}
-    weights = steps**-0.5  # A spell's noise is the sum of its steps'.
-    target, fits = seconds * weights, []
-    for names in itertools.chain(*(itertools.combinations(terms, n) for n in (1, 2, 3))):
+    ended, steps, tokens, seconds = np.array(timed).T
+    of_time = (_worked(learning, ended) - _worked(learning, ended - seconds)) / seconds
+    # Crowded steps are slower, so they are a smaller share of a spell's steps than of its time.
+    # How much smaller depends on the rate that is sought, so the two are refined in turn.
+    of_steps = of_time
+    for _ in range(_ROUNDS):
+        terms = {"decode_each": tokens, "decode": steps, "crowding": steps * of_steps}
+        # A spell's noise is the sum of its steps'.
+        rates = dataclasses.replace(limits, **_least_squares(terms, seconds, steps**-0.5))
+        of_steps = of_time / (1 + (1 - of_steps) * rates.crowding * steps / seconds)
+    return rates
+
+
+def _least_squares(
+    terms: dict[str, np.ndarray], seconds: np.ndarray, weights: np.ndarray
+) -> dict[str, Any]:
+    """A rate, of 0 or more, for each term that earns one. In a tie, the earlier terms do."""
+    target, count, fits = seconds * weights, len(seconds), []
+    for names in itertools.chain(
+        *(itertools.combinations(terms, n + 1) for n in range(len(terms)))
+    ):
         columns = np.column_stack([terms[name] * weights for name in names])
         rates = np.linalg.lstsq(columns, target, rcond=None)[0]
         if rates.min() >= 0:
             missed = max(np.square(columns @ rates - target).sum(), 1e-12 * target @ target)
             # The Bayesian information criterion: a rate must gain more than chance would.
-            cost = missed * len(rows) ** (len(names) / len(rows))
+            cost = missed * count ** (len(names) / count)
             fits.append((cost, dict(zip(names, rates.tolist(), strict=True))))
     least = min(cost for cost, _ in fits)
-    found = next(rates for cost, rates in fits if cost <= least * (1 + 1e-6))
-    return dataclasses.replace(limits, **found)
+    return next(rates for cost, rates in fits if cost <= least * (1 + 1e-6))
 
 
 def _worked(learning: Spans, until: np.ndarray) -> np.ndarray:

@@ -108,15 +108,15 @@ def test_flat_groups_are_replaced_until_the_refills_run_out():
 LEARNING = [(began, began + 0.25) for began in range(400)]
 
 
-def timed(decode, decode_each, crowding, loads=(8, 512), learning=LEARNING):
-    """An engine's spells, with a tenth of noise in each."""
-    dice, now, spells = random.Random(0), 0.0, []
+def timed(decode, decode_each, crowding, loads=(8, 512), learning=LEARNING, seed=0, noise=0.1):
+    """An engine's spells. `noise` is the relative spread of each one's time."""
+    dice, now, spells = random.Random(seed), 0.0, []
     for _ in range(400):
         began, steps, running = now, dice.randint(5, 30), dice.randint(*loads)
-        noise = dice.gauss(1, 0.1)
+        factor = dice.gauss(1, noise)
         for _ in range(steps):
             is_crowded = any(start <= now < end for start, end in learning)
-            now += noise * (decode + decode_each * running + crowding * is_crowded)
+            now += factor * (decode + decode_each * running + crowding * is_crowded)
         spells.append(Spell(now, steps, steps * running, now - began))
     return spells
 
@@ -136,10 +136,11 @@ def test_timed_steps_give_a_steps_cost_its_loads_and_a_shared_devices(truth):
         assert found == pytest.approx(real, abs=0.15 * unit)
 
 
-def test_a_small_batchs_cost_is_found_from_a_replica_that_never_ran_one():
-    assert decode_rates(timed(3e-3, 3e-5, 0, (100, 400))) == pytest.approx(
-        (3e-3, 3e-5, 0), rel=0.15
-    )
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("noise", "within"), [(0, 0.1), (0.1, 0.15)])
+def test_a_small_batchs_cost_is_found_from_a_replica_that_never_ran_one(seed, noise, within):
+    found = decode_rates(timed(3e-3, 3e-5, 0, (100, 400), seed=seed, noise=noise))
+    assert found == pytest.approx((3e-3, 3e-5, 0), rel=within)
 
 
 def test_rates_that_cannot_be_told_apart_go_to_the_tokens_first_and_to_crowding_last():

@@ -86,10 +86,10 @@ def test_the_records_become_the_simulators_inputs(tmp_path):
 @pytest.mark.parametrize(("replicas", "crowding"), [(1, 1), (2, 0)])
 def test_only_a_lone_replica_is_found_to_share_the_learners_device(tmp_path, replicas, crowding):
     rows = []
-    for step in range(1, 9):
-        # A token takes 1 s, or 2 s in the steps in which the learner works meanwhile.
-        [row] = steps(1, [(5 + 5 * (step % 2), 5)], first=step, replicas=replicas)
-        rows.append(row | {"trainer": [["learn", 20 * step, 20 * step + 20]]} if step % 2 else row)
+    for step, (took, tokens) in enumerate([(4, 2), (10, 5), (14, 9), (18, 13)] * 2, start=1):
+        # A token takes 2 s in the first half of a step, and 1 s once the learner stops.
+        [row], at = steps(1, [(took, tokens)], first=step, replicas=replicas), 20 * step
+        rows.append(row | {"trainer": [["learn", at, at + 10], ["wait", at + 10, at + 20]]})
     pace = measured(tmp_path, rows, grpo={"prompts_per_step": 1, "max_lag": 0})
     assert pace.inputs.replica.crowding == pytest.approx(crowding, abs=0.05)
 
