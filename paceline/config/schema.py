@@ -79,11 +79,12 @@ class Data(Section):
     prompt_column: Name | None = None
     """Default: the first of `prompt`, `question`, `problem` and `messages`, in any case."""
     answer_column: Name | None = None
-    """Default: verl's `reward_model.ground_truth`, or `answer`, `solution` or `ground_truth`."""
+    """Default: verl's `reward_model.ground_truth`, or the first of `answer`, `final_answer`,
+    `ground_truth` and `solution`."""
     template: Annotated[str, AfterValidator(_checked_template)] | None = None
     """Builds the prompt. `{{prompt}}` and any other `{{column}}` stand for the row's values."""
     encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = None
-    """Of text files. Default: UTF-8, UTF-16 or Windows-1252, whichever the file is."""
+    """Of text files that have no byte order mark, such as `windows-1251`. Default: UTF-8."""
     system_prompt: Name | None = None
     """Put before every prompt that has no system message."""
     chat: bool | None = None
@@ -116,6 +117,9 @@ class Scoring(Section):
     """Seconds that the reward gets for one group before its process is killed."""
     workers: Count = 2
     """Most reward processes in each replica."""
+    completions: Literal["auto", "text", "chat"] = "auto"
+    """Whether a reward gets its prompts and completions as strings, or as lists of messages.
+    `auto` gives messages where the row's prompt is a list of messages, as TRL does."""
 
 
 class Grpo(Section):
@@ -167,7 +171,10 @@ class Eval(Section):
     max_prompts: Count | None = None
     """Use only the first this many held-out prompts."""
     pass_reward: float = 1.0
-    """A completion with this reward or more counts as passed, for pass@k."""
+    """A completion with this score or more counts as passed, for pass@k."""
+    pass_on: Name | None = None
+    """The reward whose own score decides that, by its name in the metrics, or `total` for the
+    weighted sum. Default: the first reward."""
 
 
 class Lora(Section):
