@@ -158,6 +158,8 @@ class Group:
     reward_error: str = ""
     decoding: tuple[int, int, float] = (0, 0, 0.0)
     """Its replica's steps, tokens and seconds, since that answered with the group before."""
+    reward_error_is_fatal: bool = False
+    """Whether the run's settings cause `reward_error`, so that no retry can help."""
 
     @property
     def rewards(self) -> list[float]:

@@ -163,8 +163,11 @@ class Group(google.protobuf.message.Message):
     COMPLETIONS_FIELD_NUMBER: builtins.int
     REWARD_ERROR_FIELD_NUMBER: builtins.int
     DECODING_FIELD_NUMBER: builtins.int
+    REWARD_ERROR_IS_FATAL_FIELD_NUMBER: builtins.int
     reward_error: builtins.str
     """Why the reward gave no scores: its traceback, or that it timed out."""
+    reward_error_is_fatal: builtins.bool
+    """The run's settings cause reward_error, so no retry can help and the run must end."""
     @property
     def completions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Completion]:
         """In the order of the seeds. An episode that never called the model is left out."""
@@ -179,9 +182,10 @@ class Group(google.protobuf.message.Message):
         completions: collections.abc.Iterable[global___Completion] | None = ...,
         reward_error: builtins.str = ...,
         decoding: global___Decoding | None = ...,
+        reward_error_is_fatal: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["decoding", b"decoding"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["completions", b"completions", "decoding", b"decoding", "reward_error", b"reward_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completions", b"completions", "decoding", b"decoding", "reward_error", b"reward_error", "reward_error_is_fatal", b"reward_error_is_fatal"]) -> None: ...
 
 global___Group = Group
 
