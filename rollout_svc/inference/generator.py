@@ -113,7 +113,8 @@ class Generator:
         if images:  # A broken one must fail here, and not on the engine's thread.
             await asyncio.to_thread(lambda: [image.rgb for image in images])
         (sample,), moved, seen = request.samples, asyncio.Event(), 0
-        text, cutter = Detokenizer(self.spec.tokenizer, prompt), Cutter(sampling.stop)
+        text = Detokenizer(self.spec.tokenizer, prompt, self.stop_ids)
+        cutter = Cutter(sampling.stop)
         wake = functools.partial(_wake, asyncio.get_running_loop(), moved)
         future = self.runner.submit(request, self.oldest, wake)
         future.add_done_callback(wake)

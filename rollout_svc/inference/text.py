@@ -1,35 +1,50 @@
-"""From tokens to text: all at once, or as they arrive and held back wherever it could change."""
+"""From tokens to text: all at once, or as they arrive and held back wherever it could change.
 
-from collections.abc import Sequence
+Special tokens are part of the text, as many models mark their thinking and tool calls with them.
+Only those that frame a sequence are left out: its start, its padding and whatever stops it.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from paceline.thinking import THINKING_TAGS
+
+_FRAMING_ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
 
 
 def whole_texts(tokenizer: Any, ids: list[list[int]]) -> list[str]:
-    """Only Rust's batch call lets go of the interpreter, which the engine's thread is bound by."""
+    """Returns the text of each whole completion."""
+    framing, stops = _framing_ids(tokenizer), _possible_stop_ids(tokenizer)
+    shown = [_without(framing, own[:-1] if own and own[-1] in stops else own) for own in ids]
+    # Only Rust's batch call lets go of the interpreter, which the engine's thread is bound by.
     if tokenizer.is_fast and not tokenizer.clean_up_tokenization_spaces:
-        return tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
-    return [tokenizer.decode(own, skip_special_tokens=True) for own in ids]
+        return tokenizer.backend_tokenizer.decode_batch(shown, skip_special_tokens=False)
+    return [tokenizer.decode(own) for own in shown]
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, before: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, before: Sequence[int] = (), stop_ids: Collection[int] = ()
+    ) -> None:
         """Some tokenizers drop a text's first space. `before` is the text that this continues."""
         self._tokenizer, self._window = tokenizer, list(before[-4:])
         self._shown = len(self._window)  # How many tokens of the window have been given out.
+        self._hidden = _framing_ids(tokenizer) | (_special_tokens(tokenizer).keys() & stop_ids)
 
     def add(self, token: int, is_last: bool) -> str:
         self._window.append(token)
         old, new = self._decode(self._window[: self._shown]), self._decode(self._window)
         if len(new) <= len(old) or (new.endswith("\ufffd") and not is_last):
-            return ""  # A special token, or half of a character.
+            return ""  # A hidden token, or half of a character.
         self._window = self._window[self._shown :]
         self._shown = len(self._window)
         return new[len(old) :]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        shown = _without(self._hidden, ids)
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
 
 class Cutter:
@@ -46,11 +61,44 @@ class Cutter:
             return ""
         found = [at for mark in self._marks if (at := self.rest.find(mark)) >= 0]
         self.is_cut = bool(found)
-        end = min(found) if found else len(self.rest) if is_last else self._unambiguous()
+        whole = len(self.rest) if is_last else unambiguous_length(self.rest, self._marks)
+        end = min(found, default=whole)
         passed, self.rest = self.rest[:end], self.rest[end:]
         return passed
 
-    def _unambiguous(self) -> int:
-        ends = range(max(0, len(self.rest) - max(map(len, self._marks), default=0)), len(self.rest))
-        begun = (at for at in ends if any(mark.startswith(self.rest[at:]) for mark in self._marks))
-        return next(begun, len(self.rest))
+
+def unambiguous_length(text: str, marks: Sequence[str]) -> int:
+    """Returns the length of `text` without an ending that could grow into one of `marks`."""
+    ends = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+    begun = (at for at in ends if any(mark.startswith(text[at:]) for mark in marks))
+    return next(begun, len(text))
+
+
+def _without(hidden: frozenset[int], ids: Iterable[int]) -> list[int]:
+    return list(itertools.filterfalse(hidden.__contains__, ids))
+
+
+@functools.lru_cache(maxsize=8)
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder.items()
+    return {index: token.content for index, token in added if token.special}
+
+
+@functools.lru_cache(maxsize=8)
+def _framing_ids(tokenizer: Any) -> frozenset[int]:
+    ids = (getattr(tokenizer, f"{role}_token_id") for role in _FRAMING_ROLES)
+    return frozenset(index for index in ids if index is not None)
+
+
+@functools.lru_cache(maxsize=8)
+def _possible_stop_ids(tokenizer: Any) -> frozenset[int]:
+    """Returns the special tokens that, as a completion's last, are taken to have stopped it.
+
+    A tokenizer does not know all of its model's stop ids. A tag may be last by a cut-off.
+    """
+    tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
+    return frozenset(
+        index
+        for index, token in _special_tokens(tokenizer).items()
+        if token not in tags and not token.startswith(("</", "[/"))
+    )
