@@ -41,6 +41,7 @@ async def serving(
         ws="none",
         log_config=None,
         access_log=False,
+        proxy_headers=False,  # Else X-Forwarded-For lets a caller name another's socket as its own.
         timeout_graceful_shutdown=grace,
         **options,
     )

@@ -1,4 +1,7 @@
-"""Who may call: a token, mutual TLS, or both. They come from the environment alone."""
+"""Who may call: a token, mutual TLS, or both. They come from the environment alone.
+
+With neither, a service listens on loopback and admits only its own OS user.
+"""
 
 import hmac
 import os
@@ -71,7 +74,7 @@ class Credentials:
 
 
 def is_insecure() -> bool:
-    """Whether the user has chosen to let anyone on the network call."""
+    """Whether the user has chosen to let anyone call, on this machine or on the network."""
     return os.environ.get("PACELINE_INSECURE") == "1"
 
 

@@ -12,7 +12,8 @@ from grpc_reflection.v1alpha import reflection
 from paceline.address import join_address, split_address
 from paceline.channels import LIMITS, connect
 from paceline.errors import PacelineError, Stopped
-from paceline.security import Credentials, check_exposure
+from paceline.grpc_guards import TokenGuard, UserGuard
+from paceline.security import Credentials, check_exposure, is_insecure
 from paceline.v1 import (
     control_pb2_grpc,
     generate_pb2_grpc,
@@ -45,36 +46,20 @@ _SERVICES: dict[str, Callable[..., None]] = {
 }
 
 
-class _Guard(grpc.aio.ServerInterceptor):
-    """Refuses any call without the token, before its request is read. Health is open to all."""
-
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-
-    async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        given = dict(details.invocation_metadata).get("authorization", "")
-        if self._credentials.admits(given) or details.method.startswith(f"/{health.SERVICE_NAME}/"):
-            return await continuation(details)
-
-        async def refuse(_: Any, context: Any) -> None:
-            await context.abort(
-                grpc.StatusCode.UNAUTHENTICATED,
-                f"the token is {'wrong' if given else 'missing'}: "
-                "PACELINE_TOKEN must be the same on both sides",
-            )
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
-
-
 class Server:
     """A gRPC server with reflection and health. It is NOT_SERVING until told otherwise."""
 
     def __init__(self, listen: str) -> None:
         credentials = check_exposure(listen)
+        same_user, guards = UserGuard(), list[grpc.aio.ServerInterceptor]()
+        if credentials.token:
+            guards.append(TokenGuard(credentials))
+        elif not (credentials.tls or is_insecure()):
+            guards.append(same_user)
         # With SO_REUSEPORT, two runs on one port would each get half of the calls.
         self._server = grpc.aio.server(
             options=[*LIMITS, ("grpc.so_reuseport", 0)],
-            interceptors=[_Guard(credentials)] if credentials.token else [],
+            interceptors=guards,
         )
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         self._names: list[str] = []
@@ -84,6 +69,7 @@ class Server:
             raise PacelineError(f"cannot listen on {listen}: is it taken?") from None
         self.host = split_address(listen)[0]
         self.address = join_address(self.host, self.port)
+        same_user.listens_on(self.host, self.port)
 
     def _bind(self, listen: str, credentials: Credentials) -> int:
         if not (tls := credentials.tls):

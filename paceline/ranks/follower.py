@@ -17,7 +17,7 @@ import torch.distributed as dist
 from paceline.errors import PacelineError, describe
 from paceline.ranks import group
 from paceline.ranks.link import Link
-from paceline.ranks.place import START_SECONDS, Place
+from paceline.ranks.place import START_SECONDS, STORE_FD, Place
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def follow(place: Place, take_job: Callable[[dict[str, Any]], Calls]) -> NoRetur
     """Ends the process when rank 0 says so, or is gone."""
     for number in signal.SIGTERM, signal.SIGINT:  # Rank 0 needs this one for its checkpoint.
         signal.signal(number, signal.SIG_IGN)
-    store = group.dial(place.host, place.port)
+    store_fd = os.environ.pop(STORE_FD, "")
+    store = group.file_store(int(store_fd)) if store_fd else group.dial(place.host, place.port)
     connection = socket.create_connection((place.host, _team(store)[0]), START_SECONDS)
     connection.sendall(b"%8d" % place.rank)
     link, inbox = Link(connection), queue.SimpleQueue[Any]()

@@ -1,6 +1,7 @@
 """Brings a rank into torch's default group, which the ranks of one service share."""
 
 import os
+import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -34,6 +35,22 @@ class Network:
         is_apart = self.shares_gpus or self.spans_nodes or lap
         host_id = f"{self.name}-{rank - local_rank}-{lap}" if is_apart else ""
         prepare_nccl(on_loopback=self.on_loopback, host_id=host_id, spans_nodes=self.spans_nodes)
+
+
+def private_file() -> int:
+    """Returns the descriptor of a file with no name, which no other user can open.
+
+    It must stay open, as a store in it lasts as long as the process.
+    """
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        return os.dup(file.fileno())
+
+
+def file_store(descriptor: int) -> dist.Store:
+    """Returns a rendezvous for the processes that share a `private_file`."""
+    store = dist.FileStore(f"/proc/self/fd/{descriptor}")
+    store.set_timeout(timedelta(seconds=START_SECONDS))
+    return store
 
 
 def dial(host: str, port: int) -> dist.Store:

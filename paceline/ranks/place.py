@@ -10,6 +10,8 @@ from paceline.processes import tied_to_this_process
 
 START_SECONDS = 900
 """For all ranks to show up, on every machine."""
+STORE_FD = "PACELINE_STORE_FD"
+"""The variable that names an inherited file, in which ranks then meet instead of at a port."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,13 @@ class Place:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
         return dict(zip(names, map(str, vars(self).values()), strict=True))
 
-    def start(self) -> subprocess.Popen[bytes]:
-        """As a process on this machine."""
+    def start(self, store_fd: int | None = None) -> subprocess.Popen[bytes]:
+        """Starts this rank as a process on this machine."""
         command = [sys.executable, "-P", "-u", "-m", "paceline", "rank"]
         tie = tied_to_this_process(self.env)
+        if store_fd is not None:
+            tie["env"][STORE_FD] = str(store_fd)
+            tie["pass_fds"].append(store_fd)
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, **tie)
 
 

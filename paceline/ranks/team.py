@@ -17,10 +17,12 @@ import torch.distributed as dist
 
 from paceline.address import is_loopback, listen, split_address
 from paceline.errors import PacelineError
+from paceline.peers import is_own_user
 from paceline.ranks import group
 from paceline.ranks.collectives import BACKLOG, host_store
 from paceline.ranks.link import Link
 from paceline.ranks.place import START_SECONDS, Place
+from paceline.security import is_insecure
 
 Future = concurrent.futures.Future
 
@@ -63,12 +65,17 @@ class Team:
         place = given or Place(0, size, 0, host, port)
         # The name of rank 0's machine may stand for loopback there, and nowhere else.
         own = place.host if is_loopback(place.host) else "::" if ":" in place.host else "0.0.0.0"
-        store, place = _rendezvous(own, place)
+        # Any user could write to torch's TCP store, so ranks that all start here meet in a file.
+        store_fd = None if given or rendezvous else group.private_file()
+        if store_fd is None:
+            store, place = _rendezvous(own, place)
+        else:
+            store = group.file_store(store_fd)
         network = replace(network, on_loopback=on_loopback and is_loopback(place.host))
         with listen(own, backlog=BACKLOG) as listener:
             store.set("team", f"{listener.getsockname()[1]} {size} {nodes}")
             local = range(1, 1 if given else size // nodes)
-            children = [replace(place, rank=rank, local_rank=rank).start() for rank in local]
+            children = [replace(place, rank=r, local_rank=r).start(store_fd) for r in local]
             self._accept(listener, size, children)
         for rank, link in self._links.items():
             link.send([asdict(network), job])
@@ -123,6 +130,9 @@ class Team:
                 raise PacelineError(f"ranks {missing} did not come within {START_SECONDS} s")
             with contextlib.suppress(OSError, ValueError):
                 connection = listener.accept()[0]
+                if _is_another_user(connection):
+                    connection.close()
+                    continue
                 connection.settimeout(5)
                 if (rank := int(connection.recv(8, socket.MSG_WAITALL))) in missing:
                     self._links[rank] = Link(connection)
@@ -153,6 +163,13 @@ class Team:
                 with contextlib.suppress(OSError):
                     link.send([0, "exit", [status]])
                 link.close()
+
+
+def _is_another_user(connection: socket.socket) -> bool:
+    """Returns False for a peer on another machine, as only this one's users can be told apart."""
+    peer, local = connection.getpeername(), connection.getsockname()
+    is_here = is_loopback(peer[0]) or peer[0] == local[0]
+    return is_here and not is_insecure() and not is_own_user(peer, local)
 
 
 def _rendezvous(own_host: str, place: Place) -> tuple[dist.Store, Place]:
