@@ -10,6 +10,7 @@ import numpy as np
 from paceline import http
 from paceline.data import Row
 from paceline.images import Image
+from paceline.models.chat import ToolsError
 from paceline.rewards.agent import Ending
 from paceline.types import Completion, Turn
 from rollout_svc.engines import Request
@@ -32,6 +33,8 @@ class Episode(Backend):
         self.turns: list[Turn] = []
         self.output = Output()
         self.has_hit_a_limit = False
+        self.refusal = ""
+        """Why the model could not be offered the agent's tools."""
 
     def look(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
         raise ApiError(400, "an agent's episode cannot hold images", param="messages")
@@ -46,6 +49,9 @@ class Episode(Backend):
             prompts, sampling = super().prepare(request)
         except TooLongError:
             self.has_hit_a_limit = True
+            raise
+        except ToolsError as error:
+            self.refusal = f"the agent offers tools, but {error}"
             raise
         if request.n * len(prompts) > 1:
             raise ApiError(400, "an agent gets one completion a call", param="n")
@@ -110,6 +116,7 @@ class Episodes:
     def __init__(self) -> None:
         self._open: dict[str, Episode] = {}
         self._url, self._stack = "", contextlib.AsyncExitStack()
+        self._refusal = ""
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -118,6 +125,8 @@ class Episodes:
         self, scorer: Scorer, generator: Generator, run: Request, row: Row
     ) -> tuple[list[Completion], str]:
         """One episode for each seed. Returns those that called the model, and the first error."""
+        if self._refusal:
+            return [], self._refusal
         settings = scorer.agent
         if not self._url:
             listener, self._url = http.listen("127.0.0.1", 0)
@@ -135,6 +144,10 @@ class Episodes:
         finally:
             for prefix in episodes:
                 del self._open[prefix]
+        # An agent may catch this and return 0. It can never work, so all groups fail from now on.
+        if refusal := next((e.refusal for e in episodes.values() if e.refusal), self._refusal):
+            self._refusal = refusal
+            return [], refusal
         completions, errors = [], []
         for episode, ending in zip(episodes.values(), endings, strict=True):
             was_cut = ending.is_late or bool(ending.error and episode.has_hit_a_limit)

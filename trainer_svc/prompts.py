@@ -36,6 +36,10 @@ class Prompts:
             )
         if not self.spec.vision and images.of_row(self.rows[0]):
             log.warning("%s has an image column, which this model cannot see", self.rows.name)
+        if "tools" in self.rows[0]:  # Each row has every column.
+            offering = (n for n in range(len(self.rows)) if self.rows[n]["tools"])
+            if (first := next(offering, None)) is not None:
+                self.get(0, first)
         if next(iter(self), None) is None:
             raise PacelineError(
                 f"no prompt in {self.rows.name} is shorter than model.max_length, "
@@ -70,6 +74,7 @@ class Prompts:
             beside,
             data.chat,
             data.system_prompt,
+            tools=columns.get("tools"),
             opens_paths=opens_paths,
         )
         if not 0 < len(tokens) < self.spec.max_length:

@@ -49,9 +49,8 @@ class Submissions:
             raise ValueError(f"not valid JSON: {error}") from None
         limit = self._prompts.spec.max_length
         try:
-            may_fit = (
-                len(str(without_inline_images(row["prompt"]))) <= MAX_CHARACTERS_A_TOKEN * limit
-            )
+            shown = without_inline_images(row["prompt"]), row.get("tools") or ""
+            may_fit = sum(len(str(part)) for part in shown) <= MAX_CHARACTERS_A_TOKEN * limit
             fits = may_fit and self._prompts.encoded(0, 0, row)
         except Exception as error:
             raise ValueError(f"cannot encode the prompt: {describe(error)}") from None

@@ -18,11 +18,14 @@ from paceline.data import Row, Rows
 from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError
 from paceline.images import ImageError, of_row
+from paceline.models import chat
 from rollout_svc.inference import AsyncModel, Sampling
 from rollout_svc.inference.generator import TooLongError, derived_seed
+from rollout_svc.inference.model import EncodingError
 
 _AHEAD = 4096  # Completions under way. Output is in order, so a long one holds back those after it.
 _AHEAD_WITH_IMAGES = 256
+_RESULTS = "prompt_id", "completion", "finish_reason", "tokens", "logprobs", "error"
 
 
 async def stream_text(model: AsyncModel, row: Row, sampling: Sampling, raw: bool) -> None:
@@ -35,6 +38,7 @@ async def write_rows(
     model: AsyncModel, rows: Rows, sampling: Sampling, raw: bool, samples: int, out: IO[str]
 ) -> int:
     """Returns how many completions could not be made. Their lines say why."""
+    _check_tools(model, rows, raw)
 
     async def complete(number: int, row: Row, sample: int) -> Row:
         seed = (
@@ -43,11 +47,12 @@ async def write_rows(
             else derived_seed(sampling.seed, number * samples + sample)
         )
         own = dataclasses.replace(sampling, seed=seed)
-        line = without_inline_images(row) | {"prompt_id": number}
+        line = _without_results(without_inline_images(row)) | {"prompt_id": number}
         images = of_row(row) if model.generator.spec.vision else ()
+        options = {"images": images, "raw": raw, "tools": row.get("tools"), **vars(own)}
         try:
-            output = await model.generate(row["prompt"], images=images, raw=raw, **vars(own))
-        except (TooLongError, ImageError) as error:
+            output = await model.generate(row["prompt"], **options)
+        except (TooLongError, ImageError, EncodingError, chat.ToolsError) as error:
             return line | {"error": str(error)}
         return line | {
             "completion": output.text,
@@ -64,9 +69,33 @@ async def write_rows(
         for _ in bar.track(range(len(rows) * samples), description="Generating"):
             flying.extend(map(asyncio.create_task, itertools.islice(waiting, ahead - len(flying))))
             line = await flying.popleft()
-            failed += "completion" not in line
+            failed += "error" in line
             print(json.dumps(line), file=out, flush=True)
     return failed
+
+
+def _check_tools(model: AsyncModel, rows: Rows, raw: bool) -> None:
+    """Raises now if the rows offer tools that the model would not be shown."""
+    if "tools" not in rows[0]:  # Each row has every column.
+        return
+    if row := next((rows[n] for n in range(len(rows)) if rows[n]["tools"]), None):
+        try:
+            chat.encode(model.tokenizer, row["prompt"], False if raw else None, tools=row["tools"])
+        except chat.ToolsError as error:
+            raise PacelineError(f"{rows.name} has a tools column, but {error}") from None
+        except Exception:  # It is this row's own fault, which its line will give.
+            return
+
+
+def _without_results(row: Row) -> Row:
+    """Returns a row with `input_` before each column's name that would pass for a result."""
+    renamed = dict(row)
+    for name in filter(row.__contains__, _RESULTS):
+        free = f"input_{name}"
+        while free in renamed:
+            free = f"input_{free}"
+        renamed[free] = renamed.pop(name)
+    return renamed
 
 
 @contextlib.contextmanager

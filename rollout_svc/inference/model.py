@@ -28,6 +28,10 @@ Prompt = str | list[dict[str, Any]]
 DEFAULT_MAX_LENGTH = 32_768
 
 
+class EncodingError(PacelineError):
+    """The chat template or the tokenizer rejects one prompt."""
+
+
 class AsyncModel:
     def __init__(
         self,
@@ -68,16 +72,22 @@ class AsyncModel:
         self.tokenizer, self.generator = spec.tokenizer, Generator(runner, spec, spec.end_ids())
 
     def stream(
-        self, prompt: Prompt, *, images: Iterable[Source] = (), raw: bool = False, **sampling: Any
+        self,
+        prompt: Prompt,
+        *,
+        images: Iterable[Source] = (),
+        raw: bool = False,
+        tools: chat.Tools = None,
+        **sampling: Any,
     ) -> AsyncGenerator[Output, None]:
         """Yields pieces. Text becomes a user message unless `raw`. Takes the fields of Sampling."""
         try:
-            spec = self.generator.spec
-            ids, seen = chat.encode_with_images(spec, prompt, images, False if raw else None)
-        except ImageError:
+            spec, as_chat = self.generator.spec, False if raw else None
+            ids, seen = chat.encode_with_images(spec, prompt, images, as_chat, tools=tools)
+        except (ImageError, chat.ToolsError):
             raise
         except Exception as error:
-            raise PacelineError(f"cannot encode the prompt: {describe(error)}") from None
+            raise EncodingError(f"cannot encode the prompt: {describe(error)}") from None
         return self.generator.stream(ids, Sampling(**sampling), seen)
 
     async def generate(self, prompt: Prompt, **options: Any) -> Output:

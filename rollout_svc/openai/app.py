@@ -16,7 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.errors import PacelineError, describe
 from paceline.images import Image
+from paceline.security import is_insecure
 from rollout_svc.inference.generator import Output, TooLongError
+from rollout_svc.openai import access
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.replies import Reply
 from rollout_svc.openai.requests import (
@@ -54,6 +56,7 @@ class App:
     ) -> None:
         self._backend, self._api_key, self._max_queue = backend, api_key, max_queue
         self._allowed = allowed or Allowed()
+        self._is_private = not (api_key or is_insecure())
         self.completions = 0
         """Queued or being sampled."""
 
@@ -72,6 +75,8 @@ class App:
 
     async def _route(self, http: Request, send: Send) -> Any:
         prefix, _, path = http.scope["path"].partition("/v1")
+        if self._is_private:
+            access.check_site(http)
         if prefix == "/health" and not path:
             self._backend("")
             return {"status": "ok", "completions": self.completions}
@@ -85,7 +90,7 @@ class App:
         if http.method != "POST":
             raise ApiError(405, "use POST")
         limit = MAX_BODY_BYTES_WITH_IMAGES if backend.generator.spec.vision else MAX_BODY_BYTES
-        request = _KINDS[path].model_validate_json(await _body(http, limit))
+        request = _KINDS[path].parse(await _body(http, limit))
         work = asyncio.create_task(self._answer(backend, request, send))
         gone = asyncio.ensure_future(http.receive())  # After the body, only a disconnect comes.
         try:
@@ -96,6 +101,8 @@ class App:
             gone.cancel()
 
     def _authenticate(self, http: Request) -> None:
+        if self._is_private:
+            access.check_user(http)
         given = http.headers.get("authorization", "").encode("latin-1")
         if self._api_key and not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
@@ -113,7 +120,8 @@ class App:
             if isinstance(request, ChatRequest) and request.has_images:
                 images = await asyncio.to_thread(backend.look, request, self._allowed)
             prompts, sampling = backend.prepare(request, images)
-            reply = Reply(request, backend.name, backend.tokenizer, sum(map(len, prompts)))
+            length, is_thinking = sum(map(len, prompts)), backend.is_thinking(request, prompts[0])
+            reply = Reply(request, backend.name, backend.tokenizer, length, is_thinking)
             choices = range(request.n)
             streams = [backend.stream(p, sampling, n, images) for p in prompts for n in choices]
             async with contextlib.aclosing(_merged(streams)) as pieces:

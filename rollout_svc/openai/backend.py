@@ -7,9 +7,13 @@ from typing import Any
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError, Message, separate
 from paceline.models import chat
+from paceline.thinking import after_thinking, open_thinking_tag
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
+from rollout_svc.openai.call_format import check_call_format
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
 from rollout_svc.openai.sources import Allowed
+
+_TAIL_TOKENS = 64  # Enough for any tag that opens thinking, at one byte a token.
 
 
 class Backend:
@@ -63,15 +67,26 @@ class Backend:
             sampling = dataclasses.replace(sampling, seed=derived_seed(sampling.seed, index))
         return self.generator.stream(prompt, sampling, images)
 
+    def is_thinking(self, request: Common, prompt: list[int]) -> bool:
+        """Returns whether the reply to a chat begins inside the model's thinking."""
+        if not isinstance(request, ChatRequest):
+            return False
+        last = request.messages[-1]
+        if last.role == "assistant" and isinstance(last.content, str) and last.content:
+            return after_thinking(last.content) is None  # The reply continues this message.
+        return bool(open_thinking_tag(self.tokenizer.decode(prompt[-_TAIL_TOKENS:])))
+
     def _render(self, request: ChatRequest) -> str:
-        template = self.tokenizer.chat_template
-        if not template:
-            raise PacelineError("this model has no chat template: use /v1/completions")
-        if request.offered_tools and "tools" not in str(template):
-            raise PacelineError("this model's chat template does not show tools to it")
+        if not self.tokenizer.chat_template:
+            failure = chat.ToolsError if request.offered_tools else PacelineError
+            raise failure("this model has no chat template: use /v1/completions")
+        if request.offered_tools:
+            check_call_format(self.tokenizer)
         messages: Any = separate(_messages(request))[0]
         try:
             return chat.render(self.tokenizer, messages, request.offered_tools)
+        except chat.ToolsError:
+            raise
         except Exception as error:
             raise PacelineError(f"the chat template failed: {describe(error)[:500]}") from None
 

@@ -15,7 +15,15 @@ Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, request: Common, model: str, tokenizer: Any, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        request: Common,
+        model: str,
+        tokenizer: Any,
+        prompt_tokens: int,
+        is_thinking: bool = False,
+    ) -> None:
+        """`is_thinking` says that the prompt has opened the model's thinking."""
         self._request, self._tokenizer, self._prompt_tokens = request, tokenizer, prompt_tokens
         self._is_chat = isinstance(request, ChatRequest)
         self._has_tools = isinstance(request, ChatRequest) and bool(request.offered_tools)
@@ -26,7 +34,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._parsers: dict[int, ToolParser] = defaultdict(ToolParser)
+        self._parsers: dict[int, ToolParser] = defaultdict(lambda: ToolParser(is_thinking))
         self._offsets: Counter[int] = Counter()
         self._begun: set[int] = set()
         self._tokens, self._version = 0, 0
@@ -61,7 +69,7 @@ class Reply:
             rest, calls = self._parsers[index].finish()
             message["content"] += rest
             if calls:
-                message["content"] = message["content"].rstrip() or None
+                message["content"] = message["content"] or None
                 message["tool_calls"] = [
                     call | {"index": n} if self._request.stream else call
                     for n, call in enumerate(calls)

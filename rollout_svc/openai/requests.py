@@ -2,13 +2,20 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from rollout_svc.inference.generator import Sampling
+from rollout_svc.openai.json_size import MAX_TOKEN_IDS, MAX_VALUES, check_size
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 4096
+"""Some chat templates take time that grows with the square of their number."""
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list that is checked up to its first bad item, as each error costs far more than its item."""
 
 
 class ApiError(Exception):
@@ -28,9 +35,12 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, given: Any) -> Any:
-        return (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-        )
+        """Also drops every unknown key but the first, as one error is enough."""
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        unknown = next((k for k, v in given.items() if v is not None and k not in known), None)
+        return {k: v for k, v in given.items() if v is not None and (k in known or k == unknown)}
 
 
 class _StreamOptions(_Strict):
@@ -42,6 +52,8 @@ Zero = Annotated[float, Field(ge=0, le=0)]
 
 
 class Common(_Strict):
+    most_items: ClassVar[int] = MAX_VALUES
+
     model: str
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -49,14 +61,19 @@ class Common(_Strict):
     top_k: int = 0
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
-    stop: str | list[str] = Field(default_factory=list)
+    stop: str | Items[str] = Field(default_factory=list)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     # Taken only at the values that change nothing.
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
-    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] = Field(default_factory=dict)
     user: str = ""
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        check_size([body], cls.most_items)
+        return cls.model_validate_json(body)
 
     def sampling(self) -> Sampling:
         shared = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"})
@@ -73,7 +90,9 @@ class Common(_Strict):
 
 
 class CompletionRequest(Common):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    most_items: ClassVar[int] = MAX_TOKEN_IDS
+
+    prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: Literal[False] = False
@@ -129,10 +148,16 @@ class _Message(_Strict):
     model_config = ConfigDict(extra="ignore")  # Clients send our own replies back whole.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Part] | str, BeforeValidator(_joined)] = ""
+    content: Annotated[Items[_Part] | str, BeforeValidator(_joined)] = ""
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Items[_ToolCall] | None = None
+    # The template gets these under the name that it reads.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_text: str | None = None
+    thinking: str | None = None
+    thought: str | None = None
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
@@ -149,16 +174,23 @@ class _TextFormat(_Strict):
 
 
 class ChatRequest(Common):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: Items[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: Literal[True] = True
     response_format: _TextFormat = _TextFormat()
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
     store: Literal[False] = False
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        request = super().parse(body)
+        calls = (call for message in request.messages for call in message.tool_calls or ())
+        check_size(call.function.arguments.encode() for call in calls)  # They are JSON in strings.
+        return request
 
     @property
     def has_images(self) -> bool:

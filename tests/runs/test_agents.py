@@ -53,6 +53,14 @@ async def misbehaves(row, base_url):
     if row["prompt"] == "hot":
         await say(client, messages, temperature=2)
     return 1
+
+async def swallows(row, base_url):
+    client = AsyncOpenAI(base_url=base_url, api_key="-")
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    try:
+        await say(client, [{"role": "user", "content": "hi"}], tools=tools)
+    except Exception:
+        return 0
 """
 
 
@@ -102,6 +110,12 @@ def test_an_episode_ends_at_its_limits_and_a_failing_one_is_unscored(project):
         ("fine", 1, 1),
     }
     assert "leave temperature out" in output and "never called the model for prompt 0" in output
+
+
+def test_calls_that_cannot_be_parsed_end_the_run_though_the_agent_catches_the_error(project):
+    (project.root / "chat.jinja").write_text(TEMPLATE.replace("<tool_call>", "[TOOL_CALLS]"))
+    project.set({"agent.name": "agents.py:swallows"})
+    assert "cannot be parsed" in project.train().finish(1).splitlines()[-1]
 
 
 def tool_user(folder):

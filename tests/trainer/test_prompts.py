@@ -70,3 +70,22 @@ def test_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_pat
     (tmp_path / "chat.jinja").write_text("?{{ messages[0].content }}:")
     source = prompts(models(), [CHAT], model={"chat_template": tmp_path / "chat.jinja"})
     assert source.spec.tokenizer.decode(source.get(0, 0).tokens) == "?12:"
+
+
+def offering_tools(folder, chat=None):
+    rows = [{"prompt": "1"}, {"prompt": "2", "tools": [{"function": {"name": "add"}}]}]
+    data = schema.Data(train="unused", chat=chat)
+    return Prompts(Rows("train.jsonl", rows), configure(folder)[1], data)
+
+
+def test_a_rows_tools_reach_the_template(models):
+    source = offering_tools(models())
+    tokenizer = source.spec.tokenizer
+    tokenizer.chat_template = "{{ tools[0].function.name if tools }}:{{ messages[0].content }}"
+    assert [tokenizer.decode(prompt.tokens) for prompt in source.all()] == [":1", "add:2"]
+
+
+@pytest.mark.parametrize(("chat", "cause"), [(None, "does not show tools"), (False, "raw text")])
+def test_tools_that_would_not_be_shown_are_an_error_before_any_work(models, chat, cause):
+    with pytest.raises(PacelineError, match=f"prompt 1: .*{cause}"):
+        offering_tools(models(), chat).check()
