@@ -77,6 +77,10 @@ class Completion:
     """Of an episode. The group's prompt then plays no part."""
     experts: bytes = b""
     """Under router replay: uint8 [tokens read, layers, experts a token], the prompt's first."""
+    is_vetoed: bool = False
+    """Whether a reward gave it -inf. Its reward is then the lowest of its group, or None."""
+    first_reward: str = ""
+    """The name in `scores` of the run's first reward function. Empty from an agent."""
 
     @classmethod
     def of(
@@ -126,6 +130,8 @@ class Completion:
             kept_counts=self.kept_counts.tobytes(),
             kept_ids=self.kept_ids.tobytes(),
             experts=self.experts,
+            is_vetoed=self.is_vetoed,
+            first_reward=self.first_reward,
             turns=[
                 rollout_pb2.Turn(context=t.context.tobytes(), length=t.length, extends=t.extends)
                 for t in self.turns
@@ -145,6 +151,8 @@ class Completion:
             kept_counts=np.frombuffer(message.kept_counts, np.int32),
             kept_ids=np.frombuffer(message.kept_ids, np.int32),
             experts=message.experts,
+            is_vetoed=message.is_vetoed,
+            first_reward=message.first_reward,
             turns=tuple(
                 Turn(np.frombuffer(t.context, np.int32), t.length, t.extends) for t in message.turns
             ),

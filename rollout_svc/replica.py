@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paceline import prometheus, wire
+from paceline import kept_code, prometheus, wire
 from paceline.address import (
     is_loopback,
     is_wildcard,
@@ -146,7 +146,9 @@ class Replica:
         await self._server.set_serving(self._in_fleet)
 
     async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:
-        scorer = Scorer(Config.model_validate_json(run.config_json), run.reward_sha256)
+        config = Config.model_validate_json(run.config_json)
+        kept = await asyncio.to_thread(kept_code.load, config.run.dir, run.kept_code_sha256)
+        scorer = Scorer(config, run.reward_sha256, kept)
         if not self._options.observes:
             await scorer.start()
         return scorer

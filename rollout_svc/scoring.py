@@ -7,15 +7,18 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 from paceline import wire
 from paceline.config import Config
 from paceline.data import Row
 from paceline.errors import PacelineError
+from paceline.kept_code import Code
 from paceline.processes import kill_tree, tied_to_this_process
 from paceline.rewards.agent import Ending
-from paceline.rewards.function import Sampled
+from paceline.rewards.function import Sampled, metric_names
 from paceline.rewards.weighted import Score
 from paceline.security import WITHOUT_SECRETS
 
@@ -25,6 +28,10 @@ _GRACE_SECONDS = 10
 
 class RewardError(PacelineError):
     """The reward raised, crashed or ran out of time on one group."""
+
+
+class FatalRewardError(RewardError):
+    """The run's settings make the reward fail, so it would fail on every group."""
 
 
 class _Worker:
@@ -38,29 +45,48 @@ class _Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tie
         )
+        self._asked = 0
+        threading.Thread(target=self._outlive, name="reward-exit", daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
 
     async def ask(self, question: Any) -> dict[str, Any]:
         # Not the shared threads: many workers wait at once, and for minutes.
         return await asyncio.wrap_future(self._thread.submit(self._ask, question))
 
     def kill(self) -> None:
-        kill_tree(self._process.pid)
+        if self.is_alive:
+            kill_tree(self._process.pid)
         self._process.wait()
         self._thread.shutdown(wait=False)
 
+    def _outlive(self) -> None:
+        """Kills what the process leaves behind, which could hold its pipes open."""
+        self._process.wait()
+        kill_tree(self._process.pid)
+
     def _ask(self, question: Any) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
+        self._asked += 1
         try:
-            self._process.stdin.write(pickle.dumps(question))  # JSON takes seven times as long.
+            # JSON takes seven times as long.
+            self._process.stdin.write(pickle.dumps((self._asked, question)))
             self._process.stdin.flush()
-            return json.loads(self._process.stdout.readline())
+            reply = json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
             raise RewardError("the reward's process died") from None
+        if not isinstance(reply, dict) or reply.get("number") != self._asked:
+            raise RewardError("the reward's process sent a reply to another request")
+        return reply
 
 
 class Scorer:
-    def __init__(self, config: Config, sha256: str) -> None:
-        self._config, self._sha256 = config, sha256
+    def __init__(self, config: Config, sha256: str, kept: Sequence[Code] = ()) -> None:
+        """Every worker runs the `kept` code, or without that the code that the first one read."""
+        self._config, self._sha256, self._kept = config, sha256, list(kept)
+        self.first_reward = next(iter(metric_names(config.reward)), "")
         self.agent = agent = config.agent
         # An agent's process ends its episodes at their deadline, unless one of them blocks it.
         self._timeout = agent.timeout + _GRACE_SECONDS if agent.name else config.scoring.timeout
@@ -72,9 +98,17 @@ class Scorer:
         self._idle.append(await self._spawn())
 
     async def score(
-        self, row: Row, texts: list[str], ids: list[list[int]], step: int
+        self,
+        row: Row,
+        texts: list[str],
+        ids: list[list[int]],
+        step: int,
+        truncated: list[bool] | None = None,
+        begins_in_thinking: bool = False,
     ) -> list[Score]:
-        return await self._ask(vars(Sampled(row, texts, ids, step, self._config.grpo.steps)))
+        steps = self._config.grpo.steps
+        group = Sampled(row, texts, ids, step, steps, truncated, begins_in_thinking)
+        return await self._ask(vars(group))
 
     async def play(self, row: Row, urls: list[str]) -> list[Ending]:
         """Runs the agent once for each base URL."""
@@ -82,7 +116,7 @@ class Scorer:
 
     async def _ask(self, question: dict[str, Any]) -> Any:
         async with self._room:
-            worker = self._idle.pop() if self._idle else await self._spawn()
+            worker = await self._free_worker()
             try:
                 async with asyncio.timeout(self._timeout):
                     reply = await worker.ask(question)
@@ -91,20 +125,30 @@ class Scorer:
                 if isinstance(error, TimeoutError):
                     raise RewardError(f"the reward took over {self._timeout:g} s") from None
                 raise
-            self._idle.append(worker)
+            if reply.get("is_spent"):
+                worker.kill()
+            else:
+                self._idle.append(worker)
         if "error" in reply:
-            raise RewardError(reply["error"])
+            raise (FatalRewardError if reply.get("is_fatal") else RewardError)(reply["error"])
         return reply["result"]
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().kill()
 
+    async def _free_worker(self) -> _Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).is_alive:
+                return worker
+            worker.kill()
+        return await self._spawn()
+
     async def _spawn(self) -> _Worker:
         worker = _Worker()
         try:
             async with wire.deadline(_START_SECONDS, "import of the reward"):
-                hello = await worker.ask(self._config.model_dump(mode="json"))
+                hello = await worker.ask((self._config.model_dump(mode="json"), self._kept))
             if "error" in hello:
                 raise RewardError(hello["error"])
             if hello["sha256"] != self._sha256:
@@ -115,4 +159,5 @@ class Scorer:
         except BaseException:
             worker.kill()
             raise
+        self._kept = self._kept or [Code.from_json(fields) for fields in hello["code"]]
         return worker

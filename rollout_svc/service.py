@@ -1,6 +1,7 @@
 """The Rollout call: check, sample, score."""
 
 import asyncio
+import dataclasses
 import json
 import time
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from paceline.data import Row
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
+from paceline.rewards.veto import VETO, with_vetoes_last
+from paceline.thinking import open_thinking_tag
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc import meters
@@ -22,10 +25,11 @@ from rollout_svc.episodes import Episodes
 from rollout_svc.inference.generator import Generator
 from rollout_svc.inference.text import whole_texts
 from rollout_svc.runner import Runner, WrongVersionError
-from rollout_svc.scoring import RewardError, Scorer
+from rollout_svc.scoring import FatalRewardError, RewardError, Scorer
 
 MAX_GROUP_SIZE = 4096
 PROGRESS_SECONDS = 5.0
+_TAG_TOKENS = 64  # Enough for the longest thinking tag, even at one token a byte.
 
 
 @dataclass
@@ -112,31 +116,46 @@ class RolloutService:
         return request, row
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
-        began = time.monotonic()
+        began, is_fatal = time.monotonic(), False
         if self.scorer.agent.name:
             self.runner.check(oldest)
             generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
             completions, error = await self.episodes.play(self.scorer, generator, request, row)
         else:
-            completions, error = await self._sample_and_score(request, oldest, row)
+            completions, failure = await self._sample_and_score(request, oldest, row)
+            error, is_fatal = str(failure or ""), isinstance(failure, FatalRewardError)
         meters.GROUP_SECONDS.observe(time.monotonic() - began)
         meters.TOKENS.inc(sum(len(completion.tokens) for completion in completions))
         meters.REWARD_ERRORS.inc(bool(error))
         return pb.Group(
-            completions=[completion.to_proto() for completion in completions],
+            completions=[completion.to_proto() for completion in self._ranked(completions)],
             reward_error=error,
+            reward_error_is_fatal=is_fatal,
             decoding=self.runner.tally.take(),
         )
 
     async def _sample_and_score(
         self, request: Request, oldest: Version, row: Row
-    ) -> tuple[list[Completion], str]:
+    ) -> tuple[list[Completion], RewardError | None]:
         samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
         ids = [sample.tokens for sample in samples]
         texts = await asyncio.to_thread(whole_texts, self.spec.tokenizer, ids)
+        truncated = [sample.finish_reason == "length" for sample in samples]
+        ending = self.spec.tokenizer.decode(
+            request.prompt[-_TAG_TOKENS:], skip_special_tokens=False
+        )
+        thinks, error = bool(open_thinking_tag(ending)), None
         try:
-            scores, error = await self.scorer.score(row, texts, ids, oldest.number), ""
+            scores = await self.scorer.score(row, texts, ids, oldest.number, truncated, thinks)
         except RewardError as failure:
-            scores, error = [(None, {})] * len(samples), str(failure)
+            scores, error = [(None, {})] * len(samples), failure
         parts = zip(samples, texts, scores, strict=True)
         return [Completion.of(s, text, score, s.finish_reason) for s, text, score in parts], error
+
+    def _ranked(self, completions: list[Completion]) -> list[Completion]:
+        """Returns the completions with finite rewards, and with what pass@k must know of them."""
+        rewards, first = with_vetoes_last([c.reward for c in completions]), self.scorer.first_reward
+        return [
+            dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO, first_reward=first)
+            for c, reward in zip(completions, rewards, strict=True)
+        ]

@@ -5,7 +5,7 @@ import math
 import statistics
 
 from paceline.config import schema
-from paceline.types import Group, Prompt
+from paceline.types import Completion, Group, Prompt
 from trainer_svc.batch import mean_scores
 from trainer_svc.sampler import Sampler
 
@@ -24,8 +24,8 @@ def summary(groups: list[Group], settings: schema.Eval) -> dict[str, float]:
     """An unscored completion is left out of the mean, and has not passed."""
     completions = [completion for group in groups for completion in group.completions]
     rewards = [reward for group in groups for reward in group.rewards]
-    passed = [sum(reward >= settings.pass_reward for reward in group.rewards) for group in groups]
-    n = settings.samples
+    passed = [sum(_has_passed(c, settings) for c in group.completions) for group in groups]
+    vetoed, n = sum(completion.is_vetoed for completion in completions), settings.samples
     return {
         **({"eval/reward": statistics.fmean(rewards)} if rewards else {}),
         **{
@@ -33,10 +33,18 @@ def summary(groups: list[Group], settings: schema.Eval) -> dict[str, float]:
             for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
         },
         **mean_scores("eval/rewards/", completions),
+        **({"eval/vetoed": vetoed} if vetoed else {}),
         "eval/prompts": len(groups),
         "eval/completions": len(rewards),
         "eval/length": statistics.fmean(len(completion.tokens) for completion in completions),
     }
+
+
+def _has_passed(completion: Completion, settings: schema.Eval) -> bool:
+    name = settings.pass_on or completion.first_reward
+    is_total = settings.pass_on == "total" or not name
+    score = completion.reward if is_total else completion.scores.get(name)
+    return not completion.is_vetoed and score is not None and score >= settings.pass_reward
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

@@ -11,6 +11,7 @@ from paceline.config import Config
 from paceline.config.algorithm import Algorithm
 from paceline.errors import PacelineError
 from paceline.losses import Loss, Tokens
+from paceline.rewards.veto import VETO, with_vetoes_last
 from paceline.types import Completion
 
 _MAX_LOG_RATIO = 20.0  # Keeps exp() finite, and with it every gradient.
@@ -22,6 +23,13 @@ def shaped_reward(config: Config, completion: Completion) -> float | None:
         return completion.reward
     excess = max(0, len(completion.tokens) - (most - zone))
     return completion.reward - settings.overlong_penalty * excess / zone
+
+
+def shaped_rewards(config: Config, completions: Sequence[Completion]) -> list[float | None]:
+    """Returns a group's rewards after the length penalty. A vetoed completion stays the last."""
+    return with_vetoes_last(
+        [VETO if c.is_vetoed else shaped_reward(config, c) for c in completions]
+    )
 
 
 def advantages(rewards: Sequence[float | None], kind: str = "normalised") -> list[float]:

@@ -119,7 +119,7 @@ class Packer:
     def add(self, group: Group) -> Iterator[Pack]:
         """Yields the packs that this group fills. A sequence over the budget goes alone."""
         settings = self._config.algorithm
-        rewards = [grpo.shaped_reward(self._config, completion) for completion in group.completions]
+        rewards = grpo.shaped_rewards(self._config, group.completions)
         advantages = grpo.advantages(rewards, settings.advantage)
         for completion, advantage in zip(group.completions, advantages, strict=True):
             is_masked = settings.mask_truncated and completion.finish_reason == "length"

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import grpc
 
-from paceline import wire
+from paceline import kept_code, wire
 from paceline.address import split_address
 from paceline.config import Config
 from paceline.config.schema import Transport
 from paceline.errors import InvalidError, PacelineError, RefusedError, describe
+from paceline.preflight import loaded_code
 from paceline.v1 import trainer_pb2 as pb
 from trainer_svc.control import ControlService
 from trainer_svc.fleet import Fleet
@@ -24,7 +25,9 @@ MAX_NAME_LENGTH = 128
 
 class TrainerService:
     def __init__(self, config: Config) -> None:
+        """Keeps the user's code in the run folder, before any other process can need it."""
         self._config = config
+        self._kept_code_sha256 = kept_code.save(config.run.dir, loaded_code(config))
         self.incarnation = uuid.uuid4().hex
         self.fleet = Fleet()
         self.control = ControlService(self.fleet)
@@ -50,7 +53,8 @@ class TrainerService:
         async with self._registering.held(context):
             await self._opened.wait()
         response = pb.RegisterResponse(
-            gpu_is_shared=bool(request.gpu) and request.gpu in self._gpus
+            gpu_is_shared=bool(request.gpu) and request.gpu in self._gpus,
+            kept_code_sha256=self._kept_code_sha256,
         )
         response.MergeFrom(self._welcome)
         self._gpus.add(request.gpu)

@@ -3,29 +3,33 @@
 import asyncio
 import copy
 import inspect
-import math
 import traceback
 from dataclasses import dataclass
 
 from paceline.config import schema
 from paceline.data import Row
 from paceline.errors import PacelineError
+from paceline.forks import forks_end_here
 from paceline.plugins import load_function
+from paceline.rewards.veto import as_reward
 
 
 @dataclass(frozen=True)
 class Ending:
     reward: float | None = None
+    """Finite, a veto, or None."""
     error: str = ""
     is_late: bool = False
 
 
 class Agent:
     required_columns = ()
+    ambiguous_columns = ()
 
     def __init__(self, settings: schema.Agent) -> None:
         assert settings.name
-        self._function, self.sha256 = load_function(settings.name, "agent.name")
+        self._function, code = load_function(settings.name, "agent.name")
+        self.code, self.sha256 = [code], code.sha256
         self._timeout, self._runner = settings.timeout, asyncio.Runner()
         try:
             inspect.signature(self._function).bind("row", "base_url")
@@ -45,7 +49,8 @@ class Agent:
     async def _play(self, row: Row, url: str) -> Ending:
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                reward = await self._function(row, url)
-            return Ending(float(reward) if reward is not None and math.isfinite(reward) else None)
-        except Exception:
+                with forks_end_here():
+                    reward = await self._function(row, url)
+            return Ending(as_reward(reward))
+        except (Exception, SystemExit):
             return Ending(error=traceback.format_exc()[-8000:], is_late=deadline.expired())

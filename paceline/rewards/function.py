@@ -2,10 +2,10 @@
 
 import asyncio
 import inspect
-import math
+import itertools
 import numbers
 import re
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,10 @@ from typing import Any
 from paceline.config import schema
 from paceline.data import Row
 from paceline.errors import PacelineError
+from paceline.forks import forks_end_here
 from paceline.plugins import load_function
+from paceline.rewards.shapes import as_chat, as_text
+from paceline.rewards.veto import as_score
 
 BUILT_IN = {
     "math": "paceline.rewards.math:math_reward",
@@ -21,10 +24,11 @@ BUILT_IN = {
     "regex": "paceline.rewards.text:regex_reward",
 }
 _TRL = ("completions", "completion_ids", "prompts", "trainer_state", "log_metric", "log_extra")
+_OURS = ("truncated", "begins_in_thinking")
 _VERL = ("solution_str", "ground_truth", "data_source", "extra_info")
 
 Scores = dict[str, list[float | None]]
-"""By name, one value a completion. None stands for no usable value."""
+"""By name, one value a completion. None stands for None or NaN."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +40,39 @@ class Sampled:
     ids: list[list[int]]
     step: int = 0
     steps: int = 0
+    truncated: list[bool] | None = None
+    """For each completion, whether it ran out of tokens. By default none did."""
+    begins_in_thinking: bool = False
+    """Whether the rendered prompt ends with an opening thinking tag."""
+
+
+def metric_names(rewards: Sequence[schema.Reward]) -> list[str]:
+    """Returns each function's name in the metrics. One that is taken gets `_2`, `_3` and so on."""
+    names: list[str] = []
+    for name in map(_name, rewards):
+        candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+        names.append(next(candidate for candidate in candidates if candidate not in names))
+    return names
+
+
+def ambiguous_column(name: str) -> str:
+    """Returns the message for a data column that has the name of one of Paceline's arguments."""
+    return (
+        f"the column {name!r} has the name of an argument that Paceline gives to rewards, and the "
+        "reward's code uses that name: rename the column"
+    )
 
 
 class RewardFunction:
-    def __init__(self, settings: schema.Reward) -> None:
-        spec = BUILT_IN.get(settings.name, settings.name)
-        spec += ":compute_score" * spec.endswith(".py")
-        if ":" not in spec:
+    def __init__(self, settings: schema.Reward, system_prompt: str | None = None) -> None:
+        """`system_prompt` is put before each prompt that is given as a chat and has none."""
+        if ":" not in (spec := _spec(settings)):
             raise PacelineError(
                 f"unknown reward {spec!r}: use {', '.join(BUILT_IN)}, file.py:function "
                 "or module:function"
             )
-        self._function, self.sha256 = load_function(spec, "reward")
-        self.name = settings.name if settings.name in BUILT_IN else spec.rpartition(":")[2]
+        self._function, self.code = load_function(spec, "reward")
+        self.name, self._system_prompt = _name(settings), system_prompt
         self._arguments: dict[str, Any] = settings.args
         try:
             self._parameters = inspect.signature(self._function).parameters
@@ -57,24 +81,35 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
         self._is_verl = bool({"solution_str", "solution_strs"} & self._parameters.keys())
         self._check(settings.name)
+        self.takes_shapes = not self._is_verl
+        """Whether its input can be text or chats. verl's is always text."""
+        self.ambiguous_columns = [name for name in _OURS if self._could_read(name)]
+        """Names under which it could expect either a data column or Paceline's own argument."""
 
     @property
     def required_columns(self) -> list[str]:
         if self._is_verl:
             return ["answer"] if {"ground_truth", "ground_truths"} & set(self._required) else []
-        return [name for name in self._required if name not in _TRL]
+        return [name for name in self._required if name not in (*_TRL, *_OURS)]
 
-    def start(self, group: Sampled) -> Coroutine[Any, Any, Scores]:
+    def start(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
         """A plain function runs now, outside any event loop, as it may start one of its own.
 
         The result has the function's scores under "", and what else it logged under "/name".
         """
-        return self._as_verl(group) if self._is_verl else self._as_trl(group)
+        return self._as_verl(group) if self._is_verl else self._as_trl(group, is_chat)
 
     @property
     def _required(self) -> list[str]:
         named = (p for p in self._parameters.values() if "VAR" not in p.kind.name)
         return [p.name for p in named if p.default is p.empty and p.name not in self._arguments]
+
+    def _could_read(self, argument: str) -> bool:
+        """Returns whether the function gets this argument, and the user's code spells its name."""
+        is_given = self._takes_any or argument in self._parameters
+        if self._is_verl or not is_given or argument in self._arguments:
+            return False
+        return any(re.search(rf"\b{argument}\b", s.text) for s in self.code.modules.values())
 
     def _check(self, spec: str) -> None:
         def refuse(cause: str) -> PacelineError:
@@ -82,7 +117,7 @@ class RewardFunction:
 
         if any(p.kind is p.POSITIONAL_ONLY for p in self._parameters.values()):
             raise refuse("must take its arguments by name")
-        sees_completions = {"completions", "completion_ids"} & self._parameters.keys()
+        sees_completions = {"completions", "completion_ids", "truncated"} & self._parameters.keys()
         if not self._is_verl and not sees_completions and (self._required or not self._takes_any):
             raise refuse("must take `completions` (as in TRL) or `solution_str` (as in verl)")
         if self._is_verl and (odd := [n for n in self._required if n.rstrip("s") not in _VERL]):
@@ -96,17 +131,21 @@ class RewardFunction:
             except (re.error, TypeError) as error:
                 raise refuse(f"has a bad pattern: {error}") from None
 
-    def _as_trl(self, group: Sampled) -> Coroutine[Any, Any, Scores]:
+    def _as_trl(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
         row, count, logged = group.row, len(group.texts), dict[str, Any]()
-        is_chat = not isinstance(row["prompt"], str)
+        if clashes := [name for name in self.ambiguous_columns if name in row]:
+            raise PacelineError(ambiguous_column(clashes[0]))
+        prompt = as_chat(row["prompt"], self._system_prompt) if is_chat else as_text(row["prompt"])
         result = self._call(
             {name: [value] * count for name, value in row.items()}
             | {
-                "prompts": [row["prompt"]] * count,
+                "prompts": [prompt] * count,
                 "completions": [
                     [{"role": "assistant", "content": t}] if is_chat else t for t in group.texts
                 ],
                 "completion_ids": group.ids,
+                "truncated": list(group.truncated or [False] * count),
+                "begins_in_thinking": [group.begins_in_thinking] * count,
                 "trainer_state": SimpleNamespace(global_step=group.step, max_steps=group.steps),
                 "log_metric": lambda name, value: logged.update({name: [value] * count}),
                 "log_extra": lambda column, values: logged.update({column: list(values)}),
@@ -142,7 +181,8 @@ class RewardFunction:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         wanted = {k: v for k, v in arguments.items() if self._takes_any or k in self._parameters}
-        return self._function(**wanted | self._arguments)
+        with forks_end_here():
+            return self._function(**wanted | self._arguments)
 
     def _scores(self, result: Any, logged: dict[str, Any], count: int) -> Scores:
         if (
@@ -151,16 +191,22 @@ class RewardFunction:
             or len(result) != count
         ):
             raise ValueError(f"{self.name} must return a list of {count} scores: {result!r:.200}")
-        scores = {"": list(map(_finite, result))}
+        scores = {"": list(map(as_score, result))}
         for name, values in logged.items():
             if len(values) == count and all(isinstance(v, numbers.Real | None) for v in values):
-                scores[f"/{name}"] = list(map(_finite, values))
+                scores[f"/{name}"] = list(map(as_score, values))
         return scores
 
 
-def _finite(value: Any) -> float | None:
-    return None if value is None or not math.isfinite(value) else float(value)
+def _spec(settings: schema.Reward) -> str:
+    spec = BUILT_IN.get(settings.name, settings.name)
+    return f"{spec}:compute_score" if spec.endswith(".py") else spec
+
+
+def _name(settings: schema.Reward) -> str:
+    return settings.name if settings.name in BUILT_IN else _spec(settings).rpartition(":")[2]
 
 
 async def _resolved(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
+    with forks_end_here():
+        return await value if inspect.isawaitable(value) else value

@@ -1,53 +1,138 @@
 """The run's reward: a weighted sum of functions."""
 
 import asyncio
+import dataclasses
 import hashlib
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any, NoReturn
 
 from paceline.config import schema
-from paceline.rewards.function import RewardFunction, Sampled, Scores
+from paceline.errors import describe
+from paceline.rewards.function import RewardFunction, Sampled, Scores, metric_names
+from paceline.rewards.shapes import ShapeError, suggests_other_shape
+from paceline.rewards.veto import VETO, as_reward
 
 Score = tuple[float | None, dict[str, float]]
-"""A completion's reward, and by name the values that went into it or were logged with it."""
+"""A completion's reward, and by name the finite values that went into it or were logged with it.
+The reward is finite, a veto, or None."""
 
 
 class WeightedReward:
-    def __init__(self, rewards: Sequence[schema.Reward]) -> None:
-        """Imports every function and checks its signature."""
-        self._functions: dict[str, RewardFunction] = {}
-        for function in map(RewardFunction, rewards):
-            names = (function.name + f"_{n}" * (n > 1) for n in itertools.count(1))
-            self._functions[next(name for name in names if name not in self._functions)] = function
-        self._weights = dict(zip(self._functions, (r.weight for r in rewards), strict=True))
-        digests = "".join(function.sha256 for function in self._functions.values())
-        self.sha256 = hashlib.sha256(digests.encode()).hexdigest()
+    def __init__(
+        self,
+        rewards: Sequence[schema.Reward],
+        shape: str = "auto",
+        system_prompt: str | None = None,
+    ) -> None:
+        """Imports every function and checks its signature. `shape` is `scoring.completions`."""
+        names = metric_names(rewards)
+        # Under `auto`, a chat is passed as the row has it, as in TRL.
+        system_prompt = system_prompt if shape == "chat" else None
+        functions = [RewardFunction(reward, system_prompt) for reward in rewards]
+        self._functions = dict(zip(names, functions, strict=True))
+        weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
+        self._weights = {name: weight for name, weight in weights.items() if weight}
+        self._shape = shape
+        self._known_to_work: set[tuple[str, bool]] = set()
+        """Each function's name with whether its input was a chat, once such a call has returned."""
+        self.code = [function.code for function in functions]
+        self.sha256 = hashlib.sha256("".join(c.sha256 for c in self.code).encode()).hexdigest()
         self._runner = asyncio.Runner()  # One loop for all calls: async clients bind to theirs.
 
     @property
     def required_columns(self) -> list[str]:
         return [name for f in self._functions.values() for name in f.required_columns]
 
+    @property
+    def ambiguous_columns(self) -> set[str]:
+        return {name for f in self._functions.values() for name in f.ambiguous_columns}
+
     def __call__(self, group: Sampled) -> list[Score]:
-        started = [function.start(group) for function in self._functions.values()]
-
-        async def together() -> list[Scores]:
-            return await asyncio.gather(*started)
-
-        results = self._runner.run(together())
         columns = {
             name + suffix: values
-            for name, scores in zip(self._functions, results, strict=True)
+            for name, scores in self._call_all(group).items()
             for suffix, values in scores.items()
         }
         parts = [
             {name: value for name, values in columns.items() if (value := values[i]) is not None}
             for i in range(len(group.texts))
         ]
-        return [(self._total(part), part) for part in parts]
+        penalties = {
+            name
+            for name, weight in self._weights.items()
+            if any(-math.inf < weight * s < 0 for s in columns[name] if s is not None)
+        }
+        return [(self._total(part, penalties), _finite(part)) for part in parts]
 
-    def _total(self, parts: dict[str, float]) -> float | None:
-        """A function that gave no score is left out. With none at all there is no reward."""
-        terms = [weight * parts[name] for name, weight in self._weights.items() if name in parts]
-        return sum(terms) if terms and math.isfinite(sum(terms)) else None
+    def _total(self, scores: dict[str, float], penalties: set[str]) -> float | None:
+        """Returns a completion's reward. `penalties` took something from others of its group.
+
+        A function that gave no score is left out, unless that would spare it such a penalty.
+        """
+        weights, usable = self._weights, _finite(scores)
+        if not weights:
+            return 0.0 if usable.keys() & self._functions.keys() else None
+        if any(VETO in (scores[n], weights[n] * scores[n]) for n in weights if n in scores):
+            return VETO
+        terms = [weight * usable[name] for name, weight in weights.items() if name in usable]
+        return as_reward(sum(terms)) if terms and penalties <= usable.keys() else None
+
+    def _call_all(self, group: Sampled) -> dict[str, Scores]:
+        is_chat_row = not isinstance(group.row["prompt"], str)
+        is_chat = is_chat_row if self._shape == "auto" else self._shape == "chat"
+        started: list[Coroutine[Any, Any, Scores]] = []
+        for name, function in self._functions.items():
+            try:
+                started.append(function.start(group, is_chat))
+            except Exception as error:
+                for coroutine in started:
+                    coroutine.close()
+                self._raise(error, name, group, is_chat)
+
+        async def together() -> list[Scores | BaseException]:
+            # All are awaited, so that none is still running during the next group.
+            return await asyncio.gather(*started, return_exceptions=True)
+
+        results = {}
+        for name, result in zip(self._functions, self._runner.run(together()), strict=True):
+            if isinstance(result, BaseException):
+                self._raise(result, name, group, is_chat)
+            self._known_to_work.add((name, is_chat))
+            results[name] = result
+        return results
+
+    def _raise(self, error: BaseException, name: str, group: Sampled, is_chat: bool) -> NoReturn:
+        """Raises a function's error, or a ShapeError if the shape of its input is the cause.
+
+        Only an error that looks like that costs more calls: one to see that it was no passing
+        fault, and one with the other shape.
+        """
+        # An empty completion fails sooner, at `completion[0]`.
+        hides_cause = isinstance(error, IndexError) and not all(group.texts)
+        if (
+            self._functions[name].takes_shapes
+            and (name, is_chat) not in self._known_to_work
+            and (hides_cause or suggests_other_shape(error, is_chat))
+        ):
+            group = dataclasses.replace(group, texts=[text or "  " for text in group.texts])
+            again = self._error_of(name, group, is_chat)
+            if again is None:
+                self._known_to_work.add((name, is_chat))
+            elif (
+                suggests_other_shape(again, is_chat)
+                and self._error_of(name, group, not is_chat) is None
+            ):
+                raise ShapeError(name, is_chat, describe(again))
+        raise error
+
+    def _error_of(self, name: str, group: Sampled, is_chat: bool) -> Exception | None:
+        try:
+            self._runner.run(self._functions[name].start(group, is_chat))
+        except Exception as error:
+            return error
+        return None
+
+
+def _finite(scores: dict[str, float]) -> dict[str, float]:
+    return {name: score for name, score in scores.items() if math.isfinite(score)}

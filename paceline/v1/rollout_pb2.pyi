@@ -244,6 +244,8 @@ class Completion(google.protobuf.message.Message):
     KEPT_IDS_FIELD_NUMBER: builtins.int
     TURNS_FIELD_NUMBER: builtins.int
     EXPERTS_FIELD_NUMBER: builtins.int
+    IS_VETOED_FIELD_NUMBER: builtins.int
+    FIRST_REWARD_FIELD_NUMBER: builtins.int
     tokens: builtins.bytes
     """int32 token ids."""
     logprobs: builtins.bytes
@@ -251,9 +253,9 @@ class Completion(google.protobuf.message.Message):
     versions: builtins.bytes
     """int32: the version that sampled each token."""
     text: builtins.str
-    """The tokens decoded, without special tokens."""
+    """The tokens decoded, without special tokens other than thinking and tool tags."""
     reward: builtins.float
-    """Absent if the reward gave None, NaN or an infinity, or failed."""
+    """Finite. Absent if the completion is unscored."""
     finish_reason: builtins.str
     """"stop" or "length"."""
     kept_counts: builtins.bytes
@@ -264,6 +266,12 @@ class Completion(google.protobuf.message.Message):
     """uint8 [tokens read, layers, experts a token], only under router replay: the experts chosen for
     the prompt, and for each token but the last.
     """
+    is_vetoed: builtins.bool
+    """A reward gave it -inf. Its reward is then below all the others of its group, or absent if the
+    group has no others.
+    """
+    first_reward: builtins.str
+    """The name in scores of the run's first reward function. Empty from an agent."""
     @property
     def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """By name, each reward function's own score and whatever it logged. All are finite."""
@@ -288,9 +296,11 @@ class Completion(google.protobuf.message.Message):
         kept_ids: builtins.bytes = ...,
         turns: collections.abc.Iterable[global___Turn] | None = ...,
         experts: builtins.bytes = ...,
+        is_vetoed: builtins.bool = ...,
+        first_reward: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "experts", b"experts", "finish_reason", b"finish_reason", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "experts", b"experts", "finish_reason", b"finish_reason", "first_reward", b"first_reward", "is_vetoed", b"is_vetoed", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Completion = Completion

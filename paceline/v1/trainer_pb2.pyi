@@ -90,14 +90,19 @@ class RegisterResponse(google.protobuf.message.Message):
     REWARD_SHA256_FIELD_NUMBER: builtins.int
     GPU_IS_SHARED_FIELD_NUMBER: builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    KEPT_CODE_SHA256_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Names this start of the trainer. Version numbers repeat after a resume; this never does."""
     config_json: builtins.str
     """The run's settings, with the model's dtype and length resolved."""
     reward_sha256: builtins.str
-    """The SHA-256 of the reward's source file, which the replica imports from its own disk."""
+    """The SHA-256 of the reward's source, which the replica imports from its own disk."""
     gpu_is_shared: builtins.bool
     """Whether the trainer or another replica uses the caller's GPU too."""
+    kept_code_sha256: builtins.str
+    """The SHA-256 of kept_code.json in the run folder, or empty. A replica that finds that very file
+    on its own disk takes the reward's source from it.
+    """
     @property
     def files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """The model's config and tokenizer, by file name. No weights and no code."""
@@ -115,8 +120,9 @@ class RegisterResponse(google.protobuf.message.Message):
         reward_sha256: builtins.str = ...,
         gpu_is_shared: builtins.bool = ...,
         end_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        kept_code_sha256: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "end_token_ids", b"end_token_ids", "files", b"files", "gpu_is_shared", b"gpu_is_shared", "incarnation", b"incarnation", "reward_sha256", b"reward_sha256"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "end_token_ids", b"end_token_ids", "files", b"files", "gpu_is_shared", b"gpu_is_shared", "incarnation", b"incarnation", "kept_code_sha256", b"kept_code_sha256", "reward_sha256", b"reward_sha256"]) -> None: ...
 
 global___RegisterResponse = RegisterResponse
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from paceline import wire
+from paceline.config import schema
 from paceline.models.hf import named_weights
 from paceline.rewards.weighted import WeightedReward
+from paceline.thinking import THINKING_TAGS
 from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
@@ -26,8 +28,9 @@ ROW = {"prompt": "1+1", "answer": 2}
 
 
 class Served:
-    async def start(self, folder):
+    async def start(self, folder, reward="math"):
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
+        config = config.model_copy(update={"reward": (schema.Reward(name=reward),)})
         runner = Runner(Setup(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
@@ -90,7 +93,7 @@ async def test_a_group_comes_with_the_engines_work_since_the_group_before(served
 
 async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
-    monkeypatch.setattr("rollout_svc.service.whole_texts", lambda *_: [text + " 2"])
+    monkeypatch.setattr("rollout_svc.service.whole_texts", lambda *_: [text + "\n#### 2"])
     group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
     assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
 
@@ -114,3 +117,51 @@ async def test_a_request_that_could_never_run_is_refused_and_the_next_is_served(
         await served.call(min_version=1)
     assert error.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert len((await served.call()).completions) == 2
+
+
+REWARDS = """
+def vetoes(completions):
+    return [0.5, float("-inf"), 2.5]
+
+def flags(truncated, begins_in_thinking, **columns):
+    return [cut + 10 * thinks for cut, thinks in zip(truncated, begins_in_thinking)]
+
+def for_chats(completions):
+    return [len(completion[0]["content"]) for completion in completions]
+"""
+
+
+@pytest.fixture
+async def scored_by(models, tmp_path):
+    (tmp_path / "r.py").write_text(REWARDS)
+    served = Served()
+
+    async def start(name):
+        await served.start(models(), f"{tmp_path}/r.py:{name}")
+        return served
+
+    yield start
+    served.service.scorer.close()
+    await served.server.stop()
+
+
+async def test_a_veto_reaches_the_trainer_as_the_groups_lowest_reward(scored_by):
+    group = await (await scored_by("vetoes")).call(seeds=[1, 2, 3])
+    found = [(c.reward, c.is_vetoed, c.first_reward) for c in group.completions]
+    assert found == [(0.5, False, "vetoes"), (-1.5, True, "vetoes"), (2.5, False, "vetoes")]
+
+
+async def test_a_reward_is_told_of_truncation_and_of_thinking_that_the_prompt_opened(
+    scored_by, monkeypatch
+):
+    served = await scored_by("flags")
+    assert 1 in served.spec.tokenizer.all_special_ids
+    monkeypatch.setitem(THINKING_TAGS, VOCABULARY[1], "</think>")
+    thinking = await served.call(prompt_tokens=np.int32([20, 1]).tobytes(), seeds=[1])
+    stopped = await served.call(seeds=[1], stop_token_ids=range(served.spec.vocab_size))
+    assert (thinking.completions[0].reward, stopped.completions[0].reward) == (11, 0)
+
+
+async def test_a_group_says_that_the_wrong_shape_is_fatal(scored_by):
+    group = await (await scored_by("for_chats")).call()
+    assert group.reward_error_is_fatal and "scoring.completions=chat" in group.reward_error
