@@ -37,6 +37,12 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Returns the signals that ask a run to stop. Under nohup, SIGHUP is not among them."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, *hang_up]
+
+
 def kill_tree(leader: int) -> None:
     """Kills a process that leads its group, the rest of the group, and all its descendants."""
     with contextlib.suppress(psutil.Error):

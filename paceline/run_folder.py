@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.config.yaml_io import dump_yaml, load_yaml
 from paceline.errors import PacelineError
+
+_CONFIG, _CONFIG_BESIDE_THE_USERS = "config.yaml", "config.resolved.yaml"
+_MODEL_STEP = "paceline.json"
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,9 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        return self.root / "config.yaml"
+        """The run's resolved settings."""
+        beside = self.root / _CONFIG_BESIDE_THE_USERS
+        return beside if beside.exists() else self.root / _CONFIG
 
     @property
     def address(self) -> Path:
@@ -64,6 +70,28 @@ class RunFolder:
         found = (p for p in self.checkpoints.glob("step_*") if p.name[5:].isdecimal())
         return sorted(found, key=lambda path: int(path.name[5:]))
 
+    def model_is_newest(self) -> bool:
+        """Returns whether `model/` exists, and no checkpoint is of a later step."""
+        if not self.model.exists():
+            return False
+        if not (saved := self.steps_saved()):
+            return True
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            step = json.loads((self.model / _MODEL_STEP).read_bytes())["step"]
+            return step >= int(saved[-1].name[5:])
+        # An early model does not record its step. It is the newest if the run reached its end.
+        with contextlib.suppress(PacelineError, LookupError, TypeError):
+            last = next(each_row_backwards(self.metrics), {})["step"]
+            return last == load_yaml(self.config)["grpo"]["steps"]
+        return False
+
+    def write_config(self, settings: dict[str, Any], source: Path) -> None:
+        """Records the resolved settings. A config.yaml of the user's own is left as it is."""
+        path = self.config
+        if path.exists() and (path.samefile(source) or not _lists_every_section(path, settings)):
+            path = self.root / _CONFIG_BESIDE_THE_USERS
+        write_atomically(path, dump_yaml(settings))
+
     def check_unused(self) -> None:
         """A folder counts as used once it holds results: a failed start leaves none."""
         files = self.metrics, self.rollouts, self.submitted
@@ -82,6 +110,18 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """The whole rows written so far."""
         return list(each_row(self.metrics))
+
+
+def write_model_step(model: Path, step: int) -> None:
+    """Records which step a run's final model is of, as file times do not survive a copy."""
+    (model / _MODEL_STEP).write_text(json.dumps({"step": step}))
+
+
+def _lists_every_section(path: Path, settings: dict[str, Any]) -> bool:
+    try:
+        return load_yaml(path).keys() == settings.keys()
+    except PacelineError:
+        return False
 
 
 def each_row(path: Path) -> Iterator[dict[str, Any]]:

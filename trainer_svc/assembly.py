@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import hashlib
-import json
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 import torch
 
@@ -14,11 +11,10 @@ from paceline.config import Config
 from paceline.devices import default_device, gpu_uuid
 from paceline.errors import PacelineError
 from paceline.models.files import save_model
-from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec, digests
 from paceline.preflight import Inputs
-from paceline.run_folder import RunFolder
+from paceline.run_folder import RunFolder, each_row, write_model_step
 from paceline.scheduler import Scheduler
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
@@ -33,6 +29,7 @@ from trainer_svc.members import Members
 from trainer_svc.prompts import Prompts
 from trainer_svc.ranks import Ranks, start_team
 from trainer_svc.records import Records
+from trainer_svc.resume import check_resumable, run_identity
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
 from trainer_svc.service import TrainerService
@@ -53,9 +50,9 @@ async def assemble(
     prompts.check()
     held_out = await on_learner(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
     checkpoints = Checkpoints(folder, config.run.keep_checkpoints)
-    identity = await on_learner(_identity, config, inputs, spec)
+    identity = await on_learner(run_identity, config, inputs, spec)
     resumed: Progress | None = await on_learner(checkpoints.newest)
-    _check_resumable(config, folder, resumed, identity)
+    check_resumable(config, resumed, identity)
 
     team = await on_learner(start_team, config, spec, device)
     on_learner.watch(team)
@@ -107,8 +104,9 @@ async def assemble(
             stop=stop,
             metrics=resumed.metrics if resumed else {"step": 0},
         )
+        _check_trained(folder)
         async with on_learner.turn():  # A replica that is leaving could not be put to sleep.
-            exporting = on_learner.out_of_turn(_export, folder, spec, learner)
+            exporting = on_learner.out_of_turn(_export, folder, spec, learner, grpo.steps)
             await asyncio.gather(members.dismiss(), exporting)
         log.info("Finished. The model is in %s", folder.model)
     finally:
@@ -116,33 +114,6 @@ async def assemble(
         sender.close()
         team.close()
         await asyncio.to_thread(sinks.close)
-
-
-def _identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, Any]:
-    """The ledger names prompts by their place in a seeded order, so neither may change."""
-    shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
-    return {
-        "model.name": shapes.hexdigest(),
-        "lora": config.lora.model_dump(mode="json"),
-        "data.train": inputs.train.digest,
-        "data.shuffle": config.data.shuffle,
-        "run.seed": config.run.seed,
-    }
-
-
-def _check_resumable(
-    config: Config, folder: RunFolder, resumed: Progress | None, identity: dict[str, Any]
-) -> None:
-    if not resumed:
-        if folder.model.exists():
-            raise PacelineError(f"{folder.root} holds a finished run, and no checkpoint to resume")
-        return
-    for key, value in resumed.identity.items():
-        if identity[key] != value:
-            raise PacelineError(f"cannot resume {folder.root}: {key} is not what it was")
-    if resumed.step > config.grpo.steps:
-        raise PacelineError(f"cannot resume at step {resumed.step}: grpo.steps is below that")
-    log.info("Resuming from step %d", resumed.step)
 
 
 def open_to_replicas(
@@ -169,6 +140,16 @@ def _sender(config: Config, device: torch.device, incarnation: str, learner: Ran
     return Sender(incarnation, plan, device, config.refit, learner.store(plan, device, home))
 
 
-def _export(folder: RunFolder, spec: ModelSpec, learner: Ranks) -> None:
+def _check_trained(folder: RunFolder) -> None:
+    """Raises if no step of the run, before a resume or after it, updated the weights."""
+    if all(row.get("tokens/trained") == 0 for row in each_row(folder.metrics) if row["step"]):
+        raise PacelineError(
+            "the run trained on nothing, so there is no model: every completion was unscored or "
+            f"masked, or had a gradient that was not finite. See {folder.log('trainer')}"
+        )
+
+
+def _export(folder: RunFolder, spec: ModelSpec, learner: Ranks, step: int) -> None:
     with storage.atomic_folder(folder.model) as partial:
         save_model(partial, spec, learner.weights())
+        write_model_step(partial, step)

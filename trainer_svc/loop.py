@@ -1,13 +1,14 @@
 """The training loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.config import Config
-from paceline.errors import Stopped
+from paceline.errors import Stopped, describe
 from paceline.types import Prompt
 from paceline.wire import unless_stopped
 from refit.sender import Sender
@@ -21,6 +22,8 @@ from trainer_svc.records import Metrics, Records
 from trainer_svc.rollouts import Rollouts
 from trainer_svc.sampler import Sampler
 from trainer_svc.updates import Updates
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Loop:
 
     async def run(self) -> None:
         start = self._saved_step = self.metrics["step"]
-        every = self.config.run.checkpoint_every
+        self._saved_at = time.monotonic()
         updates = Updates(self.config, self.learner, self.on_learner)
         self.sampler.on_group = self.records.timeline.add_group
         try:
@@ -64,13 +67,15 @@ class Loop:
                     await self._publish(step)
                     self.rollouts.advance(batch.groups)
                     await self._measure(batch, learned)
-                    if every and self._is_due(every):
+                    if self._checkpoint_is_due():
                         await self.checkpoint()
                 await self._report()
+                updates.check()
         except Stopped:
-            self.sender.close()
-            async with self.gate.changing():
-                await self.checkpoint()
+            await self._checkpoint_at_end()
+            raise
+        except Exception:
+            await self._checkpoint_after_error()
             raise
         finally:
             self.rollouts.close()
@@ -79,14 +84,40 @@ class Loop:
 
     async def checkpoint(self) -> None:
         """Begins to write the last finished step, unless it has one. The caller holds the gate."""
-        if (step := self._refit.version) > self._saved_step:
+        if (step := self.metrics["step"]) > self._saved_step:
             await self._flush()
             ledger, config = self.rollouts.ledger.state(), self.config.model_dump(mode="json")
             progress = Progress(
                 step, self.metrics, ledger, self._refit.checksum, self.identity, config
             )
             self.checkpoints.write(progress, await self.on_learner(self.learner.capture))
-            self._saved_step = step
+            self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _checkpoint_is_due(self) -> bool:
+        run, step = self.config.run, self.metrics["step"]
+        # An older checkpoint must not stay the newest, or a resume would undo the run's end.
+        if step == self.config.grpo.steps and self._saved_step:
+            return True
+        is_old = 0 < 60 * run.checkpoint_minutes <= time.monotonic() - self._saved_at
+        return is_old or (run.checkpoint_every > 0 and self._is_due(run.checkpoint_every))
+
+    async def _checkpoint_at_end(self) -> None:
+        self.stop.set()
+        self.rollouts.close()
+        self.sender.close()
+        async with self.gate.between_steps():
+            await self.checkpoint()
+        await self.checkpoints.flush()
+
+    async def _checkpoint_after_error(self) -> None:
+        """Saves the last whole step if it can. Its own failure must not hide the run's error."""
+        try:
+            await self._checkpoint_at_end()
+        except Exception as error:
+            log.warning("No last checkpoint could be written: %s", describe(error))
+        else:
+            if self._saved_step:
+                log.warning("Step %d is saved: run.resume=true continues from it", self._saved_step)
 
     async def _sit_out_pause(self) -> None:
         while not self.gate.unpaused.is_set():

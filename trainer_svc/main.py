@@ -5,15 +5,15 @@ import fcntl
 import importlib
 import logging
 import os
-import signal
-
-import yaml
+from pathlib import Path
 
 from paceline import logs, prometheus, wire
 from paceline.address import checked_host, join_address, reachable_host, split_address
 from paceline.config import Config
 from paceline.errors import PacelineError
+from paceline.models.length import with_default_length
 from paceline.preflight import preflight
+from paceline.processes import stop_signals
 from paceline.run_folder import RunFolder, write_atomically
 from trainer_svc.forwarder import Forwarder
 from trainer_svc.meters import Meters
@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 _TRAINING = "trainer_svc.assembly"
 
 
-async def serve(config: Config, job: str = _TRAINING) -> None:
+async def serve(config: Config, source: Path, job: str = _TRAINING) -> None:
     """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed.
 
-    `job` is the module whose `assemble` builds what is run.
+    `source` is the config's file. `job` is the module whose `assemble` builds what is run.
     """
-    host = _advertised_host(config)
+    host, config = _advertised_host(config), with_default_length(config)
     inputs, folder = preflight(config), RunFolder(config.run.dir)
     folder.create()
     _lock(folder)
@@ -49,10 +49,8 @@ async def serve(config: Config, job: str = _TRAINING) -> None:
             # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
             assembly = await asyncio.to_thread(importlib.import_module, job)
             async with assembly.assemble(config, inputs, service, address) as loop:
-                write_atomically(
-                    folder.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-                )
-                for number in signal.SIGTERM, signal.SIGINT:
+                folder.write_config(config.model_dump(mode="json"), source)
+                for number in stop_signals():
                     asyncio.get_running_loop().add_signal_handler(number, loop.stop.set)
                 await server.set_serving(True)
                 if job == _TRAINING:

@@ -76,7 +76,7 @@ class Rollouts:
             self.ledger.settle(group.prompt.epoch, group.prompt.id, "trained")
         self._failures = 0
         self.scheduler.advance()
-        self.admit()
+        self._admit_or_defer_error()
 
     def close(self) -> None:
         if self._later:
@@ -87,9 +87,13 @@ class Rollouts:
 
     def _admit_more(self) -> None:
         self._later = None
+        self._admit_or_defer_error()
+
+    def _admit_or_defer_error(self) -> None:
+        """Leaves a bad row's error to the next `batch`, so that it cannot cut a step in half."""
         try:
             self.admit()
-        except Exception as error:  # Nobody awaits a callback, so `batch` raises it.
+        except Exception as error:
             self._landed.put_nowait(error)
 
     def _draw(self) -> Prompt:

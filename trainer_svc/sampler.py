@@ -17,11 +17,10 @@ from paceline.models.spec import ModelSpec
 from paceline.types import Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
 from trainer_svc.fleet import Fleet, Replica
+from trainer_svc.reward_outage import RewardRetrier
 from trainer_svc.rules import Rules
 
 log = logging.getLogger(__name__)
-
-MAX_REWARD_ERRORS_IN_A_ROW = 8
 
 
 class PromptFailedError(PacelineError):
@@ -34,16 +33,24 @@ class Sampler:
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
         replayed = spec.shape if config.trainer.router_replay else None
         self._rules = Rules(spec.vocab_size, spec.max_length, config.agent, replayed)
-        self._reward_errors = 0
+        self._retrier = RewardRetrier(config.scoring.patience)
         self.on_group: Callable[[Group, Replica, float, bool], None] = lambda *_: None
         """Gets each group, its replica, when that began it, and whether it is held out."""
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
-        request, tried = self._request(prompt, min_version, held_out), list[Replica]()
+        request = self._request(prompt, min_version, held_out)
         if prompt.images:
             request.images.extend(await asyncio.to_thread(_decoded, prompt, held_out))
+        group = await self._retrier.scored(lambda: self._attempt(request, prompt, held_out))
+        if not group.completions:
+            raise PromptFailedError(f"the agent never called the model for prompt {prompt.id}")
+        return group
+
+    async def _attempt(self, request: pb.RolloutRequest, prompt: Prompt, held_out: bool) -> Group:
+        """Returns the group of the first replica that answers soundly, whether it scored or not."""
+        tried = list[Replica]()
         while True:
-            async with self._fleet.slot(min_version, avoid=tried) as replica:
+            async with self._fleet.slot(request.min_version, avoid=tried) as replica:
                 try:
                     began = time.monotonic()
                     group = await self._ask(replica, request, prompt)
@@ -56,9 +63,8 @@ class Sampler:
                 raise PromptFailedError(f"{cause}; that was attempt {len(tried)}, the last")
             # The loss of a replica is reported once, not for each of its prompts.
             log.log(logging.INFO if replica.is_gone else logging.WARNING, "Retrying: %s", cause)
-        self._watch_reward(group)
-        if not group.completions:
-            raise PromptFailedError(f"the agent never called the model for prompt {prompt.id}")
+        if group.reward_error_is_fatal:
+            raise PacelineError(group.reward_error.rstrip())
         return group
 
     def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
@@ -98,18 +104,8 @@ class Sampler:
             self._rules.check(completion, request, self._fleet.newest)
         work = response.group.decoding
         decoding = work.steps, work.tokens, work.microseconds / 1e6
-        return Group(prompt, completions, response.group.reward_error, decoding)
-
-    def _watch_reward(self, group: Group) -> None:
-        self._reward_errors = (
-            self._reward_errors + 1 if group.reward_error and not group.rewards else 0
-        )
-        if self._reward_errors >= MAX_REWARD_ERRORS_IN_A_ROW:
-            count, error = self._reward_errors, group.reward_error.rstrip()
-            raise PacelineError(f"the reward failed on {count} groups in a row:\n{error}")
-        if group.reward_error:
-            last_line = group.reward_error.rstrip().rpartition("\n")[2]
-            log.warning("The reward failed on prompt %d: %s", group.prompt.id, last_line)
+        error, is_fatal = response.group.reward_error, response.group.reward_error_is_fatal
+        return Group(prompt, completions, error, decoding, reward_error_is_fatal=is_fatal)
 
 
 def _decoded(prompt: Prompt, held_out: bool) -> list[pb.Image]:

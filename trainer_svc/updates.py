@@ -59,19 +59,31 @@ class Updates:
             pack.start_logprobs = found
 
     async def apply(self, batch: Batch) -> dict[str, float]:
-        """Returns the means, over the updates, of the loss and the gradient's norm."""
+        """Updates the weights, and returns the step's metrics of learning."""
         lr, losses, norms = grpo.learning_rate(self.config, batch.step), [], []
+        trained = 0
         for index, packs in enumerate(batch.minibatches * self.config.algorithm.passes):
             summed = await self._accumulate(packs) if index else batch.summed_loss
-            lengths = (len(completion.tokens) for pack in packs for completion in pack.completions)
+            lengths = [len(completion.tokens) for pack in packs for completion in pack.completions]
             divisor = sum(grpo.share(self.config, length)[1] for length in lengths)
             # With nothing to learn from, momentum alone must not move the weights.
             norms.append(await self.on_learner(self.learner.step, divisor, lr) if packs else 0.0)
             losses.append(summed / max(divisor, 1))
+            trained += sum(lengths) if math.isfinite(norms[-1]) else 0
             self._watch(batch.step, norms[-1])
         if not any(batch.minibatches):
             log.warning("Step %d has no completion with a reward to learn from", batch.step)
-        return {"loss": sum(losses) / len(losses), "grad_norm": statistics.fmean(norms), "lr": lr}
+        return {
+            "loss": sum(losses) / len(losses),
+            "grad_norm": statistics.fmean(norms),
+            "lr": lr,
+            "tokens/trained": trained,
+        }
+
+    def check(self) -> None:
+        """Raises if gradients keep failing. It is for between steps, where a run can be saved."""
+        if self._non_finite >= MAX_NON_FINITE_IN_A_ROW:
+            raise PacelineError(f"the gradient was not finite {self._non_finite} times in a row")
 
     async def _accumulate(self, packs: list[Pack]) -> float:
         results = await self.on_learner(self.learner.accumulate, packs) if packs else []
@@ -81,5 +93,3 @@ class Updates:
         self._non_finite = 0 if math.isfinite(norm) else self._non_finite + 1
         if self._non_finite:
             log.warning("A gradient of step %d is not finite, so it was not applied", step)
-        if self._non_finite == MAX_NON_FINITE_IN_A_ROW:
-            raise PacelineError(f"the gradient was not finite {self._non_finite} times in a row")

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from paceline.cli import check, inference, ranks, report, rollout, slurm, status
-from paceline.cli.common import ConfigFile, Overrides, become_service
+from paceline.cli.common import ConfigFile, Overrides, become_service, outlive_the_terminal
 
 app = typer.Typer(
     help="Asynchronous GRPO for language models.",
@@ -33,6 +33,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run a trainer and its replicas on this machine."""
     from paceline.cli.launcher import launch
 
+    outlive_the_terminal()
     launch(config, overrides or [])
 
 
@@ -94,7 +95,7 @@ def evaluate(
     data: Annotated[str | None, typer.Option(help="The prompts: data.eval.")] = None,
     reward: Annotated[str | None, typer.Option(help="As in a config.")] = None,
     samples: Annotated[int | None, typer.Option(help="For each prompt: eval.samples.")] = None,
-    output: Annotated[Path | None, typer.Option(help="Gets every completion, as JSONL.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new JSONL file of completions.")] = None,
 ) -> None:
     """Score a model on held-out prompts: mean reward and pass@k, as JSON."""
     from paceline.cli.evaluate import evaluate
@@ -133,8 +134,9 @@ def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
     from paceline.config import load_config
     from trainer_svc.main import serve
 
+    outlive_the_terminal()
     become_service()
-    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), job))
+    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), config, job))
 
 
 def main() -> None:

@@ -16,11 +16,12 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from paceline.config import load_config
     from paceline.errors import PacelineError
     from paceline.models.fit import longest
+    from paceline.models.length import with_default_length
     from paceline.models.memory import estimate
     from paceline.models.shape import Shape
     from paceline.preflight import check_inputs, check_run_folder
 
-    settings = load_config(config, overrides or [])
+    settings = with_default_length(load_config(config, overrides or []))
     check_run_folder(settings)
     inputs, gpus = check_inputs(settings), machine.visible_gpus()
     shape, length = Shape.of(inputs.model), longest(settings, inputs.model)

@@ -1,9 +1,10 @@
 """What several commands take and do."""
 
+import io
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,6 +28,29 @@ def check_address(address: str) -> None:
         split_address(address)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+class _Output(io.FileIO):
+    """An output that drops what it cannot write."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def outlive_the_terminal() -> None:
+    """Keeps a closed terminal or pipe from ending this process before it has checkpointed."""
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False)),
+            stream.encoding,
+            "backslashreplace",
+            line_buffering=True,
+        )
+        for stream in (sys.stdout, sys.stderr)
+    )
 
 
 def become_service() -> None:

@@ -7,14 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from paceline.cli.launcher import Launcher, prepare
 from paceline.cli.weights import loadable
 from paceline.config import Config
 from paceline.config.load import flattened, read_settings, validated
 from paceline.config.schema import HUB_PREFIX
+from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError, Stopped
+from paceline.models.length import with_default_length
 from paceline.run_folder import RunFolder
 
 _OF_TRAINING = ("algorithm", "grpo", "lora", "refit", "trainer", "run")
@@ -34,6 +34,8 @@ def evaluate(source: Path | None, overrides: list[str], output: Path | None) -> 
     """`source` is a config, or a run folder or checkpoint, which brings settings and weights."""
     if output and (output.is_dir() or not output.absolute().parent.is_dir()):
         raise PacelineError(f"--output: cannot write a file at {output}")
+    if output and output.is_file() and output.stat().st_size:
+        raise PacelineError(f"--output: {output} is there already")
     is_trained = source is not None and source.is_dir()
     settings = _settings_of(source) if source and is_trained else {}
     settings |= read_settings(None if is_trained else source, overrides)
@@ -43,8 +45,9 @@ def evaluate(source: Path | None, overrides: list[str], output: Path | None) -> 
         settings = _for_evaluation(settings, Path(scratch))
         validated(Config, settings)  # Before the export, which takes a while.
         settings["model.name"] = loadable(settings["model.name"], Path(scratch, "model"))
-        config, path = validated(Config, settings), Path(scratch, "config.yaml")
-        path.write_text(yaml.safe_dump(config.model_dump(mode="json")))
+        config = with_default_length(validated(Config, settings))
+        path = Path(scratch, "config.yaml")
+        path.write_text(dump_yaml(config.model_dump(mode="json")), "utf-8")
         folder = prepare(config)
         try:
             Launcher(config, folder, _Warnings()).run("evaluator", [str(path)])

@@ -15,17 +15,21 @@ from paceline.cli.placement import Placement, environment, gpu_sizes
 from paceline.cli.progress import Display
 from paceline.config import Config, load_config
 from paceline.errors import PacelineError, Stopped
+from paceline.models.length import with_default_length
 from paceline.preflight import ROWS_AT_LAUNCH, preflight, require_installed
+from paceline.processes import stop_signals
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 
 _TICK_SECONDS = 0.1
 _STATUS_SECONDS = 1
 _CHECKPOINT_SECONDS = 1800
+_LEASES_TO_REJOIN = 3
+"""An evicted replica that is still away after this many leases counts as frozen."""
 
 
 def launch(path: Path, overrides: list[str]) -> None:
-    config = load_config(path, overrides)
+    config = with_default_length(load_config(path, overrides))
     folder = prepare(config)
     with Display(config, folder) as display:
         Launcher(config, folder, display).run("trainer", [str(path), *overrides])
@@ -55,12 +59,14 @@ class Launcher:
         self._replicas: list[Child] = []
         self._stub: Any = None
         self._has_served: set[str] = set()
+        self._last_seen: dict[str, float] = {}
+        """When each replica's present process was last in the fleet."""
         self._signals, self._asked_at = 0, 0.0
 
     def run(self, command: str, arguments: list[str]) -> None:
         """`command` is `trainer`, or `evaluator` to train nothing."""
         self._trains = command == "trainer"
-        for number in signal.SIGTERM, signal.SIGINT:
+        for number in stop_signals():
             signal.signal(number, self._count_signal)
         placement = Placement.of(self._config, gpu_sizes(), self._trains)
         if placement.takes_turns and not self._config.rollout.takes_turns:
@@ -85,8 +91,10 @@ class Launcher:
         if self._trainer.status:
             raise PacelineError(self._trainer.last_words())
 
-    def _count_signal(self, *_: Any) -> None:
-        self._signals += 1
+    def _count_signal(self, number: int, _: Any) -> None:
+        # A closing terminal sends SIGHUP twice, which must not pass for "skip the checkpoint".
+        if number != signal.SIGHUP or not self._signals:
+            self._signals += 1
 
     def _address_stamp(self) -> int:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
@@ -120,12 +128,30 @@ class Launcher:
             return None
         if status:
             self._has_served |= {r.name for r in status.replicas if r.HasField("version")}
+            self._kill_frozen(status)
         return status
+
+    def _kill_frozen(self, status: trainer_pb2.GetStatusResponse) -> None:
+        """Kills replicas that were evicted and never came back, so that they are restarted."""
+        now, patience = time.monotonic(), _LEASES_TO_REJOIN * self._config.rollout.lease
+        # A replica that rejoins before its eviction gets a suffix.
+        listed = {replica.name.partition("+")[0]: replica for replica in status.replicas}
+        for child in self._replicas:
+            seen = listed.get(child.name)
+            is_leaving = status.state == trainer_pb2.RUN_STATE_ENDING or (seen and seen.draining)
+            if child.status is not None or is_leaving:
+                self._last_seen.pop(child.name, None)
+            elif seen:
+                self._last_seen[child.name] = now
+            elif now - self._last_seen.get(child.name, now) > patience:
+                self._display.say(f"warning: {child.name} is frozen, so it is killed")
+                child.kill()
 
     def _supervise(self) -> None:
         limit = self._config.rollout.max_restarts
         for replica in [replica for replica in self._replicas if replica.status]:
             replica.kill()  # What it started may still be there.
+            self._last_seen.pop(replica.name, None)
             if replica.name not in self._has_served:  # It would only fail in the same way again.
                 raise PacelineError(replica.last_words())
             if replica.restarts < limit:

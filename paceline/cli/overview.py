@@ -12,6 +12,7 @@ from paceline.address import split_address
 from paceline.channels import connect_blocking
 from paceline.cli.common import check_address
 from paceline.client import Client, Replica
+from paceline.config.yaml_io import load_yaml
 from paceline.errors import CallError, PacelineError
 from paceline.run_folder import RunFolder, each_row_backwards
 
@@ -75,11 +76,9 @@ def _ask(address: str) -> dict[str, Any]:
 
 
 def _settings(folder: RunFolder) -> dict[str, Any]:
-    import yaml
-
     try:
-        return dict(yaml.safe_load(folder.config.read_bytes()))
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return load_yaml(folder.config)
+    except PacelineError:
         return {}  # It is written once the model has loaded.
 
 
@@ -88,7 +87,7 @@ def _recorded(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:
     row, steps = next(each_row_backwards(folder.metrics), {}), settings.get("grpo", {}).get("steps")
     step, saved = row.pop("step", None), folder.steps_saved()
     return {
-        "state": "finished" if folder.model.exists() and step == steps else "not running",
+        "state": "finished" if folder.model_is_newest() and step == steps else "not running",
         "step": step,
         "steps": steps,
         "model": settings.get("model", {}).get("name"),

@@ -39,6 +39,7 @@ class Display:
 
     def __enter__(self) -> Self:
         self.say(f"Training {self._config.model.name} in {self._folder.root}")
+        self.say(f"Completions have up to {self._config.sampling.max_new_tokens:,} tokens")
         self._bar.start()
         return self
 
@@ -51,9 +52,11 @@ class Display:
     def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None:
         # Only a trainer that has a version has cut the file back to its checkpoint.
         if status and status.HasField("version"):
-            self._rows = self._rows or Tail(
-                self._folder.metrics, from_start=not self._config.run.resume
-            )
+            if not self._rows:
+                is_resumed = self._config.run.resume and status.version > 0
+                self._rows = Tail(self._folder.metrics, from_start=not is_resumed)
+                if is_resumed:
+                    self.say(f"Resuming from step {status.version}")
             serving = sum(replica.HasField("version") for replica in status.replicas)
             doing = f"{serving} serving" if serving else "waiting for a replica"
             self._bar.update(self._task, completed=status.version, description=doing)
@@ -74,6 +77,8 @@ class Display:
         self.say(f"  {'tokens':<16} {tokens:,}, at {_rate(steps):,.0f} a second")
         self.say(f"  {'largest lag':<16} {max(row['lag/max'] for row in steps)}")
         self.say(f"  {'model':<16} {self._folder.model}")
+        if all(row["reward/flat_groups"] == 1 for row in steps):
+            self.say("\nwarning: every group had equal rewards, so they taught the model nothing")
         if pace := measure(recent_rows(self._folder), self._config.grpo):
             verdict = judge(pace, self._config.grpo)
             self.say(

@@ -19,7 +19,10 @@ def report(
     from paceline.run_folder import RunFolder
 
     folder = RunFolder(run)
-    page, path = render(folder), output or folder.report
+    path = output or folder.report
+    if path.suffix not in (".html", ".htm") and path.is_file() and path.stat().st_size:
+        raise PacelineError(f"--output: {path} is there already, and is no HTML page")
+    page = render(folder)
     try:
         path.write_text(page, "utf-8", errors="replace")
     except OSError as error:

@@ -59,13 +59,14 @@ def stop_when_deserted(address: str) -> None:
 
 def _training(path: Path, overrides: list[str]) -> str:
     from paceline.config import load_config
+    from paceline.models.length import with_default_length
     from paceline.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_folder
     from paceline.slurm import scripts
 
     config = load_config(path, overrides)
     check_run_folder(config)
     if not config.slurm.container:  # What the reward imports may be in the image alone.
-        check_inputs(config, ROWS_AT_LAUNCH)
+        check_inputs(with_default_length(config), ROWS_AT_LAUNCH)
     return scripts.training(path, overrides, config)
 
 
@@ -77,7 +78,7 @@ def _joining(path: Path, overrides: list[str]) -> str:
 
     config = load_config(path, overrides)
     folder = RunFolder(config.run.dir)
-    if not folder.address.exists() or folder.model.exists():
+    if not folder.address.exists() or folder.model_is_newest():
         raise PacelineError(f"{folder.root} holds no live run to join")
     ours = config.rollout
     theirs = load_config(folder.config).rollout if folder.config.exists() else ours

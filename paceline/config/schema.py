@@ -8,15 +8,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from paceline.config.algorithm import Algorithm
-from paceline.config.base import Count, Name, Natural, Positive, Section, refuse_if
+from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
 from paceline.config.insight import Insight
 from paceline.config.rollout import Rollout
 from paceline.config.slurm import Slurm
 from paceline.config.trainer import Trainer
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
+DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
 MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
+_SHORTEST_DEFAULT = 256  # A default length shrinks to fit those ids, but no further than this.
 HUB_PREFIX = "hf:"
 PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")
 
@@ -117,6 +119,8 @@ class Scoring(Section):
     """Seconds that the reward gets for one group before its process is killed."""
     workers: Count = 2
     """Most reward processes in each replica."""
+    patience: NonNegative = 300
+    """Seconds for which a reward or an agent that stops working is retried, before the run ends."""
     completions: Literal["auto", "text", "chat"] = "auto"
     """Whether a reward gets its prompts and completions as strings, or as lists of messages.
     `auto` gives messages where the row's prompt is a list of messages, as TRL does."""
@@ -146,8 +150,9 @@ class Grpo(Section):
 
 
 class Sampling(Section):
-    max_new_tokens: Count = 256
-    """Most tokens in a completion."""
+    max_new_tokens: Count = DEFAULT_NEW_TOKENS
+    """Most tokens in a completion. Default: 4,096, or 16,384 if the chat template has a thinking
+    mode, within the model's context."""
     temperature: Annotated[float, Field(ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)] = 1.0
     """Divides the logits, in sampling and in training alike."""
     stop_token_ids: tuple[Natural, ...] = ()
@@ -207,7 +212,12 @@ class Run(Section):
     seed: Natural = 0
     """Seeds the order of the prompts and the sampling."""
     checkpoint_every: Natural = 50
-    """Steps between checkpoints; the last step gets one too. With 0, only a stop writes one."""
+    """Steps between checkpoints; the last step gets one too. With 0, only an early end does."""
+    checkpoint_minutes: NonNegative = Field(
+        default_factory=lambda given: 30.0 if given["checkpoint_every"] else 0.0
+    )
+    """Also checkpoint after a step when the last checkpoint is this old; with 0, never. Default:
+    30, or 0 if `checkpoint_every` is 0."""
     keep_checkpoints: Count = 2
     """Older checkpoints are deleted."""
     resume: bool = False
@@ -236,16 +246,23 @@ class Config(Section):
     insight: Insight = Insight()
     slurm: Slurm = Slurm()
 
+    @property
+    def longest_reportable_completion(self) -> int:
+        """The most tokens for which a group can report the ids that top-k kept for each."""
+        ids_a_token = max(self.grpo.group_size, self.eval.samples) * self.sampling.most_kept
+        return MAX_KEPT_IDS // max(ids_a_token, 1)
+
     @model_validator(mode="after")
     def _every_setting_can_apply(self) -> Self:
         grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
-        kept = (
-            max(grpo.group_size, self.eval.samples) * sampling.max_new_tokens * sampling.most_kept
-        )
+        has_length = "max_new_tokens" in sampling.model_fields_set
+        length = sampling.max_new_tokens if has_length else _SHORTEST_DEFAULT
+        kept = max(grpo.group_size, self.eval.samples) * length * sampling.most_kept
+        sets_scoring = self.scoring != Scoring(patience=self.scoring.patience)
         refuse_if({
             "reward is required": not self.reward and not self.agent.name,
             "an agent returns its own reward, so reward and scoring cannot apply":
-                self.agent.name and (self.reward or self.scoring != Scoring()),
+                self.agent.name and (self.reward or sets_scoring),
             "the agent settings need agent.name": not self.agent.name and self.agent != Agent(),
             "an agent writes its own messages, so data.system_prompt cannot apply":
                 self.agent.name and self.data.system_prompt,

@@ -6,9 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from paceline.config.schema import Grpo
+from paceline.config.yaml_io import load_yaml
 from paceline.report.verdict import Pace
 from paceline.run_folder import RunFolder, each_row_backwards
 from paceline.simulation.decoding import Spell, with_decode_rates
@@ -42,7 +41,7 @@ def recent_rows(folder: RunFolder) -> Recent:
     metrics = {
         m["step"]: m for m in itertools.islice(each_row_backwards(folder.metrics), len(rows))
     }
-    return Recent(rows[::-1], metrics, yaml.safe_load(folder.config.read_bytes()))
+    return Recent(rows[::-1], metrics, load_yaml(folder.config))
 
 
 def measure(recent: Recent, grpo: Grpo) -> Pace | None:

@@ -10,7 +10,6 @@ from pathlib import PurePath
 from typing import Any
 
 import jinja2
-import yaml
 
 from paceline.config.schema import Grpo
 from paceline.errors import PacelineError, describe, first_line
@@ -32,7 +31,7 @@ def render(folder: RunFolder) -> str:
         facts = _facts(folder)
     except OSError as error:
         raise PacelineError(f"cannot read {error.filename}: {error.strerror}") from None
-    except (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = describe(error) if isinstance(error, KeyError) else first_line(error)
         raise PacelineError(f"{folder.root} holds no run, or a damaged one: {cause}") from None
     pages = jinja2.Environment(

@@ -1,0 +1,59 @@
+"""The default of sampling.max_new_tokens."""
+
+import json
+
+import pytest
+
+from paceline.config import Config
+from paceline.config.schema import MAX_KEPT_IDS
+from paceline.models.length import with_default_length
+
+PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
+THINKS = PLAIN + "{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+def length(folder, files, context=131_072, model=None, **sections):
+    files = {"config.json": {"model_type": "llama", "max_position_embeddings": context}} | files
+    for name, content in files.items():
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    model = {"name": str(folder)} | (model or {})
+    config = Config(model=model, data={"train": "unused"}, reward="math", **sections)
+    return with_default_length(config).sampling.max_new_tokens
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 4096),
+        ({"chat_template.jinja": PLAIN}, 4096),
+        ({"chat_template.jinja": THINKS}, 16_384),
+        ({"chat_template.jinja": PLAIN + "<think>\n"}, 16_384),
+        ({"chat_template.json": {"chat_template": THINKS}}, 16_384),
+        ({"tokenizer_config.json": {"chat_template": THINKS}}, 16_384),
+        ({"tokenizer_config.json": {"chat_template": [{"template": THINKS}]}}, 16_384),
+        ({"tokenizer_config.json": {"chat_template": PLAIN, "added": ["<think>"]}}, 4096),
+    ],
+)
+def test_the_default_follows_the_chat_template(tmp_path, files, expected):
+    assert length(tmp_path, files) == expected
+
+
+def test_the_runs_own_template_decides(tmp_path):
+    files = {"chat_template.jinja": PLAIN, "own.jinja": THINKS}
+    assert length(tmp_path, files, model={"chat_template": tmp_path / "own.jinja"}) == 16_384
+
+
+def test_the_default_stays_within_the_context(tmp_path):
+    assert length(tmp_path, {}, context=2048) == 2047
+    assert length(tmp_path, {}, model={"max_length": 1000}) == 999
+
+
+def test_the_default_leaves_room_to_report_what_top_p_kept(tmp_path):
+    found = length(tmp_path, {"chat_template.jinja": THINKS}, sampling={"top_p": 0.95})
+    assert found == MAX_KEPT_IDS // (8 * 256) == 12_288
+
+
+@pytest.mark.parametrize("given", [256, 4096])
+def test_a_length_that_is_set_stays(tmp_path, given):
+    files = {"chat_template.jinja": THINKS}
+    assert length(tmp_path, files, sampling={"max_new_tokens": given}) == given
