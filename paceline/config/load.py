@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from paceline.config.escapes import check_characters
 from paceline.config.schema import HUB_PREFIX, Config
-from paceline.errors import PacelineError, first_line
+from paceline.config.yaml_io import load_yaml, parse_yaml
+from paceline.errors import LineError, PacelineError
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -32,7 +33,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
     """By dotted key, with paths made absolute, and not yet validated."""
-    return (flattened(_read(path), path.parent) if path else {}) | flattened(_parse(overrides))
+    from_file = flattened(load_yaml(path), path.parent) if path else {}
+    return from_file | flattened(_parse(overrides))
 
 
 def flattened(nested: dict[str, Any], base: Path = Path()) -> dict[str, Any]:
@@ -60,32 +62,6 @@ KEYS = dict(keys())
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # YAML would silently keep the last of two equal keys.
-        seen = []
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise PacelineError(f"{path}:{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise PacelineError(f"{path}: not valid YAML: {first_line(error)}") from None
-    if not isinstance(settings, dict):
-        raise PacelineError(f"{path}: expected a mapping with model, data and reward")
-    return settings
-
-
 def _parse(overrides: Sequence[str]) -> dict[str, Any]:
     settings = {}
     for override in overrides:
@@ -93,14 +69,18 @@ def _parse(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise PacelineError(f"{override!r} is not an override: write a.b=value")
         try:
-            value = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError):
-            value = text
-        # A scalar stays as typed, for its field to read: run.dir=007 is not the number 7.
-        is_text = key in ("data.template", "data.system_prompt")
-        is_structure = (text.startswith(("[", "{")) and not is_text) or text in ("", "null")
-        settings[key] = value if is_structure else text
+            settings[key] = _override_value(key, text)
+        except (LineError, ValueError) as error:
+            raise PacelineError(f"{key}: {error}") from None
     return settings
+
+
+def _override_value(key: str, text: str) -> Any:
+    """A scalar stays as typed, for its field to read: run.dir=007 is not the number 7."""
+    check_characters(text)
+    is_text = key in ("data.template", "data.system_prompt")
+    is_structure = text.startswith(("[", "{")) and text.rstrip().endswith(("]", "}"))
+    return parse_yaml(text, key) if (is_structure and not is_text) or text in ("", "null") else text
 
 
 def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -170,4 +150,6 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} is required"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
-    return f"{key}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+    is_unquoted = error["type"] == "string_type" and isinstance(error["input"], int | float)
+    hint = ": put quotes around it" if is_unquoted else ""
+    return f"{key}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}{hint}"

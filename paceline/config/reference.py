@@ -16,6 +16,14 @@ replaced on the command line, as in `grpo.max_lag=4` or `'trainer.betas=[0.9, 0.
 
 Paths in the file are relative to the file, and paths in overrides to the working directory. An
 unknown key is an error that names the nearest match. So is a setting that could never apply.
+
+Files are YAML 1.2, so `1e-6` is a number, `0100` is 100 and `1:30` is text. A setting that is true
+or false also takes `yes` and `no`. Among a reward's `args` and `rollout.engine_args`, a bare `yes`,
+`no`, `on` or `off` is a boolean: put quotes around it to pass the word.
+
+Write LaTeX and regular expressions in single quotes. In double quotes a backslash starts an escape,
+so `"\\boxed"` and `"\\times"` are errors. `\\n` and `\\t` work there, unless they spell a LaTeX
+command.
 """
 
 

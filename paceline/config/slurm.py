@@ -1,8 +1,8 @@
 """What `paceline slurm` asks the cluster for."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from paceline.config.base import Count, Name, Natural, Positive, Section, refuse_if
 
@@ -25,7 +25,14 @@ def _checked_mount(path: str) -> str:
     return path
 
 
+def _checked_hours(hours: Any) -> Any:
+    if isinstance(hours, str) and ":" in hours:  # To sbatch, 1:30 is a minute and a half.
+        raise ValueError(f"should be a number of hours, such as 1.5, not {hours!r}")
+    return hours
+
+
 Line = Annotated[Name, AfterValidator(_checked_line)]
+Hours = Annotated[Positive, Field(le=8760), BeforeValidator(_checked_hours)]
 
 
 class Slurm(Section):
@@ -33,7 +40,7 @@ class Slurm(Section):
     """Default: the cluster's."""
     account: Line | None = None
     """Default: the cluster's."""
-    hours: Annotated[Positive, Field(le=8760)] | None = None
+    hours: Hours | None = None
     """The time limit. Default: the partition's."""
     gpus_per_node: Natural = 8
     """Most GPUs to use on a node. With 0, the trainer and each replica get CPU nodes to

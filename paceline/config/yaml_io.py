@@ -22,6 +22,7 @@ _HEADER = "# Every setting, as Paceline understood it.\n"
 _TAG = "tag:yaml.org,2002:"
 _UNTYPED = ("args", "engine_args")
 _SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+_HASHES = re.compile(r" +####")  # Prompts for GSM8K ask for this mark.
 _WORD = re.compile(r"[A-Za-z/][\w./-]*", re.ASCII)
 _PYYAML_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+(?:e[-+]\d+)?)?|\.inf|\.nan)")
 
@@ -125,6 +126,8 @@ def _check(node: ScalarNode, text: str) -> None:
             check_escapes(text[node.start_mark.index : node.end_mark.index])
             # JSON, which is YAML too, writes an emoji as two halves.
             node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        elif node.style is None and " " in node.value and _HASHES.match(text, node.end_mark.index):
+            raise ValueError("#### starts a comment, which cuts the text short: put it in quotes")
         if not text.startswith(_HEADER):  # A run may have begun before these were refused.
             check_characters(node.value)
     except ValueError as error:
