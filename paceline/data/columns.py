@@ -6,15 +6,17 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from paceline.config import schema
+from paceline.data.chats import checked_message, checked_tools
 
 Row = dict[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
+ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "solution")
 
 
 @functools.lru_cache(1024)
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """Returns a column's name in the form in which names are compared."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
@@ -38,16 +40,16 @@ class Columns:
 
     def known(self, names: Iterable[str]) -> int:
         """How many of these names mean something, or 0 if none could give a prompt."""
-        folded = set(map(_folded, names))
-        prompts = set(map(_folded, self._prompts if self._needs_prompt else self._placeholders))
-        known = prompts | set(map(_folded, [*self._answers, *self._required]))
-        return len(folded & known) if folded & prompts else 0
+        present = set(map(folded, names))
+        prompts = set(map(folded, self._prompts if self._needs_prompt else self._placeholders))
+        known = prompts | set(map(folded, [*self._answers, *self._required]))
+        return len(present & known) if present & prompts else 0
 
     def row(self, record: Any) -> Row:
         """The record with `prompt` first, then `answer` if it has one. Raises ValueError."""
         if not isinstance(record, dict):
             raise ValueError(f"expected an object with a prompt, not {record!r:.40}")
-        prompts, answers, aliases = self._found(tuple(record))
+        prompts, _, aliases = self._found(tuple(record))
         column = next((name for name in prompts if record[name] is not None), None)
         if column is None and self._needs_prompt:
             has = ", ".join(f"{name:.40}" for name in list(record)[:20]) or "nothing"
@@ -56,8 +58,8 @@ class Columns:
             )
         row = {"prompt": None, "answer": None, **record}
         row["prompt"] = _checked_prompt(column, record[column]) if column else ""
-        row["answer"] = self._answer(record, answers)
-        if column and _folded(column) == "messages":
+        row["answer"] = self.answer(record)
+        if column and folded(column) == "messages":
             _take_reply_as_answer(row)
         for name, alias in aliases.items():
             row[name] = record[alias]
@@ -69,28 +71,15 @@ class Columns:
                 raise ValueError(f"the field {name!r} is missing, and {user} needs it")
         if self._settings.template:
             row["prompt"] = self._templated(self._settings.template, row)
+        if "tools" in row:
+            row["tools"] = checked_tools(row["tools"])
         return row
 
-    def _find(self, names: tuple[str, ...]) -> tuple[list[str], list[str], dict[str, str]]:
-        """The record's own names for the prompt, for the answer and for other wanted columns."""
-
-        def own(wanted: str) -> list[str]:
-            alike = (
-                [wanted] if wanted in names else [n for n in names if _folded(n) == _folded(wanted)]
-            )
-            if len(alike) > 1:
-                raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {wanted}")
-            return alike
-
-        answers = [name for wanted in self._answers for name in own(wanted)]
-        if self._settings.answer_column and not answers:
-            raise ValueError(f"the field {self._answers[0]!r} is missing (data.answer_column)")
-        others = {*self._required, *self._placeholders} - {"prompt", "answer", *names}
-        aliases = {wanted: name for wanted in sorted(others) for name in own(wanted)}
-        return [name for wanted in self._prompts for name in own(wanted)], answers, aliases
-
-    def _answer(self, record: Row, columns: list[str]) -> Any:
-        values = [record[name] for name in columns]
+    def answer(self, record: Row) -> Any:
+        """Returns the first of a record's answers that is not blank, or None."""
+        names = self._found(tuple(record))[1]
+        # Elsewhere, an empty list may be the very answer.
+        values = [record[n] for n in names if record[n] != [] or folded(n) != "final_answer"]
         if (
             isinstance(verl := record.get("reward_model"), dict)
             and not self._settings.answer_column
@@ -101,6 +90,24 @@ class Columns:
             if value is not None and value != "" and value == value:  # NaN is pandas' blank.
                 return value
         return None
+
+    def _find(self, names: tuple[str, ...]) -> tuple[list[str], list[str], dict[str, str]]:
+        """The record's own names for the prompt, for the answer and for other wanted columns."""
+
+        def own(wanted: str) -> list[str]:
+            alike = (
+                [wanted] if wanted in names else [n for n in names if folded(n) == folded(wanted)]
+            )
+            if len(alike) > 1:
+                raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {wanted}")
+            return alike
+
+        answers = [name for wanted in self._answers for name in own(wanted)]
+        if self._settings.answer_column and not answers:
+            raise ValueError(f"the field {self._answers[0]!r} is missing (data.answer_column)")
+        others = {"tools", *self._required, *self._placeholders} - {"prompt", "answer", *names}
+        aliases = {wanted: name for wanted in sorted(others) for name in own(wanted)}
+        return [name for wanted in self._prompts for name in own(wanted)], answers, aliases
 
     def _templated(self, template: str, row: Row) -> Any:
         """In a chat, the template wraps the last user message."""
@@ -127,8 +134,7 @@ def _checked_prompt(column: str, value: Any) -> Any:
         raise ValueError(f"{column} is empty")
     if not isinstance(value, list) or not all(map(_is_message, value)):
         raise ValueError(f"{column} must be text, or a list of messages with role and content")
-    # Parquet gives every message the keys of all the others.
-    return [{key: item for key, item in message.items() if item is not None} for message in value]
+    return list(map(checked_message, value))
 
 
 def _is_message(value: Any) -> bool:

@@ -3,22 +3,19 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
-from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.data.limits import MAX_ROW_BYTES, OVER_LIMIT, TOO_DEEP
 from paceline.errors import LineError
-
-MAX_DEPTH = 32
-TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
 _BLOCK = 1 << 20
 _WRAPPER = {"data", "meta", "metadata", "schema", "version"}
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files have BOMs inside; DOS ends one with Ctrl-Z.
 
 
-def read_json(file: IO[str]) -> Iterator[tuple[int, Any]]:
+def read_json(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Each row, with the line on which it starts."""
-    text = _Cursor(file)
+    text = _Cursor(blocks)
     while first := text.peek():
         if first != "[":
             yield from _unwrapped(text.line, text.value())
@@ -52,8 +49,8 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Cursor:
     """Holds a window of the file that grows only as far as one row needs."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self._file, self._text, self._at = file, "", 0
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks, self._text, self._at = blocks, "", 0
         self._decode = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode
         self.line = 1
 
@@ -96,6 +93,9 @@ class _Cursor:
         self._at = to
 
     def _read(self, size: int) -> bool:
-        if more := self._file.read(size):
+        more = ""
+        while len(more) < size and (block := next(self._blocks, "")):
+            more += block
+        if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

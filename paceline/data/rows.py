@@ -3,7 +3,6 @@
 import array
 import hashlib
 import itertools
-import json
 import marshal
 import os
 import tempfile
@@ -11,16 +10,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from paceline.config import schema
+from paceline.data.chats import without_padded_parts
 from paceline.data.columns import Columns, Row
-from paceline.data.json_rows import MAX_DEPTH, TOO_DEEP
+from paceline.data.limits import plain
 from paceline.data.pictures import anchor_images
 from paceline.data.sources import expand, records
-from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
 from paceline.errors import PacelineError
 
-__all__ = ["Row", "Rows", "each_row", "read_rows"]
-
-_SCALARS = (str, int, float, bool, type(None))
+__all__ = ["Row", "Rows", "each_row", "plain", "read_rows"]
 
 
 class Rows(Sequence[Row]):
@@ -33,7 +30,8 @@ class Rows(Sequence[Row]):
         try:
             self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
             for row in rows:
-                self._ends.append(self._ends[-1] + self._file.write(marshal.dumps(row)))
+                written = self._file.write(marshal.dumps(without_padded_parts(row)))
+                self._ends.append(self._ends[-1] + written)
                 if not row.keys() <= self._columns.keys():
                     self._columns |= dict.fromkeys(row)
                 is_chat = not isinstance(prompt := row["prompt"], str)
@@ -44,7 +42,7 @@ class Rows(Sequence[Row]):
             folder = tempfile.gettempdir()
             raise PacelineError(f"cannot keep the rows in {folder}: {error.strerror}") from None
         self.digest = prompts.hexdigest()
-        """Of the prompts, in their order."""
+        """Of the prompts, in their order and with their padding. Checkpoints store it."""
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -55,7 +53,18 @@ class Rows(Sequence[Row]):
         return self._columns | marshal.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-def each_row(
+def each_row(sources: schema.Sources, *arguments: Any) -> Iterator[Row]:
+    """Yields the rows that `read_rows` would hold, without keeping them."""
+    return map(without_padded_parts, _checked_rows(sources, *arguments))
+
+
+def read_rows(sources: schema.Sources, *arguments: Any, limit: int | None = None) -> Rows:
+    """Takes the arguments of `_checked_rows`."""
+    rows = itertools.islice(_checked_rows(sources, *arguments), limit)
+    return Rows(", ".join(schema.listed(sources)), rows)
+
+
+def _checked_rows(
     sources: schema.Sources,
     settings: schema.Data,
     required: Collection[str] = (),
@@ -73,40 +82,6 @@ def each_row(
                 raise PacelineError(f"{source}:{number}: {error}") from None
         if not number:
             raise PacelineError(f"{source} has no rows")
-
-
-def read_rows(sources: schema.Sources, *arguments: Any, limit: int | None = None) -> Rows:
-    """Takes the arguments of `each_row`."""
-    rows = itertools.islice(each_row(sources, *arguments), limit)
-    return Rows(", ".join(schema.listed(sources)), rows)
-
-
-def plain(record: Any) -> Any:
-    """Within the limits, and of JSON's types alone, which is how a row reaches the reward."""
-    size, level, is_json = 0, [record], True
-    for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for value in level:
-            kind = type(value)
-            if kind is str:
-                size += len(value) if value.isascii() else _utf8_size(value)
-            elif kind is dict or kind is list:
-                below += value.values() if kind is dict else value
-                size += 2 * len(value)
-            elif kind not in _SCALARS:  # Dates, decimals and bytes, from Parquet.
-                is_json, size = False, size + len(str(value))
-        if size > MAX_ROW_BYTES:
-            raise ValueError(OVER_LIMIT)
-        if not (level := below):
-            return record if is_json else json.loads(json.dumps(record, default=str))
-    raise ValueError(TOO_DEEP)
-
-
-def _utf8_size(text: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{text[error.start]!a} is half of a character") from None
 
 
 def _chat_text(chat: list[Row]) -> str:

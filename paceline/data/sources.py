@@ -1,6 +1,7 @@
 """From what `data.train` names to records, each with the place that it came from."""
 
 import glob
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.schema import HUB_PREFIX
+from paceline.data.arrow import arrow_records
 from paceline.data.columns import Columns
 from paceline.data.json_rows import read_json
 from paceline.data.tables import read_table
-from paceline.data.text import open_bytes, open_text
+from paceline.data.text import open_bytes, read_text
 from paceline.errors import LineError, PacelineError, first_line
 
 Records = Iterator[tuple[int, Any]]
@@ -56,13 +58,14 @@ def _file(path: Path, columns: Columns, encoding: str | None) -> Records:
         yield from enumerate(_parquet(path), 1)
         return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with open_text(path, encoding) as file:
-        is_json = suffix in (".json", ".jsonl", ".ndjson")
-        if not is_json and suffix not in (".csv", ".tsv"):
-            is_json = file.read(4096).lstrip().startswith(("{", "["))
-            file.seek(0)
-        usual = "\t" if suffix == ".tsv" else ","
-        yield from read_json(file) if is_json else read_table(file, columns, usual)
+    blocks = read_text(path, encoding)
+    first = next(blocks, "")
+    blocks = itertools.chain([first], blocks)
+    is_json = suffix in (".json", ".jsonl", ".ndjson")
+    if not is_json and suffix not in (".csv", ".tsv"):
+        is_json = first.lstrip().startswith(("{", "["))
+    usual = "\t" if suffix == ".tsv" else ","
+    yield from read_json(blocks) if is_json else read_table(blocks, columns, usual)
 
 
 def _parquet(path: Path) -> Iterator[Any]:
@@ -72,7 +75,7 @@ def _parquet(path: Path) -> Iterator[Any]:
         with open_bytes(path) as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
             for batch in file.iter_batches(_BATCH, use_threads=False):
-                yield from batch.to_pylist()
+                yield from arrow_records(batch)
     except pyarrow.ArrowException as error:
         raise OSError(first_line(error)) from None
 
@@ -93,4 +96,4 @@ def _hub(source: str, split: str) -> Iterator[Any]:
     except Exception as error:
         raise PacelineError(f"cannot load {source} (split {split}): {first_line(error)}") from None
     for batch in data.with_format("arrow").iter(_BATCH):
-        yield from batch.to_pylist()
+        yield from arrow_records(batch)

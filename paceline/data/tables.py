@@ -1,26 +1,27 @@
 """CSV and TSV. Every cell stays text, as it was typed."""
 
-import ast
 import contextlib
 import csv
 import itertools
-import json
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
+from paceline.data.cells import cell_value, check_number
 from paceline.data.columns import Columns
-from paceline.data.text import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.data.limits import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.data.text import split_lines
 from paceline.errors import LineError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 _TOTALS = ("total", "totals", "subtotal", "grand total")
+_IS_TOTALS = "this looks like a row of totals: delete it"
 
 
-def read_table(file: IO[str], columns: Columns, usual: str) -> Iterator[tuple[int, Any]]:
+def read_table(blocks: Iterator[str], columns: Columns, usual: str) -> Iterator[tuple[int, Any]]:
     """Each row, with the line on which it starts. `usual` is the delimiter if nothing tells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    lines = _lines(file)
+    lines = split_lines(blocks)
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
@@ -31,23 +32,24 @@ def read_table(file: IO[str], columns: Columns, usual: str) -> Iterator[tuple[in
     if len({name for _, name in named}) < len(named):
         repeated = next(name for _, name in named if header.count(name) > 1)
         raise LineError(start + 1, f"the column {repeated!r} is there twice")
-    width = named[-1][0] + 1
+    width, totals_at = named[-1][0] + 1, None
     for line, cells in records:
         if cells[0].strip("\ufeff ") == header[0] and [c.strip() for c in cells[1:]] == header[1:]:
             continue  # Joined files repeat their header.
         if len(cells) < width or "".join(cells[width:]).strip():
             hint = f": put quotes around a cell that holds {delimiter!r}" * (len(cells) > width)
             raise LineError(line, f"the header has {width} cells and this row {len(cells)}{hint}")
-        if cells[0].strip(" :").casefold() in _TOTALS and "" in cells[:width]:
-            raise LineError(line, "this looks like a row of totals: delete it")
-        yield line, {name: _cell(cells[index]) for index, name in named}
-
-
-def _lines(file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
-        if len(line) > MAX_ROW_BYTES:
-            raise LineError(number, OVER_LIMIT)
-        yield line
+        totals_at = line if cells[0].strip(" :").casefold() in _TOTALS else None
+        if totals_at and "" in cells[:width]:
+            raise LineError(line, _IS_TOTALS)
+        record = {name: cell_value(name, cells[index]) for index, name in named}
+        try:
+            check_number(columns.answer(record), delimiter)
+        except ValueError as error:
+            raise LineError(line, str(error)) from None
+        yield line, record
+    if totals_at:  # Further up, a full row may just as well ask about the word "total".
+        raise LineError(totals_at, _IS_TOTALS)
 
 
 def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[int, str]:
@@ -79,15 +81,3 @@ def _records(lines: Iterable[str], delimiter: str, before: int) -> Iterator[tupl
     except csv.Error as error:
         cause = OVER_LIMIT if "limit" in str(error) else f"a quote is out of place ({error})"
         raise LineError(start, cause) from None
-
-
-def _cell(text: str) -> Any:
-    """A table can hold a chat only as text: JSON, or the Python literal that pandas writes."""
-    if text.startswith("[") and text[1:20].lstrip().startswith("{") and "role" in text:
-        for parse in json.loads, ast.literal_eval:
-            with contextlib.suppress(
-                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-            ):
-                if all(isinstance(m, dict) and "role" in m for m in parse(text)):
-                    return parse(text)
-    return text

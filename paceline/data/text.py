@@ -1,28 +1,24 @@
-"""Opens a file as text, however it was saved."""
+"""Reads a file as text, a block at a time."""
 
 import codecs
-import contextlib
 import gzip
 import io
-import logging
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from paceline.errors import PacelineError
+import webencodings
 
-log = logging.getLogger(__name__)
+from paceline.data.limits import MAX_ROW_BYTES, OVER_LIMIT
+from paceline.errors import LineError
 
-MAX_ROW_BYTES = 16 << 20
-OVER_LIMIT = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB"
+_BLOCK = 1 << 20
 
-_BOMS = {  # UTF-32's begins like UTF-16's, so it comes first.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# Bad bytes become a null, whose line is easy to find. No text holds one of its own, but UTF-16
+# that is taken for UTF-8 is full of them.
+_AS_NULL = "paceline.null"
+codecs.register_error(_AS_NULL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -31,55 +27,49 @@ def open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if is_gzip else path.open("rb")  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    """Every kind of line ending reads as a newline."""
-    encoding = encoding or _detect(path)
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with io.TextIOWrapper(open_bytes(path), encoding) as file:  # type: ignore[type-var]
-        try:
-            yield file
-        except UnicodeError:
-            raise _not_text(path, _first_bad_line(path, encoding), encoding) from None
+def read_text(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yields blocks of text, in which every kind of line ending is a newline.
 
-
-def _detect(path: Path) -> str:
-    with open_bytes(path) as file:
-        head = file.read(256)
-    if encoding := next((name for bom, name in _BOMS.items() if head.startswith(bom)), None):
-        return encoding
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    has_utf8, first_other = False, 0
-    with open_bytes(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), b""), 1):
-            if len(line) == MAX_ROW_BYTES:  # The reader refuses it, or it is one long JSON array.
-                break
-            if not line.isascii():
-                try:
-                    has_utf8 |= bool(line.decode())
-                except UnicodeDecodeError:
-                    first_other = first_other or number
-    if not first_other or has_utf8:  # A mixed file fails at its first bad line.
-        return "utf-8"
-    log.warning(
-        "%s:%d is not UTF-8, so the file is read as Windows-1252. If it is not, set data.encoding",
-        path,
-        first_other,
+    A byte order mark decides the encoding. Without one it is `encoding`, or else UTF-8.
+    """
+    codec, line = codecs.lookup(encoding or "utf-8"), 1
+    decoder = (
+        codec.incrementaldecoder(_AS_NULL)
+        if codec.name.startswith("utf-32")  # The web has none, and takes its mark for UTF-16's.
+        else webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), _AS_NULL)
     )
-    return "cp1252"
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    with open_bytes(path) as file:
+        for block in itertools.chain(iter(lambda: file.read(_BLOCK), b""), [b""]):
+            try:
+                text = newlines.decode(block, final=not block)
+            except UnicodeError:  # Python's "utf-16" calls no handler for a missing mark.
+                raise LineError(line, _not_text(encoding)) from None
+            if "\0" in text:
+                raise LineError(line + text.count("\n", 0, text.index("\0")), _not_text(encoding))
+            line += text.count("\n")
+            if text:
+                yield text
 
 
-def _first_bad_line(path: Path, encoding: str) -> int:
-    with io.TextIOWrapper(open_bytes(path), encoding, errors="replace") as file:  # type: ignore[type-var]
-        lines = enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), ""), 1)
-        with contextlib.suppress(UnicodeError):
-            return next((number for number, line in lines if "\ufffd" in line), 1)
-    return 1
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Yields each line with its newline. Raises LineError at one that is over a row's limit."""
+    number, rest = 1, ""
+    for block in blocks:
+        *lines, rest = (rest + block).split("\n")
+        yield from (line + "\n" for line in lines)
+        number += len(lines)
+        if len(rest) > MAX_ROW_BYTES:
+            raise LineError(number, OVER_LIMIT)
+    if rest:
+        yield rest
 
 
-def _not_text(path: Path, line: int, encoding: str) -> PacelineError:
-    return PacelineError(
-        f"{path}:{line}: not {encoding.removesuffix('-sig')} text: "
-        "save the whole file as UTF-8, or set data.encoding"
+def _not_text(encoding: str | None) -> str:
+    if encoding:
+        return f"not {encoding} text: save the file as UTF-8, or correct data.encoding"
+    return (
+        "not UTF-8 text: save the file as UTF-8. To train or evaluate on it as it is, add its "
+        "encoding, such as data.encoding=windows-1252 (Western), windows-1251 (Cyrillic), "
+        "windows-1253 (Greek) or utf-16-le"
     )

@@ -43,9 +43,7 @@ RESAVINGS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
+    "UTF-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16"), mtime=0),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -93,6 +91,9 @@ def test_a_json_array_larger_than_the_window_keeps_its_rows_and_lines(read):
     [
         ({" Question ": "q", "SOLUTION": "s"}, "q", "s"),
         ({"problem": "q", "solution": "worked", "answer": 0}, "q", 0),
+        ({"question": "q", "solution": ["worked"], "final_answer": ["$2$"]}, "q", ["$2$"]),
+        ({"question": "q", "solution": "worked", "ground_truth": "2"}, "q", "2"),
+        ({"question": "q", "solution": "worked", "final_answer": []}, "q", "worked"),
         ({"prompt": CHAT, "reward_model": {"ground_truth": "7"}}, CHAT, "7"),
         ({"messages": [*CHAT, {"role": "assistant", "content": "hello"}]}, CHAT, "hello"),
         ({"prompt": [CHAT[0] | {"name": None}], "Ground Truth": " 1 "}, CHAT, "1"),
@@ -168,7 +169,7 @@ GOOD = '{"prompt": "a", "answer": 1}\n'
         (
             "a.jsonl",
             '{"prompt": "é", "answer": 1}\n'.encode() + b'{"prompt": "\xe9"}',
-            ":2: not utf-8",
+            ":2: not UTF-8",
         ),
         ("a.jsonl", "\n\n", "has no rows"),
         ("a.json", f"[{GOOD}", "not valid JSON"),
@@ -177,6 +178,7 @@ GOOD = '{"prompt": "a", "answer": 1}\n'
         ("a.csv", "prompt,answer\na, b,1\n", ":2: the header has 2 cells and this row 3"),
         ("a.csv", "prompt,answer\na,1\nTotal\n", ":3: the header has 2 cells and this row 1"),
         ("a.csv", "prompt,answer,x\na,1,\nTotal,1,\n", ":3: this looks like a row of totals"),
+        ("a.csv", "prompt,answer\na,1\nTotal,1\n", ":3: this looks like a row of totals"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', ":2: a quote is out of place"),
         ("a.csv", "prompt,answer,answer\n", ":1: the column 'answer' is there twice"),
         ("a.csv", "a,1\nb,2\n", ":1: no header"),
@@ -192,11 +194,85 @@ def test_a_bad_file_gets_its_name_its_line_and_the_cause(read, name, content, me
     assert name in str(error.value) and message in str(error.value)
 
 
-def test_a_guessed_encoding_is_announced_and_can_be_set(read, caplog):
-    content = "prompt\n東京\n".encode("shift_jis")
-    read(content, "a.csv")
-    assert "a.csv:2 is not UTF-8" in caplog.text
-    assert read(content, "a.csv", encoding="shift_jis") == [{"prompt": "東京"}]
+ENCODED = [
+    ("cp1251", "Сколько?"),
+    ("windows-1253", "Πόσο;"),
+    ("latin_1", "café"),
+    ("cp850", "café"),
+    ("shift_jis", "東京"),
+    ("utf-16-be", "café"),
+    ("utf_32", "café"),
+]
+
+
+@pytest.mark.parametrize(("encoding", "prompt"), ENCODED)
+def test_an_encoding_is_never_guessed(read, encoding, prompt):
+    line = 1 if encoding.startswith("utf") else 3
+    with pytest.raises(PacelineError, match=rf"a\.csv:{line}: not UTF-8 .* data\.encoding="):
+        read(f"prompt\rplain\r\n{prompt}\n".encode(encoding), "a.csv")
+
+
+@pytest.mark.parametrize(("encoding", "prompt"), ENCODED)
+def test_any_of_pythons_encodings_can_be_set(read, encoding, prompt):
+    content = f"prompt\n{prompt}\n".encode(encoding)
+    assert read(content, "a.csv", encoding=encoding) == [{"prompt": prompt}]
+
+
+def test_a_byte_order_mark_wins_over_the_set_encoding(read):
+    assert read(CSV.encode("utf-8-sig"), "a.csv", encoding="cp1251") == ROWS
+
+
+def test_a_bad_byte_far_into_a_file_gets_its_line(read):
+    content = ("prompt\r\n" + ("é" * 1000 + "\r\n") * 1500).encode() + b"\xe9"
+    with pytest.raises(PacelineError, match=r"a\.csv:1502: not UTF-8"):
+        read(content, "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "answer", "advice"),
+    [
+        (";", "3,5", "write 3.5 for the number, or '3, 5' for the list"),
+        (";", "-0,125", "write -0.125"),
+        (";", "1.234,5", "write 1234.5"),
+        (";", "3,50 €", "write 3.50"),
+        (";", "1,5E-05", "write 1.5E-05"),
+        (";", "1,234", "write 1234, or 1.2340"),
+        (";", "1.234", "write 1234, or 1.2340"),
+        ("\t", "3,5", "write 3.5"),
+    ],
+)
+def test_a_number_that_depends_on_the_country_is_refused(read, delimiter, answer, advice):
+    with pytest.raises(PacelineError, match=r"a\.csv:2: ") as error:
+        read(f"prompt{delimiter}answer\nq{delimiter}{answer}\n", "a.csv")
+    assert advice in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "answer"),
+    [(";", "3.5"), (";", "1, 2"), (";", "(1,2)"), (";", "1,2,3"), ("\t", "1,234"), (",", "1,2")],
+)
+def test_other_answers_with_commas_stay_as_typed(read, delimiter, answer):
+    (row,) = read(f'prompt{delimiter}answer\n"3,5"{delimiter}"{answer}"\n', "a.csv")
+    assert row == {"prompt": "3,5", "answer": answer}
+
+
+@pytest.mark.parametrize(
+    ("cell", "answer"),
+    [
+        ('[""$2$""]', ["$2$"]),
+        (r"['\\pi', '3']", [r"\pi", "3"]),
+        ("['2' '3']", ["2", "3"]),
+        ("[1, 2]", "[1, 2]"),
+        ("[0, 1)", "[0, 1)"),
+    ],
+)
+def test_a_table_may_hold_final_answers_as_text(read, cell, answer):
+    assert read(f'question,Final Answer\nq,"{cell}"\n', "a.csv")[0]["answer"] == answer
+
+
+def test_a_table_may_hold_a_chat_as_numpy_prints_it(read):
+    cell = f"[{CHAT[0]}\n {CHAT[0]}]"
+    assert read(f'prompt\n"{cell}"\n', "a.csv") == [{"prompt": CHAT * 2}]
 
 
 def test_paceline_data_shows_the_rows_as_they_will_be_read(tmp_path):
