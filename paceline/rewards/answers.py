@@ -1,26 +1,54 @@
 """Finds the answer that a text marks as final."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from paceline.thinking import after_thinking
 
 
 def text_of(completion: Any) -> str:
     """For a chat prompt, a completion is a list of messages."""
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    return completion if isinstance(completion, str) else completion[-1].get("content") or ""
+
+
+def replies(
+    completions: Sequence[Any], begins_in_thinking: Sequence[bool] | None = None
+) -> list[str | None]:
+    """Returns what follows each completion's thinking, or None where that never closes."""
+    begun = begins_in_thinking or [False] * len(completions)
+    return [
+        after_thinking(("<think>" if is_open else "") + text_of(completion))
+        for completion, is_open in zip(completions, begun, strict=True)
+    ]
 
 
 def marked_answer(text: str) -> str | None:
     return boxed(text) or tagged(text) or after_hashes(text)
 
 
+def marks_answer_before_cut(text: str) -> bool:
+    """Returns whether a text that ran out of tokens had marked an answer by then."""
+    return bool(marked_answer(text + "\n..."))  # More was to come, so its end may be a heading.
+
+
 def boxed(text: str) -> str | None:
     r"""What the last `\boxed{}` holds."""
-    _, found, rest = text.rpartition(r"\boxed{")
+    return next(iter(last_boxes(text, 1)), None)
+
+
+def last_boxes(text: str, count: int) -> list[str]:
+    r"""Returns what the last `count` of `\boxed{}` hold, in order, but for any left open."""
+    contents = map(_up_to_closing_brace, re.split(r"\\boxed ?\{", text)[1:][-count:])
+    return [content for content in contents if content is not None]
+
+
+def _up_to_closing_brace(text: str) -> str | None:
     depth = 1
-    for end, character in enumerate(rest if found else ""):
+    for end, character in enumerate(text):
         depth += {"{": 1, "}": -1}.get(character, 0)
         if depth == 0:
-            return rest[:end].strip()
+            return text[:end].strip()
     return None
 
 

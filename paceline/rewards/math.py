@@ -1,88 +1,149 @@
-"""1 if a completion's final answer equals the row's, else 0."""
+"""1 if a completion's final answer equals the row's, else 0. docs/math.md has the rules."""
 
 import re
-import threading
 from collections.abc import Sequence
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-from paceline.rewards.answers import after_hashes, boxed, marked_answer, tagged, text_of
-
-# A minus right after a number or a bracket is a subtraction, not a sign.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)\]])[-\u2212])?(?:\\?\$)?"
-    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+|/[1-9]\d*(?!\.?\d))?|(?<![\w.])\.\d+)"
+from paceline.rewards.answers import (
+    after_hashes,
+    boxed,
+    last_boxes,
+    marked_answer,
+    marks_answer_before_cut,
+    replies,
+    tagged,
 )
-_STATED = re.compile(
-    r"(?:^A:|\banswer(?:\**:| is\b:?))\**[ \t]*(?=\S)", re.IGNORECASE | re.MULTILINE
+from paceline.rewards.equivalence import (
+    MAX_LENGTH,
+    are_equivalent,
+    is_in_prose,
+    split_choice,
+    undelimited,
 )
-_LATEX = re.compile(r"\\[a-zA-Z]*(?:frac|sqrt|pi|times|cdot)|\^")
-_MAX_DIGITS = 1000
-_SECONDS = 5
+from paceline.rewards.numerals import NUMBER, are_equal_numbers
+from paceline.rewards.statements import Statement, statements
+from paceline.thinking import after_thinking
+
+_LATEX = re.compile(r"\\[a-zA-Z]*(?:frac|sqrt|pi|times|cdot|binom)|\^")
+_PROSE = re.compile(r"\n|\$|\\[(\[]|(?<![\\{])\b[A-Za-z]{2,} ")
+_ARITHMETIC = re.compile(r" ?[-+*/\u00d7\u00f7] ?\(?\$?\d| \d+/\d")
+_MORE_NUMBERS = re.compile(r"(?:, ?-?[\d.]+)*,? or \$?-?\d|(?:(?:, ?|,? and )-?[\d.]+)+$")
 
 
-def math_reward(completions: Sequence[Any], answer: Sequence[Any], **columns: Any) -> list[float]:
-    r"""The final answer is in the last `\boxed{}` or `<answer>`, else after `####`, else last.
+def math_reward(
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    *,
+    truncated: Sequence[bool] | None = None,
+    begins_in_thinking: Sequence[bool] | None = None,
+    **columns: Any,
+) -> list[float]:
+    """Grades the answer that follows the thinking: the marked one, else the stated, else the last.
 
-    `answer` may be the answer alone, or a worked solution that marks it in the same ways.
+    `answer` may be the answer alone, a worked solution that ends in it, or a list of its parts.
     """
-    pairs = zip(completions, answer, strict=True)
-    return [float(_matches(text_of(completion), _truth(truth))) for completion, truth in pairs]
+    cut = truncated or [False] * len(completions)
+    cases = zip(replies(completions, begins_in_thinking), answer, cut, strict=True)
+    return [float(_is_right(*case)) for case in cases]
+
+
+def _is_right(reply: str | None, answer: Any, is_cut: bool) -> bool:
+    if reply is None or (is_cut and not marks_answer_before_cut(reply)):
+        return False
+    if not isinstance(answer, list | tuple):
+        return _matches(reply, _truth(answer))
+    if not any(isinstance(item, str) for item in answer) and _matches(reply, str(list(answer))):
+        return True  # It may be an interval or a vector.
+    parts: list[str] = []
+    for part in map(_truth, answer):
+        if not any(are_equivalent(part, earlier) for earlier in parts):
+            parts.append(part)
+    truth, boxes = ", ".join(parts), last_boxes(reply, len(parts))
+    return _matches(reply, truth) or (len(boxes) > 1 and are_equivalent(", ".join(boxes), truth))
 
 
 def _truth(answer: Any) -> str:
     text = f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer)
-    stated = _STATED.split(text)
-    return (marked_answer(text) or stated[-1]).strip().removesuffix(".")
+    text = after_thinking(text) or text
+    stated = (statement.value or statement.sentence for statement in statements(text))
+    return undelimited((marked_answer(text) or next(stated, text)).strip().removesuffix("."))
 
 
-def _matches(completion: str, truth: str) -> bool:
-    if (inside := boxed(completion)) is not None:
-        expected, given = _NUMBER.fullmatch(truth), _NUMBER.fullmatch(inside)
-        return _equal(given, expected) if given and expected else _equivalent(_box(inside), truth)
-    completion = tagged(completion) or completion
-    hashed = after_hashes(completion)
-    numbers = list(_NUMBER.finditer(hashed or completion))
-    # Plain numbers are nearly all of the work, and math-verify takes milliseconds for each.
-    if (expected := _NUMBER.fullmatch(truth)) and numbers:
-        near = hashed or completion[max(0, numbers[-1].start() - 20) :]
-        if not _LATEX.search(near):
-            return _equal(numbers[0 if hashed else -1], expected)
-    final = hashed or _STATED.split(completion)[-1].strip().removesuffix(".")
-    is_bare = not re.search(r"\n|\$|\\[(\[]|(?<![\\{])\b[A-Za-z]{2,} ", final)
-    return _equivalent(_box(final) if is_bare else hashed or completion, truth)
-
-
-def _equal(given: re.Match[str], expected: re.Match[str]) -> bool:
-    def value(number: re.Match[str]) -> Fraction:
-        return Fraction(number["digits"].replace(",", "")) * (-1 if number["sign"] else 1)
-
-    if max(len(given[0]), len(expected[0])) >= _MAX_DIGITS:
-        return given[0] == expected[0]
-    return value(given) == value(expected)
-
-
-def _box(text: str) -> str:
-    return rf"\boxed{{{text.strip('$')}}}"
-
-
-def _equivalent(given: str, truth: str) -> bool:
-    import math_verify  # It brings sympy, which plain numbers need not wait for.
-
-    if _words(given) == _words(_box(truth)):
+def _matches(reply: str, truth: str) -> bool:
+    if not truth:
+        return False
+    if (inside := boxed(reply)) is not None:
+        return are_equivalent(inside, truth)
+    reply = tagged(reply) or reply
+    expected = NUMBER.fullmatch(truth)
+    if hashed := after_hashes(reply):
+        if expected and (first := NUMBER.search(hashed)) and not _LATEX.search(hashed):
+            hashed = hashed[first.start() :]
+        reply = f"The answer is {hashed}"
+    if expected:
+        return _gives_number(reply, expected)
+    stated = list(statements(reply))
+    if with_value := next((statement for statement in stated if statement.value), None):
+        return are_equivalent(with_value.value, truth)
+    if stated and not _PROSE.search(stated[0].sentence):
+        return are_equivalent(stated[0].sentence, truth)
+    if stated and (choice := re.match(r"(?i:option|choice) \(?([A-J])\b", stated[0].sentence)):
+        return are_equivalent(choice[1], truth)
+    if stated and _is_in_words(stated[0].sentence, truth):
         return True
-    # Its deadline is an alarm signal, which only the main thread may set.
-    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    is_prose = "$" in truth.strip("$") or "\n" in truth
-    parsed = [
-        math_verify.parse(text, parsing_timeout=seconds)
-        for text in (truth if is_prose else _box(truth), given)
-    ]
-    return math_verify.verify(*parsed, timeout_seconds=seconds)
+    return _ends_with(reply, truth)
 
 
-def _words(latex: str) -> str:
-    r"""So that `\text{Evelyn}` is `evelyn`. Anything but plain words keeps its case."""
-    text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", boxed(latex) or latex).strip()
-    return " ".join(text.casefold().split()) if re.fullmatch(r"[A-Za-z ]{2,}", text) else text
+def _is_in_words(sentence: str, truth: str) -> bool:
+    """Returns whether a sentence's first clause is the answer: "New York, as it is larger"."""
+    clause = re.split(r",| \(| (?:because|since|as)\b", sentence)[0]
+    return bool(re.fullmatch(r"[A-Za-z ]+", clause)) and are_equivalent(clause, truth)
+
+
+def _gives_number(reply: str, expected: re.Match[str]) -> bool:
+    for statement in statements(reply):
+        if (verdict := _states_number(statement, expected)) is not None:
+            return verdict
+    numbers = list(NUMBER.finditer(reply))
+    if numbers and not _is_within_latex(numbers[-1]):
+        return are_equal_numbers(numbers[-1], expected)
+    return _ends_with(reply, expected[0])
+
+
+def _states_number(statement: Statement, expected: re.Match[str]) -> bool | None:
+    """Returns whether a statement gives the expected number, or None if it settles on none."""
+    value = split_choice(statement.value)[1]
+    value = re.split(r"(?<=[\d$%]) \((?![^()]*\) ?=)", value)[0]  # A remark, as in 34 (17 + 17).
+    if re.search(r"\d.*=", value) and not statement.is_firm:
+        return None  # A first step of the working.
+    if not re.search(r"\d|\\", value):
+        numbers = list(NUMBER.finditer(statement.sentence))
+        is_plain = len(numbers) == 1 and not re.search(r"\bnot\b", statement.sentence)
+        if statement.is_firm and is_plain and not _is_within_latex(numbers[0]):
+            return are_equal_numbers(numbers[0], expected)
+        return None
+    sides = re.split(r"=|\\approx|\u2248", undelimited(value))
+    value = next((side for side in reversed(sides) if re.search(r"\d|\\", side)), value).strip()
+    if not (number := NUMBER.search(value)) or _is_within_latex(number):
+        return are_equivalent(value, expected[0])
+    if _ARITHMETIC.match(value, number.end()):
+        return are_equivalent(re.sub(r"(\d) (\d+/\d)", r"\1+\2", value), expected[0])
+    after = statement.sentence.rpartition(value)[2]
+    is_hedged = _MORE_NUMBERS.match(value[number.end() :] + after)
+    return not is_hedged and are_equal_numbers(number, expected)
+
+
+def _is_within_latex(number: re.Match[str]) -> bool:
+    before = number.string[max(0, number.start() - 20) : number.start()]
+    return bool(_LATEX.search(before) or _LATEX.search(number.string[number.end() :][:20]))
+
+
+def _ends_with(reply: str, truth: str) -> bool:
+    """Returns whether the last expression of a reply that marks and states none is the answer."""
+    text = reply.strip().removesuffix(".")
+    end = text[-MAX_LENGTH:]
+    is_words = text == truth or split_choice(end)[0] or re.fullmatch(r"[A-Za-z ]+", end)
+    if is_words or not _PROSE.search(end):
+        return are_equivalent(text, truth)
+    return is_in_prose(end, truth)

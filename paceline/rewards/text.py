@@ -1,23 +1,46 @@
 """Rewards that compare text."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.rewards.answers import marked_answer, text_of
+from paceline.rewards.answers import marked_answer, marks_answer_before_cut, replies, text_of
+from paceline.thinking import after_thinking
 
 
 def exact_reward(
-    completions: Sequence[Any], answer: Sequence[Any], ignore_case: bool = False, **columns: Any
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    ignore_case: bool = False,
+    *,
+    truncated: Sequence[bool] | None = None,
+    begins_in_thinking: Sequence[bool] | None = None,
+    **columns: Any,
 ) -> list[float]:
-    """1 if the completion, or the answer that it marks, is the row's answer but for spacing."""
+    """1 if the reply, or the answer that it marks, is the row's answer but for spacing."""
 
     def forms(text: str) -> set[str]:
         text = text.casefold() if ignore_case else text
         return {" ".join(form.split()) for form in (text, marked_answer(text) or text)}
 
-    pairs = zip(completions, answer, strict=True)
-    return [float(bool(forms(text_of(given)) & forms(str(truth)))) for given, truth in pairs]
+    def matches(reply: str | None, truth: Any, is_cut: bool) -> bool:
+        if reply is None or (is_cut and not marks_answer_before_cut(reply)):
+            return False
+        return not forms(reply).isdisjoint(f for text in _accepted(truth) for f in forms(text))
+
+    cut = truncated or [False] * len(completions)
+    cases = zip(replies(completions, begins_in_thinking), answer, cut, strict=True)
+    return [float(matches(*case)) for case in cases]
+
+
+def _accepted(answer: Any) -> list[str]:
+    """Returns the texts that count as right. A list of texts names alternatives."""
+    if not isinstance(answer, list | tuple):
+        return [after_thinking(str(answer)) or str(answer)]
+    whole = [str(answer), json.dumps(answer, ensure_ascii=False)]
+    are_alternatives = len(answer) == 1 or all(isinstance(item, str) for item in answer)
+    return [*whole, *map(str, answer)] if are_alternatives else whole
 
 
 def regex_reward(
