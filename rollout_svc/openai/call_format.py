@@ -52,7 +52,7 @@ def _unparsed_example(tokenizer: Any, _template: str) -> str:
     if "<tool_call>" in written or _OTHER_FORMAT.search(written):
         return written
     if asked := _OTHER_FORMAT.search(instructions):
-        return instructions[asked.start() :]
+        return instructions[asked.start() :].partition("\n\n")[0][:80]
     if _ASKS_FOR_TAGGED_JSON.search(instructions):
         return ""
     if written or "json" in instructions.lower():

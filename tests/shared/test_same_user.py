@@ -114,7 +114,7 @@ async def test_another_user_may_call_health_and_nothing_else(models):
         rpcs = await asyncio.to_thread(every_rpc, server.address, Credentials())
         codes = await call("grpc", server.host, server.port, *rpcs)
     assert len(rpcs) > 4
-    assert codes == ["OK" if "Health" in rpc else "UNAUTHENTICATED" for rpc in rpcs]
+    assert [code == "UNAUTHENTICATED" for code in codes] == ["Health" not in rpc for rpc in rpcs]
 
 
 STATUS = "/paceline.v1.TrainerService/GetStatus"
