@@ -3,39 +3,33 @@
 import itertools
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from paceline.errors import PacelineError
-from paceline.models.experts import unfused
+from paceline.models.initial import InitialWeights
+from paceline.models.naming import FileNaming
+from paceline.models.quantization import without_quantization
 from paceline.models.spec import ModelSpec
+from paceline.models.tensor_files import TensorFiles
 
 Read = Callable[[str], Tensor]
 
 MAX_FILE_BYTES = 4 << 30
 
+_KEPT_FILES = (
+    "generation_config.json", "*processor_config.json", "tokenizer.model*", "*.model", "*.tiktoken",
+    "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json",
+    "configuration_*.py", "modeling_*.py",
+)  # fmt: skip
+_FILES_WITH_A_TEMPLATE = ("chat_template.json", "tekken.json")
+
 
 def tensor_reader(folder: Path, stem: str = "model") -> Read:
-    """Maps the files, so only the parts of a tensor that are used are ever read."""
-    index, names = folder / f"{stem}.safetensors.index.json", {f"{stem}.safetensors"}
-    try:
-        if index.exists():
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-        files = [safetensors.safe_open(folder / name, "pt") for name in names]
-    except (OSError, safetensors.SafetensorError) as error:
-        raise PacelineError(f"cannot load the weights in {folder}: {error}") from None
-    file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-
-    def read(name: str) -> Tensor:
-        if name not in file_of:
-            raise PacelineError(f"the weights in {folder} lack {name}")
-        return file_of[name].get_tensor(name)
-
-    return read
+    return TensorFiles(folder, stem).read
 
 
 def host_copy(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -74,11 +68,44 @@ def save_index(folder: Path, file_of: dict[str, str], stem: str) -> None:
 
 
 def save_model(folder: Path, spec: ModelSpec, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Writes the weights, the config and the tokenizer into the empty `folder`."""
-    copies = ((name, _on_host(tensor)) for name, tensor in unfused(spec.config, weights))
+    """Writes a whole model into the empty `folder`, holding one file's worth at a time.
+
+    The initial model supplies every tensor that `weights` does not replace.
+    """
+    copies = ((name, _on_host(tensor)) for name, tensor in _whole(spec, weights))
     save_index(folder, save_tensors(folder, copies, "model"), "model")
-    config = type(spec.config).from_dict(spec.config.to_dict() | {"dtype": spec.dtype})
-    config.save_pretrained(folder)
-    spec.save_preprocessors(folder)
-    if (generation := spec.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+    config = without_quantization(json.loads((spec.folder / "config.json").read_bytes()))
+    dtype = str(spec.dtype).removeprefix("torch.")
+    config = _with_dtype(config, dtype) | {"dtype": dtype}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    spec.tokenizer.save_pretrained(folder)
+    # Transformers would prefer these files' template to the one that the model was trained with.
+    patterns = _KEPT_FILES + (() if spec.has_other_template else _FILES_WITH_A_TEMPLATE)
+    for path in [path for pattern in patterns for path in spec.folder.glob(pattern)]:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _whole(spec: ModelSpec, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    initial, replaced = InitialWeights(spec), set[str]()
+    naming = FileNaming(spec, initial.names)
+
+    def noted() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            replaced.add(name)
+            yield name, tensor.detach().cpu()  # Splitting experts takes no memory on the GPU.
+
+    yield from naming.translate(noted())
+    for name, sources in naming.sources.items():
+        if replaced.isdisjoint(sources):
+            yield name, initial.read(name)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Returns the config with `dtype` in each part that names one, as loaders cast to that."""
+    own = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+    parts = {
+        key: _with_dtype(part, dtype)
+        for key, part in config.items()
+        if key.endswith("_config") and isinstance(part, dict)
+    }
+    return config | own | parts

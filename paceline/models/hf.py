@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from paceline.errors import PacelineError, first_line
+from paceline.models.initial import InitialWeights
 from paceline.models.spec import ModelSpec
 from paceline.models.vision import Sight
 
@@ -36,8 +38,9 @@ def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, batch: Attention, **options: Any
 ) -> tuple[Tensor, None]:
     q, k, v = (t[0].transpose(0, 1) for t in (q, k, v))
-    scale, window = options.get("scaling"), options.get("sliding_window")
-    return batch.attend(module.layer_idx, q, k, v, scale, window)[None], None
+    # Qwen2-MoE does not pass its window on: it leaves that to a mask, and there is none here.
+    window = options.get("sliding_window", getattr(module, "sliding_window", None))
+    return batch.attend(module.layer_idx, q, k, v, options.get("scaling"), window)[None], None
 
 
 transformers.AttentionInterface.register("paceline", _attention)
@@ -50,12 +53,27 @@ def is_packable(spec: ModelSpec) -> bool:
     return is_known and rope not in ("dynamic", "longrope")
 
 
+@dataclass(frozen=True)
+class _Unread:
+    """Transformers reads this as it does a slice of a file, so no second copy piles up."""
+
+    initial: InitialWeights
+    name: str
+
+    def __getitem__(self, where: Any) -> Tensor:
+        return self.initial.read(self.name)[where]
+
+
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
+    """Loads the initial weights, dequantised. Raises if any is missing."""
+    initial, empty = InitialWeights(spec), empty_model(spec, torch.device("meta"))
+    options = _options(spec) | {"config": empty.config, "output_loading_info": True}
+    if initial.is_quantized:
+        options["state_dict"] = {name: _Unread(initial, name) for name in initial.names}
     try:
         with _BUILDING:
-            model, report = _kind(spec).from_pretrained(
-                spec.folder, output_loading_info=True, **_options(spec)
-            )
+            source = None if initial.is_quantized else spec.folder
+            model, report = type(empty).from_pretrained(source, **options)
     except Exception as error:
         raise PacelineError(
             f"cannot load the weights in {spec.folder}: {first_line(error)}"
@@ -69,12 +87,19 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """A model whose weights are yet to come."""
-    config = type(spec.config).from_dict(spec.config.to_dict())
+    config = spec.config.get_text_config() if is_text_part(spec) else spec.config
+    config = type(config).from_dict(config.to_dict())
     with _BUILDING:
         with device, no_init_weights():
             model = _kind(spec).from_config(config, **_options(spec))
         model.tie_weights()
     return model.eval().requires_grad_(False)
+
+
+def is_text_part(spec: ModelSpec) -> bool:
+    """Returns whether only the language model of a larger one is loaded, as with Qwen3.5."""
+    loaded = _kind(spec)._model_mapping[type(spec.config)]
+    return loaded.config_class is spec.config.sub_configs.get("text_config")
 
 
 def _kind(spec: ModelSpec) -> Any:
@@ -85,6 +110,8 @@ def _kind(spec: ModelSpec) -> Any:
 
 def _options(spec: ModelSpec) -> dict[str, Any]:
     attention: Any = "paceline" if is_packable(spec) else None
+    if getattr(spec.config.get_text_config(), "attn_logit_softcapping", None):
+        attention = "eager"  # Transformers 5.17 would choose SDPA, which drops the cap unannounced.
     if spec.vision:
         attention = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
     return {"dtype": spec.dtype, "attn_implementation": attention}

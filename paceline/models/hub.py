@@ -8,10 +8,11 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from paceline.errors import PacelineError, first_line
+from paceline.models.quantization import check_method, check_scales
 
 
 def check_model(name: str) -> dict[str, Any]:
-    """Fails unless `name` is a model. Returns its config, and fetches nothing else."""
+    """Fails unless `name` is a usable model. Returns its config, and fetches nothing else."""
     config = Path(name, "config.json") if Path(name).is_absolute() else _fetch_config(name)
     try:
         settings = json.loads(config.read_bytes())
@@ -22,6 +23,9 @@ def check_model(name: str) -> dict[str, Any]:
         raise PacelineError(f"model.name: {config} is not a JSON object") from None
     if not model_type:
         raise PacelineError(f"model.name: {config} has no model_type")
+    check_method(name, settings)
+    if Path(name).is_absolute():  # The Hub's cache may hold only some of the files so far.
+        check_scales(Path(name))
     return settings
 
 

@@ -10,18 +10,17 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from paceline.config import schema
-from paceline.errors import PacelineError
 from paceline.models.hf import named_weights
 
 
 class Adapters:
-    def __init__(self, model: Any, settings: schema.Lora) -> None:
-        """Puts adapters into `model`, and freezes the rest of it."""
+    def __init__(self, model: Any, settings: schema.Lora, layers: list[str]) -> None:
+        """Puts adapters into the named layers of `model`, and freezes the rest of it."""
         import peft
 
         assert settings.rank
         self._weights = list(named_weights(model))  # peft renames them.
-        self._layers = _targets(model, settings.targets)
+        self._layers = {name: model.get_submodule(name) for name in layers}
         config = peft.LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
@@ -48,19 +47,3 @@ class Adapters:
     def save(self, folder: Path, base_model: str) -> None:
         self._peft.peft_config["default"].base_model_name_or_path = base_model
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
-
-
-def _targets(model: Any, wanted: tuple[str, ...]) -> dict[str, Any]:
-    # The head is left out: it is often the embedding too, and is multiplied by chunks.
-    linear = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D)
-        and layer is not model.get_output_embeddings()
-    }
-    for target in wanted:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise PacelineError(f"lora.targets: {target} is none of this model's layers: {known}")
-    ends = tuple(f".{target}" for target in wanted) or ""
-    return {name: layer for name, layer in linear.items() if f".{name}".endswith(ends)}

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
 from paceline.images import FAMILIES
 from paceline.models.fit import DEFAULT_PROMPT_ROOM
+from paceline.models.hub import check_model
+from paceline.models.quantization import quantization_of
 from paceline.models.shape import Shape
 from paceline.models.vision import Vision, processor_template
 
@@ -21,11 +23,15 @@ from paceline.models.vision import Vision, processor_template
 class ModelSpec:
     folder: Path
     config: Any
-    """The Transformers config."""
+    """The Transformers config, of the model once it is dequantised."""
     tokenizer: Any
     dtype: torch.dtype
     max_length: int
     vision: Vision | None = None
+    quantization: dict[str, Any] = field(default_factory=dict)
+    """The `quantization_config` of the files in `folder`."""
+    has_other_template: bool = False
+    """Whether `model.chat_template` replaces the folder's own."""
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
@@ -34,9 +40,11 @@ class ModelSpec:
     @classmethod
     def of(cls, folder: Path, model: schema.Model, device: torch.device, length: int) -> Self:
         """`length` is the most that `model.max_length` defaults to."""
+        quantization = quantization_of(check_model(str(folder.absolute())))
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            _drop_quantization(config)
+            tokenizer = _load_tokenizer(folder)
             vision = None
             if config.model_type in FAMILIES:
                 vision = Vision.load(folder, config, model.max_image_tokens)
@@ -49,7 +57,8 @@ class ModelSpec:
             raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
-        return cls(folder, config, tokenizer, dtype, _max_length(config, model, length), vision)
+        longest, is_replaced = _max_length(config, model, length), bool(model.chat_template)
+        return cls(folder, config, tokenizer, dtype, longest, vision, quantization, is_replaced)
 
     @property
     def vocab_size(self) -> int:
@@ -82,16 +91,17 @@ class ModelSpec:
             i for one in ids if one is not None for i in (one if isinstance(one, list) else [one])
         }
 
-    def save_preprocessors(self, folder: str | Path) -> None:
+    def save_without_weights(self, folder: str | Path) -> None:
+        """Writes the config and tokenizer. No engine can obey the generation config it omits."""
+        self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if self.vision:
             self.vision.processor.save_pretrained(folder)
 
     def files(self) -> dict[str, bytes]:
-        """The config and tokenizer. Without generation_config.json, no engine can obey it."""
+        """Returns what a replica needs to build the same spec, by file name."""
         with tempfile.TemporaryDirectory() as folder:
-            self.config.save_pretrained(folder)
-            self.save_preprocessors(folder)
+            self.save_without_weights(folder)
             return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
 
 
@@ -105,6 +115,21 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
         "engine settings": repr((run.model.dtype, run.model.max_length, engine)).encode(),
     }
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+
+
+def _drop_quantization(config: Any) -> None:
+    vars(config).pop("quantization_config", None)
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _drop_quantization(part)
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    # vLLM installs mistral_common, whose back end has no chat template and no special tokens in
+    # text. Some of Mistral's tokenizer.json files split text otherwise than their tekken.json.
+    mistral = {"mistral_format": False, "fix_mistral_regex": True}
+    options = mistral if (folder / "tekken.json").exists() else {}
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
 
 
 def _max_length(config: Any, model: schema.Model, default: int) -> int:

@@ -14,7 +14,9 @@ from tests.support.models import DEVICE, configure
 from tests.support.rig import PROMPT, Rig
 
 
-@pytest.mark.parametrize("kind", [*sorted(PACKABLE), "gemma2", "lfm2", "bloom"])
+@pytest.mark.parametrize(
+    "kind", [*sorted(PACKABLE), "gemma2", "vaultgemma", "gpt_oss", "lfm2", "bloom"]
+)
 def test_the_embedded_engine_runs_other_architectures(models, kind):
     rig = Rig(models(kind), kind, "transformers")
     rig.swap(0)

@@ -13,11 +13,20 @@ from paceline.errors import PacelineError
 from paceline.models.files import host_copy, save_model
 from paceline.models.hf import PACKABLE, named_weights
 from tests.support.groups import completion, group, packs, uneven_groups
-from tests.support.models import DEVICE, configure, plain_logprobs, random_model
+from tests.support.models import (
+    DEVICE,
+    configure,
+    plain_logprobs,
+    random_model,
+    rewrite_tensors,
+    save_tiny_model,
+)
 from tests.support.steps import TEMPERATURE, distance, slot
 from trainer_svc.learners import make_learner, objective
 
 MEGATRON = pytest.param("megatron", marks=pytest.mark.slow)
+UNPACKED = ["gemma2", "vaultgemma", "gpt_oss", "lfm2", "bloom"]
+"""The first two cap their attention scores, and the third has attention sinks."""
 
 
 @pytest.fixture(params=["transformers", MEGATRON])
@@ -94,7 +103,7 @@ def test_sequences_that_begin_alike_get_the_gradients_that_they_would_have_apart
 
 @pytest.mark.parametrize(
     "kind",
-    [*sorted(PACKABLE - {"llama", "qwen2", "qwen3", "qwen3_moe"}), "gemma2", "lfm2", "bloom"],
+    [*sorted(PACKABLE - {"llama", "qwen2", "qwen3", "qwen3_moe"}), *UNPACKED],
 )
 def test_other_architectures_match_the_reference(models, kind):
     _, _, gradients = train(build(models(kind), "transformers"), uneven_groups())
@@ -106,6 +115,8 @@ def test_other_architectures_match_the_reference(models, kind):
     [
         ("transformers", "qwen2"),
         ("transformers", "mistral"),
+        ("transformers", "gemma2"),
+        pytest.param("transformers", "vaultgemma", marks=pytest.mark.gpu),
         pytest.param("megatron", "qwen3", marks=pytest.mark.slow),
     ],
 )
@@ -211,7 +222,7 @@ def test_the_export_is_bit_exact_and_has_a_head_only_when_untied(models, tmp_pat
     assert ("lm_head.weight" in dict(learner.weights())) == kind.startswith("qwen3")
     save_model(tmp_path, configure(models(kind))[1], learner.weights())
     loaded, ids = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path),
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"),
         torch.tensor([[1, 7, 30]]),
     )
     assert torch.equal(loaded(ids).logits, original(ids).logits)
@@ -233,8 +244,8 @@ def test_either_learner_continues_from_a_saved_state(models, backend):
 
 
 def test_weights_that_lack_a_tensor_are_refused(models, tmp_path, backend):
-    _, spec = configure(models())
-    save_model(tmp_path, spec, list(named_weights(random_model("qwen3")))[:-1])
+    save_tiny_model(tmp_path, "qwen3")
+    rewrite_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
     with pytest.raises(PacelineError, match=r"lack lm_head\.weight"):
         build(tmp_path, backend)
 

@@ -6,10 +6,13 @@ from paceline.models.files import host_copy
 from paceline.models.hf import assign_weights, named_weights
 from tests.support.groups import packs
 from tests.support.models import random_model
-from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
+from tests.support.steps import distance, padded, restore, sampled, saved, slot, step, updates_for
+
+MAMBAS = ["nemotron_h", "falcon_h1", "bamba", "jamba", "mamba", "falcon_mamba"]
+OTHERS = ["qwen2", "gpt2", "qwen2_moe", "qwen3_moe", "gemma2", "gemma3", "phimoe", "glm4_moe"]
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("kind", OTHERS + MAMBAS)
 async def test_engines_get_a_plain_model_that_computes_what_the_adapters_do(models, kind):
     updates, groups = updates_for(models(kind), {"lr": 1e-2}, lora={"rank": 4}), sampled(0)
     plain, learner = random_model(kind), updates.learner
@@ -21,6 +24,7 @@ async def test_engines_get_a_plain_model_that_computes_what_the_adapters_do(mode
     changed = {name for name in merged if not torch.equal(merged[name], initial[name])}
     assert changed and all(merged[name].ndim == 2 and "embed" not in name for name in changed)
     assert all("lora_" in name for name in saved(learner) if "/" in name)
+    assert len(changed) == sum("lora_B" in name for name in slot(learner, "weights"))
     assign_weights(plain, merged.items())
     logprobs, _, mask = padded(plain, groups)
     (pack,) = packs(groups)
@@ -49,3 +53,9 @@ def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
     assert all("q_proj" in name for name in saved(learner) if "/" in name)
     with pytest.raises(PacelineError, match=r"lm_head is none of this model's layers: down_proj"):
         updates_for(models(), lora={"rank": 2, "targets": ["lm_head"]})
+
+
+@pytest.mark.parametrize(("kind", "target"), [("nemotron_h", "out_proj"), ("mamba", "dt_proj")])
+def test_a_target_whose_adapter_the_model_would_pass_by_is_refused(models, kind, target):
+    with pytest.raises(PacelineError, match=f"lora.targets: {target} .* can take an adapter"):
+        updates_for(models(kind), lora={"rank": 2, "targets": [target]})

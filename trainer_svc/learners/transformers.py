@@ -16,6 +16,7 @@ from paceline.models.attention import Layout
 from paceline.models.experts import Routers
 from paceline.models.files import Read
 from paceline.models.lora import Adapters
+from paceline.models.lora_targets import target_layers
 from paceline.models.spec import ModelSpec
 from paceline.types import Floats
 from refit.plan import Weights
@@ -35,7 +36,10 @@ class TransformersLearner:
         self._forward = self._packed if hf.is_packable(spec) else self._one_by_one
         self._root = self._load()
         self._model = self._root.model
-        self._adapters = Adapters(self._model, config.lora) if config.lora.rank else None
+        self._adapters: Adapters | None = None
+        if config.lora.rank:
+            layers = target_layers(self._model, spec, config.lora.targets)
+            self._adapters = Adapters(self._model, config.lora, layers)
         self._initial = self._load() if config.algorithm.kl and not self._adapters else None
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         master = _shard_as_master if self.is_sharded else _master

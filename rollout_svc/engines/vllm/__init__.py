@@ -5,9 +5,13 @@ old-weight tokens after a pause. Stepping the core ourselves, a swap falls exact
 """
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,16 +20,26 @@ import torch
 from paceline.devices import synchronize
 from paceline.errors import PacelineError
 from paceline.models.experts import unfused
+from paceline.models.naming import FileNaming
+from paceline.models.spec import ModelSpec
 from refit.plan import Weights
 from rollout_svc.engines import Request, Sample, Setup
 
 _ROOM_FOR_TIES = 64
+_PLAIN = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
+"""Architectures whose weights vLLM uses just as it loads them, unless it quantises them."""
 
 
 class VllmEngine:
     def __init__(self, setup: Setup) -> None:
         self.max_running, self._setup = setup.settings.max_running or 512, setup
-        self._core = _start_core(setup, self.max_running)
+        self._as_in_files = _translator(setup.spec)
+        # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
+        self._folder = tempfile.TemporaryDirectory()
+        setup.spec.save_without_weights(self._folder.name)
+        own = replace(setup, spec=replace(setup.spec, folder=Path(self._folder.name)))
+        self._core = _start_core(own, self.max_running)
+        self._dummies = {name: _corner(p) for name, p in self.model.named_parameters()}
         self._vocab_size = setup.spec.vocab_size
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
@@ -61,14 +75,21 @@ class VllmEngine:
         from rollout_svc.engines.vllm.releases import reloading
 
         spec, model = self._setup.spec, self.model
-        # Kernels may keep quantised weights and experts in a layout of their own.
-        is_plain = self._setup.settings.quantization == "none" and not spec.shape.experts
+        is_quantized = self._core.vllm_config.model_config.quantization is not None
+        # Kernels keep quantised weights, experts and latent attention in layouts of their own.
+        is_plain = spec.config.model_type in _PLAIN and not is_quantized
         with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
-            loaded = model.load_weights(unfused(spec.config, weights))
+            loaded = model.load_weights(self._as_in_files(weights))
         synchronize(self._setup.device)
-        expected = {name for name, _ in model.named_parameters() if not name.endswith("_scale")}
-        if missed := {*map(_short, expected)} - {*map(_short, loaded)}:
-            raise PacelineError(f"vLLM got no weights for {min(missed)}")
+        expected = {name for name, _ in model.named_parameters()}
+        expected -= {name for name in expected if is_quantized and name.endswith("_scale")}
+        missed = {*map(_short, expected)} - {*map(_short, loaded)}
+        if missed := missed or expected & self._still_dummies():
+            raise PacelineError(
+                f"vLLM got no weights for {min(missed)}, so it cannot be refitted with this "
+                f"{spec.config.model_type} model: use rollout.engine=transformers"
+            )
+        self._dummies = {}
         # A new salt hides every cached prefix. Samples that have not begun take it too.
         self._salt += 1
         unstarted = [sample for sample in self._id_of if not sample.tokens]
@@ -81,6 +102,18 @@ class VllmEngine:
 
     def wake(self) -> None:
         self._core.wake_up()
+
+    def _still_dummies(self) -> set[str]:
+        """Returns the parameters that keep the random numbers which vLLM started with.
+
+        Some of its loaders, such as GPT-OSS's, report weights that a reload then discards.
+        """
+        now = dict(self.model.named_parameters())
+        return {
+            name
+            for name, dummy in self._dummies.items()
+            if dummy.any() and torch.equal(dummy, _corner(now[name]))
+        }
 
     def _submit_all(self, samples: list[Sample]) -> None:
         from rollout_svc.engines.vllm.images import features
@@ -133,6 +166,19 @@ class VllmEngine:
         name = self._id_of.pop(sample)
         del self._samples[name]
         return name
+
+
+def _translator(spec: ModelSpec) -> Callable[[Weights], Weights]:
+    """Returns what renames a version's tensors as in a model's files, which vLLM's loaders take."""
+    if spec.config.model_type in (*_PLAIN, "qwen2_moe", "qwen3_moe"):
+        return functools.partial(unfused, spec.config)  # It copies nothing.
+    return FileNaming.usual(spec).translate
+
+
+def _corner(parameter: torch.Tensor) -> torch.Tensor:
+    """Returns a few of its numbers, or none if it holds indices."""
+    corner = parameter.detach()[(slice(4),) * parameter.ndim].to("cpu", copy=True)
+    return corner.float() if parameter.is_floating_point() else torch.empty(0)
 
 
 def _short(name: str) -> str:

@@ -55,6 +55,8 @@ def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": True,
         }
+    elif spec.config.get_text_config() is not spec.config:
+        arguments["language_model_only"] = True  # Paceline gives this family text alone.
     if setup.device.type != "cuda":
         return arguments | {"enforce_eager": True, "block_size": 32}
     if settings.nodes > 1 or settings.ranks > torch.cuda.device_count():

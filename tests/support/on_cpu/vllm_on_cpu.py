@@ -7,7 +7,6 @@ import functools
 import itertools
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from vllm_on_cpu_runner import KERNELS
 
 
@@ -34,8 +33,8 @@ def _store(keys, values, key_cache, value_cache, slots, *_):
 
 
 def _attend(queries, key_cache, value_cache, out, offsets, lengths, scale, *options):
-    causal, alibi, window, block_table, softcap = options[:5]
-    assert causal and alibi is None and window <= 0 and not softcap, "only plain attention"
+    causal, alibi, window, block_table, softcap, _, sinks = options[:7]
+    assert causal and alibi is None, "only causal attention without ALiBi"
     for request, (start, end) in _spans(offsets):
         length = int(lengths[request])
         blocks = block_table[request, : -(-length // key_cache.shape[2])]
@@ -43,9 +42,16 @@ def _attend(queries, key_cache, value_cache, out, offsets, lengths, scale, *opti
             c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
         )
         visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
-        q = queries[start:end].transpose(0, 1)
-        result = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-        out[start:end] = result.transpose(0, 1)
+        if window > 0:
+            visible = visible.triu(length - (end - start) - window + 1)
+        q = queries[start:end].transpose(0, 1).float()
+        k, v = (t.float().repeat_interleave(len(q) // len(t), 0) for t in (k, v))
+        scores = scale * q @ k.mT
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1)], -1)
+        out[start:end] = (scores.softmax(-1)[..., :length] @ v).transpose(0, 1)
 
 
 def _to_fp8(out, values, scale):
@@ -65,6 +71,7 @@ def install_kernels():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     ops.init_cpu_memory_env = ops.get_scheduler_metadata = ops.silu_and_mul = lambda *_: None
+    ops.gelu_new = ops.gelu_tanh_and_mul = None  # Looked up, and never called.
     for name, kernel in KERNELS.items():
         setattr(ops, name, kernel)
 

@@ -16,7 +16,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.models.files import Read, tensor_reader
+from paceline.models.files import Read
+from paceline.models.initial import InitialWeights
 from paceline.models.megatron.build import build_model
 from paceline.models.spec import ModelSpec
 from paceline.types import Floats
@@ -120,7 +121,7 @@ class MegatronLearner:
 
     @torch.no_grad()
     def _load(self) -> Any:
-        trainer, read = self._config.trainer, tensor_reader(self._spec.folder)
+        trainer, read = self._config.trainer, InitialWeights(self._spec).read
         options: dict[str, Any] = {
             "sequence_parallel": trainer.tensor_parallel > 1,
             "moe_router_dtype": "fp32" if trainer.router_dtype == "float32" else None,
