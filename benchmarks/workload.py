@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 import transformers
-import yaml
 
 from paceline.models.shape import Shape
 
@@ -72,7 +71,7 @@ def prepare(options: argparse.Namespace) -> Path:
         "refit": {"transport": "nccl" if ON_GPU else "gloo"},
         "run": {"checkpoint_every": 0},
     }
-    (work / "config.yaml").write_text(yaml.safe_dump(config))
+    (work / "config.yaml").write_text(json.dumps(config))
     return work / "config.yaml"
 
 

@@ -57,6 +57,7 @@ services:
       trainer: {condition: service_healthy}
     volumes:
       - *project
+      - runs:/runs:ro # For the copy of the reward that the run began with.
       - cache:/home/paceline/.cache
 
 secrets:

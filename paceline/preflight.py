@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.data import Rows, read_rows
-from paceline.data.pictures import check_images
+from paceline.data.pictures import check_images, refuse_images
 from paceline.errors import PacelineError
 from paceline.images import FAMILIES
 from paceline.kept_code import Code
@@ -70,8 +70,11 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
     check_fit(config, model := check_model(config.model.name))
-    for rows in filter(None, [train, held_out]) if model["model_type"] in FAMILIES else ():
-        check_images(rows.name, rows)
+    for rows in filter(None, [train, held_out]):
+        if model["model_type"] in FAMILIES:
+            check_images(rows.name, rows)
+        else:
+            refuse_images(rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
     return Inputs(train, held_out, model, reward.sha256, reward.required_columns)

@@ -19,7 +19,7 @@ from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common
 from rollout_svc.openai.sources import Allowed
-from rollout_svc.scoring import RewardError, Scorer
+from rollout_svc.scoring import FatalRewardError, RewardError, Scorer
 
 _NO_QUEUE_LIMIT = 1 << 30  # The trainer already limits the groups that it sends.
 
@@ -116,17 +116,14 @@ class Episodes:
     def __init__(self) -> None:
         self._open: dict[str, Episode] = {}
         self._url, self._stack = "", contextlib.AsyncExitStack()
-        self._refusal = ""
 
     async def close(self) -> None:
         await self._stack.aclose()
 
     async def play(
         self, scorer: Scorer, generator: Generator, run: Request, row: Row
-    ) -> tuple[list[Completion], str]:
+    ) -> tuple[list[Completion], RewardError | None]:
         """One episode for each seed. Returns those that called the model, and the first error."""
-        if self._refusal:
-            return [], self._refusal
         settings = scorer.agent
         if not self._url:
             listener, self._url = http.listen("127.0.0.1", 0)
@@ -144,10 +141,9 @@ class Episodes:
         finally:
             for prefix in episodes:
                 del self._open[prefix]
-        # An agent may catch this and return 0. It can never work, so all groups fail from now on.
-        if refusal := next((e.refusal for e in episodes.values() if e.refusal), self._refusal):
-            self._refusal = refusal
-            return [], refusal
+        # An agent may catch the refusal and return 0, but its tools can never work.
+        if refusal := next((e.refusal for e in episodes.values() if e.refusal), ""):
+            return [], FatalRewardError(refusal)
         completions, errors = [], []
         for episode, ending in zip(episodes.values(), endings, strict=True):
             was_cut = ending.is_late or bool(ending.error and episode.has_hit_a_limit)
@@ -156,7 +152,7 @@ class Episodes:
             if episode.turns:
                 reward = settings.limit_reward if was_cut else ending.reward
                 completions.append(episode.completion(reward, was_cut))
-        return completions, errors[0] if errors else ""
+        return completions, RewardError(errors[0]) if errors else None
 
     def _find(self, prefix: str) -> Backend:
         if prefix not in self._open:

@@ -116,21 +116,20 @@ class RolloutService:
         return request, row
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
-        began, is_fatal = time.monotonic(), False
+        began = time.monotonic()
         if self.scorer.agent.name:
             self.runner.check(oldest)
             generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
             completions, error = await self.episodes.play(self.scorer, generator, request, row)
         else:
-            completions, failure = await self._sample_and_score(request, oldest, row)
-            error, is_fatal = str(failure or ""), isinstance(failure, FatalRewardError)
+            completions, error = await self._sample_and_score(request, oldest, row)
         meters.GROUP_SECONDS.observe(time.monotonic() - began)
         meters.TOKENS.inc(sum(len(completion.tokens) for completion in completions))
         meters.REWARD_ERRORS.inc(bool(error))
         return pb.Group(
             completions=[completion.to_proto() for completion in self._ranked(completions)],
-            reward_error=error,
-            reward_error_is_fatal=is_fatal,
+            reward_error=str(error or ""),
+            reward_error_is_fatal=isinstance(error, FatalRewardError),
             decoding=self.runner.tally.take(),
         )
 

@@ -31,6 +31,7 @@ class Batch:
             **{name: statistics.fmean(values) for name, values in means.items() if values},
             **mean_scores("rewards/", completions),
             "reward/unscored": len(completions) - len(rewards),
+            "reward/vetoed": sum(completion.is_vetoed for completion in completions),
             "reward/errors": sum(bool(group.reward_error) for group in self.groups),
             "reward/flat_groups": statistics.fmean(group.is_flat for group in self.groups),
             "lag/max": int(lags.max()),

@@ -12,6 +12,7 @@ from paceline.config import Config
 from paceline.errors import PacelineError, describe
 from paceline.models import hf
 from paceline.models.files import save_model
+from paceline.models.fingerprint import weights_fingerprint
 from paceline.models.hub import check_model, model_folder
 from paceline.models.lora import Adapters
 from paceline.models.spec import ModelSpec
@@ -19,6 +20,7 @@ from paceline.models.tensor_files import TensorFiles
 from paceline.run_folder import RunFolder
 from trainer_svc import storage
 from trainer_svc.checkpoints import verified
+from trainer_svc.resume import check_lora_base
 
 _CPU = torch.device("cpu")
 
@@ -37,9 +39,10 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise PacelineError(f"{out} is not empty")
     try:
-        settings = verified(checkpoint).config
+        progress = verified(checkpoint)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PacelineError(f"the checkpoint {checkpoint} is damaged: {describe(error)}") from None
+    settings = progress.config
     config = Config.model_validate(settings | {"model": settings["model"] | model})
     if adapter and not config.lora.rank:
         raise PacelineError(f"{checkpoint} has no adapter: its run did not set lora.rank")
@@ -49,6 +52,8 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
         raise PacelineError(f"{error}; name the run's initial model with --base") from None
 
     spec = ModelSpec.load(model_folder(config.model.name), config, _CPU)
+    if config.lora.rank:
+        check_lora_base(progress, config.model.name, weights_fingerprint(spec.folder))
     state = TensorFiles(checkpoint, "state")
     adapters = _adapters(config, spec, state) if config.lora.rank else None
     with storage.atomic_folder(out) as partial:

@@ -34,8 +34,6 @@ class Prompts:
                 f"{self.rows.name} is read as chats, but the tokenizer has no chat template: "
                 "name a Jinja file in model.chat_template"
             )
-        if not self.spec.vision and images.of_row(self.rows[0]):
-            log.warning("%s has an image column, which this model cannot see", self.rows.name)
         if "tools" in self.rows[0]:  # Each row has every column.
             offering = (n for n in range(len(self.rows)) if self.rows[n]["tools"])
             if (first := next(offering, None)) is not None:

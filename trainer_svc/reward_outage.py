@@ -55,7 +55,7 @@ class RewardRetrier:
         return group
 
     async def _sit_out(self, attempt: Attempt) -> bool:
-        """Waits for the reward to work, and returns whether a failed attempt is then worth a retry."""
+        """Waits for the reward to work, and returns whether a retry is then worth while."""
         outage = self._outage = self._outage or _Outage()
         outage.failures += 1
         if not outage.probing or outage.probing.cancelled():

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from paceline.data import Row
 from paceline.data.columns import Columns
-from paceline.data.json_rows import TOO_DEEP, without_repeats
+from paceline.data.json_rows import without_repeats
+from paceline.data.limits import TOO_DEEP, plain
 from paceline.data.pictures import without_inline_images
-from paceline.data.rows import plain
 from paceline.errors import PacelineError, describe
 from paceline.models.chat import MAX_CHARACTERS_A_TOKEN
 from paceline.types import Prompt

@@ -72,7 +72,7 @@ def data(
     from paceline.config.schema import Data
     from paceline.data import each_row
 
-    is_config = file.endswith((".yaml", ".yml"))
+    is_config = file.lower().endswith((".yaml", ".yml"))
     own = [] if is_config else [f"data.train={json.dumps([file], ensure_ascii=False)}"]
     settings = read_settings(Path(file) if is_config else None, [*own, *(overrides or [])])
     own_keys = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}

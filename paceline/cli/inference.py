@@ -36,7 +36,7 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="A new file for the JSON lines.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template to text.")] = False,
     samples: Annotated[int, typer.Option(min=1, help="Completions for each prompt.")] = 1,
-    max_tokens: int = 512,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: all the room left.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
     top_p: float = 1.0,
     top_k: int = 0,
@@ -66,6 +66,7 @@ def generate(
     from paceline.cli.weights import loadable
     from paceline.config.schema import Data
     from paceline.data import Rows, read_rows
+    from paceline.data.pictures import refuse_images
     from paceline.errors import PacelineError
 
     for source in image or ():
@@ -81,6 +82,8 @@ def generate(
         loaded = AsyncModel(loadable(model, Path(scratch)), **options)
         if image and not loaded.generator.spec.vision:
             raise PacelineError(f"{model} takes no images")
+        if not loaded.generator.spec.vision:
+            refuse_images(rows)
         if prompt is not None and not output and samples == 1:
             uvloop.run(generate.stream_text(loaded, rows[0], sampling, raw))
         elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):

@@ -188,7 +188,7 @@ class Lora(Section):
     alpha: Positive | None = None
     """The adapters are scaled by this over `rank`. Default: twice `rank`."""
     targets: tuple[Name, ...] = ()
-    """The linear layers that get adapters, such as `q_proj`. Default: all but the output head."""
+    """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
 
 
 class Refit(Section):

@@ -1,11 +1,16 @@
 """The images that rows name."""
 
 import base64
+import contextlib
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline import images
+from paceline.errors import PacelineError
+
+if TYPE_CHECKING:
+    from paceline.data.rows import Rows
 
 
 def anchor_images(record: Any, folder: str) -> None:
@@ -47,6 +52,22 @@ def check_images(name: str, rows: Iterable[dict[str, Any]]) -> None:
                 images.check(source)
         except images.ImageError as error:
             raise images.ImageError(f"{name}: prompt {number}: {error}") from None
+
+
+def refuse_images(rows: "Rows") -> None:
+    """Raises if an image column holds a picture, which a text model would silently not see.
+
+    Other values pass, as a column of that name may hold the name of a container's image.
+    """
+    has_column = any(name in rows[0] for name in images.COLUMNS)  # Each row has every column.
+    for number, row in enumerate(rows if has_column else ()):
+        with contextlib.suppress(images.ImageError):
+            for source in images.separate("", images.of_row(row))[1]:
+                images.check(source)
+                raise PacelineError(
+                    f"{rows.name}: prompt {number} has an image, but Paceline shows images only to "
+                    f"{' and '.join(images.FAMILIES)}: use such a model, or rename the column"
+                )
 
 
 def without_inline_images(value: Any) -> Any:

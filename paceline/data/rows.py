@@ -17,7 +17,7 @@ from paceline.data.pictures import anchor_images
 from paceline.data.sources import expand, records
 from paceline.errors import PacelineError
 
-__all__ = ["Row", "Rows", "each_row", "plain", "read_rows"]
+__all__ = ["Row", "Rows", "each_row", "read_rows"]
 
 
 class Rows(Sequence[Row]):

@@ -6,20 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-import transformers
+
+from paceline.models.initial import stored_tensors
 
 
 def weights_fingerprint(folder: Path) -> str:
     """Returns a digest of the name and the bytes of every tensor in a model's folder."""
-    files = [*folder.glob("model*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    stored = stored_tensors(folder)
+
+    def checksum(name: str) -> tuple[str, int]:
+        return name, zlib.crc32(stored.read(name).flatten().view(torch.uint8).numpy().data)
+
     with ThreadPoolExecutor(4) as pool:
-        checksums = sorted(pair for pairs in pool.map(_checksums, files) for pair in pairs)
+        checksums = list(pool.map(checksum, sorted(stored.names)))
     return hashlib.sha256(repr(checksums).encode()).hexdigest()
-
-
-def _checksums(file: Path) -> list[tuple[str, int]]:
-    tensors = transformers.modeling_utils.load_state_dict(str(file))
-    return [
-        (name, zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data))
-        for name, tensor in tensors.items()
-    ]

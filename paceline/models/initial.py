@@ -20,10 +20,7 @@ class InitialWeights:
     """Reads one tensor at a time."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
-        self._stored = (
-            _Pickles(spec.folder) if _is_pickled(spec.folder) else TensorFiles(spec.folder)
-        )
+        self._spec, self._stored = spec, stored_tensors(spec.folder)
         self.names = list(self._names())
         self.is_quantized = set(self.names) != self._stored.names
 
@@ -67,8 +64,12 @@ class InitialWeights:
         return values.mul_(scales)
 
 
-def _is_pickled(folder: Path) -> bool:
-    return any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("model*.safetensors"))
+def stored_tensors(folder: Path) -> "TensorFiles | _Pickles":
+    """Returns a reader of a model's tensors, exactly as its files hold them."""
+    is_pickled = any(folder.glob("pytorch_model*.bin")) and not any(
+        folder.glob("model*.safetensors")
+    )
+    return _Pickles(folder) if is_pickled else TensorFiles(folder)
 
 
 class _Pickles:

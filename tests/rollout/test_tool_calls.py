@@ -22,6 +22,7 @@ from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.call_format import check_call_format
 from rollout_svc.openai.requests import ChatRequest
 from rollout_svc.openai.tools import ToolParser
+from rollout_svc.scoring import FatalRewardError
 from tests.rollout.scripted import TURNS, byte_tokenizer, save_scripted_model
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
@@ -197,7 +198,7 @@ async def test_an_agent_that_swallows_the_refusal_gets_no_score(model, template,
     run = Request(prompt=[0], seeds=[0], max_new_tokens=8, temperature=1, stop_ids=frozenset())
     completions, error = await episodes.play(Swallows(), model.generator, run, {})
     await episodes.close()
-    assert not completions and cause in error
+    assert not completions and isinstance(error, FatalRewardError) and cause in str(error)
 
 
 def generated(model, *rows):

@@ -9,7 +9,8 @@ import pytest
 
 from paceline import images
 from paceline.config import schema
-from paceline.data import read_rows
+from paceline.data import Rows, read_rows
+from paceline.data.pictures import refuse_images
 from paceline.errors import PacelineError
 from paceline.preflight import preflight
 from tests.support.models import configure
@@ -105,3 +106,13 @@ def test_a_row_from_outside_opens_no_path_and_a_text_model_takes_no_image(tmp_pa
     assert blind.all()[0].row["image"] == "ubuntu:24.04"
     with pytest.raises(PacelineError, match="takes no images"):
         blind.encoded(0, 0, {"prompt": chat({"type": "image", "image": data_url(PNG)})})
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_a_text_model_is_refused_a_picture_but_not_a_containers_name(tmp_path, is_inline):
+    (path := tmp_path / "noise.png").write_bytes(PNG)
+    rows = [{"prompt": "1"}, {"prompt": "2", "image": "python:3.12"}]
+    refuse_images(Rows("rows", rows))
+    picture = {"prompt": "3", "images": [data_url(PNG) if is_inline else str(path)]}
+    with pytest.raises(PacelineError, match="rows: prompt 2 has an image"):
+        refuse_images(Rows("rows", [*rows, picture]))

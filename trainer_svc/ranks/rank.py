@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline import kept_code
 from paceline.config import Config
 from paceline.devices import default_device, growing_segments
 from paceline.models.files import host_copy, save_tensors, tensor_reader
@@ -112,6 +113,7 @@ class Rank:
 def learner_calls(settings: str) -> Calls:
     """Builds a rank other than 0."""
     config, device = Config.model_validate_json(settings), default_device()
+    kept_code.KEPT.inherit(kept_code.load(config.run.dir))
     spec = ModelSpec.load(model_folder(config.model.name), config, device)
     rank = Rank.build(config, spec, device)
     plain = rank.lane, rank.step, rank.lend_weights, rank.offload, rank.make_shard, rank.fill
