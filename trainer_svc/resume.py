@@ -20,7 +20,7 @@ from trainer_svc.checkpoints import Progress
 
 log = logging.getLogger(__name__)
 
-_LORA_BASE = "lora.base"
+_LORA_BASE = "lora_base"
 _MAY_CHANGE = {
     "answers": "the data's answers or other columns",
     "reward_code": "the reward's code",

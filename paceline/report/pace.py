@@ -9,6 +9,7 @@ from typing import Any
 from paceline.config.schema import Grpo
 from paceline.config.yaml_io import load_yaml
 from paceline.report.verdict import Pace
+from paceline.errors import PacelineError
 from paceline.run_folder import RunFolder, each_row_backwards
 from paceline.simulation.decoding import Spell, with_decode_rates
 from paceline.simulation.fit import Visit, busy_seconds, with_delays, with_score
@@ -41,7 +42,10 @@ def recent_rows(folder: RunFolder) -> Recent:
     metrics = {
         m["step"]: m for m in itertools.islice(each_row_backwards(folder.metrics), len(rows))
     }
-    return Recent(rows[::-1], metrics, load_yaml(folder.config))
+    try:
+        return Recent(rows[::-1], metrics, load_yaml(folder.config))
+    except PacelineError as error:
+        raise PacelineError(f"the run's settings are damaged: {error}") from None
 
 
 def measure(recent: Recent, grpo: Grpo) -> Pace | None:
