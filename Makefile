@@ -42,7 +42,7 @@ test-chaos: install
 	CHAOS_FAULTS=120 .venv/bin/pytest -s tests/runs/test_chaos.py
 
 test-presets: install
-	PRESET_SEEDS=3 .venv/bin/pytest -s tests/runs/test_learning.py -k each_preset
+	PRESET_SEEDS=3 .venv/bin/pytest -s -m presets
 
 # These need root. Each makes a network of its own, and leaves this machine's alone.
 test-partition: install
@@ -64,7 +64,7 @@ test-install: install
 
 # vLLM 0.35 has no pipeline parallelism as Paceline runs it, and on a CPU reports no experts.
 test-vllm35: .venv-vllm35/installed
-	.venv-vllm35/bin/pytest tests/rollout -k "(vllm or fp8) and not pp2 and not experts"
+	.venv-vllm35/bin/pytest -m vllm35
 
 lint: install
 	.venv/bin/ruff check .

@@ -67,6 +67,7 @@ class User:
         assert self.cluster.job(job, "State") == state
 
 
+@pytest.mark.smoke
 def test_a_run_finishes_on_three_nodes_though_a_replica_is_killed(cluster, user):
     project = user.project
     release = hold_rewards(project)

@@ -14,7 +14,8 @@ from tests.support.models import DEVICE, EOS, OTHER_EOS
 from tests.support.rig import PROMPT, Rig
 
 SLOW_ENGINES = [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("vllm", "dynamic", "static")
+    pytest.param("vllm", marks=[pytest.mark.slow, pytest.mark.vllm35]),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("dynamic", "static")),
 ]
 
 
@@ -194,6 +195,7 @@ def test_a_sleeping_engine_has_its_weights_back_before_it_samples_or_refits(mode
 
 
 @pytest.mark.gpu
+@pytest.mark.vllm35
 def test_vllm_sleeps_and_wakes_although_a_neighbour_takes_the_memory_it_frees(models, monkeypatch):
     rig, taken = rig_for(models, "vllm", colocate="turns"), []
     rig.swap(0)
@@ -240,6 +242,7 @@ def test_an_engine_that_crashes_tells_all_who_wait(models):
 
 
 @pytest.mark.slow
+@pytest.mark.vllm35
 def test_the_same_weights_give_an_fp8_engine_the_same_bytes_and_scales(models):
     rig = Rig(models("qwen3"), "qwen3", "vllm", quantization="fp8")
 

@@ -11,7 +11,7 @@ from tests.support.models import DEVICE, configure, random_model, save_tiny_mode
 from tests.support.rig import Rig
 from tests.support.saved import FP8, declare, to_fp8, train_and_save
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.vllm35]
 
 RENAMED = ["gpt2", "gpt_neox", "mixtral", "phimoe", "glm4_moe", "gemma3"]
 

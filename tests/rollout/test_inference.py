@@ -81,6 +81,7 @@ def test_generate_writes_a_line_for_each_completion_in_order(project, models, mo
 
 
 @pytest.mark.slow
+@pytest.mark.vllm35
 def test_generate_with_vllm_prints_the_completion_and_nothing_else(models, model):
     command = [
         sys.executable,

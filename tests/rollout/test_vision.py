@@ -26,7 +26,9 @@ def family(request, tmp_path_factory):
     return request.param, save_vl_model(tmp_path_factory.mktemp("vl"), request.param)
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=slow)])
+@pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("vllm", marks=[slow, pytest.mark.vllm35])]
+)
 def test_an_engine_matches_transformers_in_a_mixed_batch_and_after_a_refit(family, engine):
     name, folder = family
     rig = Rig(folder, name, engine, make=random_vl_model)

@@ -6,15 +6,13 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from paceline import wire
 from paceline.cli import STOPPED
+from tests.conftest import ROOT
 from tests.shared.guards import make_certificates
-
-ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.slow
 

@@ -53,6 +53,7 @@ def test_held_out_reward_rises(project, pretrained, max_lag):
     check_history(project)
 
 
+@pytest.mark.presets
 @pytest.mark.parametrize("seed", range(int(os.getenv("PRESET_SEEDS", "1"))))
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"default"}))
 def test_each_preset_learns(project, pretrained, preset, seed):

@@ -1,15 +1,15 @@
 """What a released Paceline stored must open whole. Never write these folders again: add others."""
 
 import shutil
-from pathlib import Path
 
 import torch
 import transformers
 
 from paceline.models.files import tensor_reader
+from tests.conftest import ROOT
 from tests.support.history import check_history
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = ROOT / "tests/stored"
 
 
 def test_a_run_of_format_1_exports_reports_and_resumes(project):

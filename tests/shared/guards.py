@@ -12,8 +12,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from paceline.channels import connect_blocking
 from paceline.security import Credentials, Tls
+from tests.conftest import ROOT
 
-SECURITY_PAGE = Path(__file__).parents[2] / "docs/security.md"
+SECURITY_PAGE = ROOT / "docs/security.md"
 
 
 def make_certificates(folder):

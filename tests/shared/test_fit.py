@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,9 +19,10 @@ from paceline.models.shape import Shape
 from paceline.ranks.group import Network
 from rollout_svc.engines import Setup
 from rollout_svc.runner import Runner
+from tests.conftest import ROOT
 from tests.support.models import DEVICE, configure
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 
 

@@ -2,15 +2,15 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 from paceline.config import load_config
 from paceline.config.yaml_io import load_yaml
 from paceline.run_folder import RunFolder, write_model_step
+from tests.conftest import ROOT
 
-STORED = Path(__file__).parents[1] / "stored/format_1/run"
+STORED = ROOT / "tests/stored/format_1/run"
 OWN = "# My notes.\nmodel: {name: a/b}\ndata: {train: rows.jsonl}\nreward: math\n"
 
 

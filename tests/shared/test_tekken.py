@@ -9,6 +9,8 @@ from paceline.models.chat import encode
 from tests.support.models import configure, random_model, save_tiny_model
 from tests.support.saved import train_and_save
 
+pytestmark = pytest.mark.slow  # vLLM brings mistral_common, which these are about.
+
 SPECIAL = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
 TEMPLATE = "<s>{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
 EXPECTED = [1, 3, *(len(SPECIAL) + byte for byte in b"hi"), 4]
