@@ -39,7 +39,7 @@ test-all: install-all
 	.venv-all/bin/pytest
 
 test-chaos: install
-	CHAOS_FAULTS=120 .venv/bin/pytest -s tests/runs/test_chaos.py
+	CHAOS_FAULTS=120 .venv/bin/pytest -s tests/e2e/test_chaos.py
 
 test-presets: install
 	PRESET_SEEDS=3 .venv/bin/pytest -s -m presets
@@ -47,7 +47,7 @@ test-presets: install
 # These need root. Each makes a network of its own, and leaves this machine's alone.
 test-partition: install
 	.ci/need ip nft
-	.venv/bin/pytest tests/runs/partition.py
+	.venv/bin/pytest tests/e2e/partition.py
 
 test-slurm: install-all
 	.ci/need ip sbatch slurmctld slurmd

@@ -15,19 +15,20 @@ import uvloop
 
 from benchmarks import harness, workload
 from benchmarks.harness import spread
-from paceline import wire
 from paceline.cli.common import become_service
 from paceline.config import load_config
-from paceline.devices import default_device
 from paceline.models.hf import named_weights
 from paceline.models.spec import ModelSpec
+from paceline.net.channels import connect
+from paceline.net.server import Server
 from paceline.rewards.weighted import WeightedReward
+from paceline.torch_utils.devices import default_device
 from paceline.types import Version
 from paceline.v1 import rollout_pb2, rollout_pb2_grpc
-from rollout_svc.engines import Request, Setup
-from rollout_svc.runner import Runner
-from rollout_svc.scoring import Scorer
-from rollout_svc.service import RolloutService
+from rollout_svc.api.rollout import RolloutService
+from rollout_svc.engines.base import Request, Setup
+from rollout_svc.engines.runner import Runner
+from rollout_svc.envs.reward_pool import Scorer
 
 PROMPT, LENGTH, TURNS = (128, 512, 9) if workload.ON_GPU else (8, 8, 1)
 RUNNING = workload.PROMPTS * workload.GROUP
@@ -123,11 +124,11 @@ async def measure(path, engine):
     runner.swap(weights, Version("run", 0))
     scorer, server = (
         Scorer(config, WeightedReward(config.reward).sha256),
-        wire.Server("127.0.0.1:0"),
+        Server("127.0.0.1:0"),
     )
     server.add("RolloutService", RolloutService(runner, spec, scorer))
     await asyncio.gather(scorer.start(), server.start())
-    stub = rollout_pb2_grpc.RolloutServiceStub(wire.connect(server.address))
+    stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
     found = await rates(bare=runner.bare, served=partial(served, stub))
     found["lone"] = await lone_steps(runner)
     found["stall"] = await stalls(runner, weights)

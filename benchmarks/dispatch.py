@@ -15,17 +15,17 @@ import uvloop
 from benchmarks.quickstart import CONFIG
 from paceline.config import load_config
 from paceline.data import Rows
+from paceline.lag_scheduler import Scheduler
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
-from paceline.scheduler import Scheduler
 from paceline.types import Completion
 from paceline.v1 import rollout_pb2 as pb
-from trainer_svc.fleet import Fleet, Replica
-from trainer_svc.ledger import Ledger
-from trainer_svc.prompts import Prompts
-from trainer_svc.rollouts import Rollouts
-from trainer_svc.sampler import Sampler
-from trainer_svc.timeline import Timeline
+from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.metrics.timeline import Timeline
+from trainer_svc.rollouts.buffer import Rollouts
+from trainer_svc.rollouts.client import Sampler
+from trainer_svc.rollouts.ledger import Ledger
+from trainer_svc.rollouts.prompts import Prompts
 
 PROMPTS, GROUP, LENGTH, CAPACITY, LEAD = 1024, 8, 256, 128, 2
 TEN_TOKENS = "A shop sells nine ripe pears every single morning. "

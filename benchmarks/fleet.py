@@ -19,10 +19,11 @@ import transformers
 import uvloop
 
 from benchmarks import harness
-from paceline.cli.children import Tail
+from paceline.launch.child import Tail
 from paceline.processes import tied_to_this_process
 from paceline.run_folder import RunFolder
-from rollout_svc import replica, runner
+from rollout_svc import replica
+from rollout_svc.engines import runner
 
 WARM_UP = 50
 

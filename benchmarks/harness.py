@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from paceline.devices import default_device, synchronize
 from paceline.run_folder import RunFolder
+from paceline.torch_utils.devices import default_device, synchronize
 
 PACELINE = [sys.executable, "-m", "paceline"]
 

@@ -9,12 +9,12 @@ import torch
 
 from benchmarks import harness, workload
 from paceline.config import load_config
-from paceline.devices import default_device, synchronize
 from paceline.models.spec import ModelSpec
+from paceline.torch_utils.devices import default_device, synchronize
 from paceline.types import Completion, Prompt
-from trainer_svc.learners import make_learner
-from trainer_svc.packing import Pack
-from trainer_svc.tree import Tree
+from trainer_svc.batching.packing import Pack
+from trainer_svc.batching.prefix_tree import Tree
+from trainer_svc.learners.registry import make_learner
 
 SCALE, TURNS = (1, 3) if workload.ON_GPU else (64, 1)
 LENGTH, LONG = 1024 // SCALE, 32_768 // SCALE

@@ -10,7 +10,7 @@ import time
 import grpc
 
 from benchmarks import harness, workload
-from paceline.cli.children import Tail
+from paceline.launch.child import Tail
 from paceline.processes import kill_tree, tied_to_this_process
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 

@@ -18,12 +18,13 @@ import torch.distributed as dist
 import uvloop
 
 from benchmarks import harness, workload
-from paceline import wire
-from paceline.address import free_port
 from paceline.config import schema
-from paceline.devices import default_device, synchronize
+from paceline.distributed.nccl import prepare_nccl
 from paceline.models.hf import named_weights
-from paceline.ranks.collectives import prepare_nccl
+from paceline.net.address import free_port
+from paceline.net.channels import connect
+from paceline.net.server import Server
+from paceline.torch_utils.devices import default_device, synchronize
 from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
@@ -78,7 +79,7 @@ async def receive(pipe, rendezvous):
     shapes = {name: tuple(tensor.shape) for name, tensor in weights}
     service = RefitService(Receiver(shapes, lambda *_: 0.0, DEVICE), DEVICE)
     service.follow(Source("benchmark", "127.0.0.1", "127.0.0.1", SETTINGS))
-    server = wire.Server("127.0.0.1:0")
+    server = Server("127.0.0.1:0")
     server.add("RefitService", service)
     await server.start()
     pipe.send(server.address)
@@ -94,7 +95,7 @@ def receiver_process(pipe, rendezvous):
 
 async def send(pipe, rendezvous, options):
     weights, ways = start(0, rendezvous)
-    stub = refit_pb2_grpc.RefitServiceStub(wire.connect(pipe.recv()))
+    stub = refit_pb2_grpc.RefitServiceStub(connect(pipe.recv()))
     plan = Plan.of(weights, options.bucket_mib << 20)
     before = torch.cuda.memory_allocated() if workload.ON_GPU else 0
     sender, versions = Sender("benchmark", plan, DEVICE, SETTINGS), iter(range(10_000))

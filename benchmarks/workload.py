@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from paceline.models.shape import Shape
+from paceline.models.dims import Shape
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS, GROUP, MEAN_LENGTH, MAX_NEW_TOKENS = (32, 8, 256, 2048) if ON_GPU else (2, 4, 8, 16)

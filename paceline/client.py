@@ -9,10 +9,10 @@ from typing import Any, Literal, Self, TypedDict, Unpack, cast
 
 import grpc
 
-from paceline import channels
-from paceline.address import split_address
 from paceline.errors import CallError, InvalidError, PacelineError
-from paceline.security import Credentials
+from paceline.net import channels
+from paceline.net.address import split_address
+from paceline.net.auth import Credentials
 from paceline.v1 import control_pb2 as pb
 from paceline.v1 import (
     control_pb2_grpc,

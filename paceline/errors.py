@@ -2,6 +2,9 @@
 
 import grpc
 
+STOPPED = 75
+"""The exit status of a run that a signal stopped: EX_TEMPFAIL, as it can be resumed."""
+
 
 class PacelineError(Exception):
     """A failure whose message says it all, so it is shown without a traceback."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from paceline.errors import PacelineError
-from paceline.plugins import load_function
+from paceline.plugins.loader import load_function
 
 if TYPE_CHECKING:
     from torch import Tensor

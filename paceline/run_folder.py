@@ -11,6 +11,7 @@ from typing import Any
 
 from paceline.config.yaml_io import dump_yaml, load_yaml
 from paceline.errors import PacelineError
+from paceline.storage import write_atomically
 
 _CONFIG, _CONFIG_BESIDE_THE_USERS = "config.yaml", "config.resolved.yaml"
 _MODEL_STEP = "paceline.json"
@@ -154,9 +155,3 @@ def _parse(path: Path, line: bytes) -> dict[str, Any]:
         if isinstance(row := json.loads(line), dict):
             return row
     raise PacelineError(f"{path} is damaged: {line[:40]!r} begins no JSON object")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, "utf-8")
-    os.replace(partial, path)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from paceline.distributed.nccl import host_store
 from paceline.errors import PacelineError, describe
-from paceline.ranks.collectives import host_store
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery
 from refit.snapshots import Payload

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from paceline import wire
 from paceline.errors import PacelineError
+from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb
 from refit.snapshots import Payload
 
@@ -22,10 +22,10 @@ class Delivery:
     async def offer(self, offer: pb.Offer) -> None:
         """Returns once the receiver is ready, and starts watching for its verdict."""
         await self._write(offer=offer)
-        async with wire.deadline(self._timeout, "answer to the offer"):
-            ready = (await wire.read(self._call)).ready
+        async with rpc.deadline(self._timeout, "answer to the offer"):
+            ready = (await rpc.read(self._call)).ready
         self.base, self.group = ready.base if ready.HasField("base") else None, ready.group
-        self.outcome = asyncio.create_task(wire.read(self._call))
+        self.outcome = asyncio.create_task(rpc.read(self._call))
         self.outcome.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def start(self, payload: Payload, **route: Any) -> None:
@@ -35,7 +35,7 @@ class Delivery:
         await self._write(chunk=data)
 
     async def committed(self, payload: Payload, extra_seconds: float = 0) -> pb.Committed:
-        async with wire.deadline(self._timeout + extra_seconds, "commit"):
+        async with rpc.deadline(self._timeout + extra_seconds, "commit"):
             committed = (await self.outcome).committed
         if committed.checksum != payload.snapshot.checksum:
             raise PacelineError("the receiver committed other weights than were sent")
@@ -54,5 +54,5 @@ class Delivery:
         self.close()
 
     async def _write(self, **message: Any) -> None:
-        async with wire.deadline(self._timeout, "room on the stream"):
-            await wire.write(self._call, pb.RefitRequest(**message))
+        async with rpc.deadline(self._timeout, "room on the stream"):
+            await rpc.write(self._call, pb.RefitRequest(**message))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from refit.plan import Plan, Weights
+from paceline.models.weights import Weights
+from refit.plan import Plan
 
 
 def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:

@@ -1,7 +1,7 @@
 """The plan: where each tensor lies in one flat run of bytes, and how that is cut into buckets."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2
 
 TENSOR_ALIGNMENT = 256
 BUCKET_ALIGNMENT = 1024
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from paceline.devices import side_stream, total_memory
 from paceline.errors import PacelineError
+from paceline.models.weights import Weights
+from paceline.torch_utils.devices import side_stream, total_memory
 from paceline.types import Version
 from paceline.v1 import refit_pb2
 from refit import delta
 from refit.checksum import Checksum, checksum
 from refit.pack import unpack, views
-from refit.plan import Plan, Weights
-from refit.transports import Transport
+from refit.plan import Plan
+from refit.transports.base import Transport
 
 Swap = Callable[[Weights, Version], float]
 """Pauses the model, loads all of the weights and returns the pause in seconds. If the weights

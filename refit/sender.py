@@ -14,10 +14,11 @@ import torch
 
 from paceline.config import schema
 from paceline.errors import PacelineError, describe
+from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2 as pb
 from refit.broadcaster import ATTEMPTS_PER_VERSION, Broadcaster
 from refit.delivery import Delivery
-from refit.plan import Plan, Weights
+from refit.plan import Plan
 from refit.snapshots import OnOwner, Payload, Snapshots
 from refit.store import Shard, Store
 from refit.transports import stream

@@ -12,13 +12,13 @@ import grpc
 import torch
 import torch.distributed as dist
 
-from paceline import wire
 from paceline.config import schema
 from paceline.errors import InvalidError, PacelineError, describe
+from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb
 from refit.plan import Plan
 from refit.receiver import Receiver
-from refit.transports import Transport
+from refit.transports.base import Transport
 from refit.transports.collective import Group
 from refit.transports.ipc import Ipc, Mappings
 from refit.transports.stream import Stream
@@ -68,7 +68,7 @@ class RefitService:
             await context.abort(code, describe(error)[:2000])
 
     async def _accept_offer(self, context: grpc.aio.ServicerContext) -> Source:
-        async with wire.deadline(schema.Refit().timeout, "offer"):
+        async with rpc.deadline(schema.Refit().timeout, "offer"):
             offer = await _next(context, "offer")
         if not (source := self._source) or offer.incarnation != source.incarnation:
             raise PacelineError("this replica follows another trainer")
@@ -85,7 +85,7 @@ class RefitService:
 
     async def _transfer(self, source: Source, context: grpc.aio.ServicerContext) -> None:
         # The sender may first have to see an earlier broadcast through.
-        async with wire.deadline(10 * source.settings.timeout, "start"):
+        async with rpc.deadline(10 * source.settings.timeout, "start"):
             start = await _next(context, "start")
         log.info("Receiving version %d by %s", start.version, start.WhichOneof("route"))
         transport = self._open(source, start, context)
@@ -106,7 +106,7 @@ class RefitService:
         if start.HasField("stream"):
 
             async def read() -> bytes:
-                return (await wire.read(context)).chunk
+                return (await rpc.read(context)).chunk
 
             return Stream(read, timeout)
         if not start.HasField("collective"):
@@ -138,7 +138,7 @@ class RefitService:
 
 
 async def _next(context: grpc.aio.ServicerContext, kind: str) -> Any:
-    request = await wire.read(context)
+    request = await rpc.read(context)
     if not request.HasField(kind):
         raise InvalidError(f"expected the {kind}")
     return getattr(request, kind)

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2
 from refit.checksum import digest
-from refit.plan import Weights
-from refit.store import Data, Store
+from refit.store import Store
+from refit.transports.base import Data
 
 OnOwner = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Runs a function on the thread that owns the weights."""

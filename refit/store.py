@@ -1,28 +1,22 @@
 """Where the bytes of the sender's two snapshots lie."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from paceline.devices import gpu_uuid, side_stream, synchronize, total_memory
+from paceline.models.weights import Weights
+from paceline.torch_utils.devices import gpu_uuid, side_stream, synchronize, total_memory
 from paceline.v1 import refit_pb2
 from refit import delta
 from refit.checksum import bucket_sums
 from refit.pack import pack
-from refit.plan import Plan, Weights
+from refit.plan import Plan
 from refit.transports import ipc
+from refit.transports.base import Data
 
 MAX_DELTA_FRACTION = 1 / 8
-
-
-class Data(Protocol):
-    """A run of bytes, as a flat tensor is. Each piece may have to be waited for."""
-
-    def __len__(self) -> int: ...
-
-    def split(self, size: int, /) -> Iterable[Tensor]: ...
 
 
 class Store(Protocol):

@@ -8,8 +8,9 @@ from typing import Any
 
 import grpc
 
-from paceline import wire
 from paceline.errors import PacelineError, RefusedError, describe
+from paceline.net import rpc
+from paceline.net.channels import connect
 from paceline.v1 import trainer_pb2 as pb
 from paceline.v1 import trainer_pb2_grpc
 
@@ -31,9 +32,9 @@ async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterRespon
     deadline, said = time.monotonic() + patience, False
     while True:
         try:
-            async with wire.connect(trainer) as channel:
+            async with connect(trainer) as channel:
                 stub: Any = trainer_pb2_grpc.TrainerServiceStub(channel)
-                request = pb.RegisterRequest(protocol=wire.PROTOCOL, gpu=gpu)
+                request = pb.RegisterRequest(protocol=rpc.PROTOCOL, gpu=gpu)
                 return await stub.Register(request, timeout=min(patience, _REGISTER_SECONDS))
         except grpc.aio.AioRpcError as error:
             _raise_if_refused(error)
@@ -53,13 +54,13 @@ async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterRespon
 
 async def attend(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Event) -> bool:
     """Stays in the fleet. Returns True when told to leave, and False when the tie is lost."""
-    async with wire.connect(trainer) as channel:
+    async with connect(trainer) as channel:
         call: Any = trainer_pb2_grpc.TrainerServiceStub(channel).Join()  # type: ignore[call-arg]
         beating = asyncio.create_task(_beat(call, hello, lease, draining))
         try:
             while True:
-                async with wire.deadline(lease, "word from the trainer"):
-                    if (await wire.read(call)).leave:
+                async with rpc.deadline(lease, "word from the trainer"):
+                    if (await rpc.read(call)).leave:
                         return True
         except (grpc.aio.AioRpcError, PacelineError) as error:
             _raise_if_refused(error)
@@ -71,10 +72,10 @@ async def attend(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.
 
 async def _beat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Event) -> None:
     with contextlib.suppress(grpc.aio.AioRpcError):  # The reader sees it too.
-        await wire.write(call, pb.JoinRequest(hello=hello))
+        await rpc.write(call, pb.JoinRequest(hello=hello))
         while True:
             told = draining.is_set()
-            await wire.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=told)))
+            await rpc.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=told)))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(lease / BEATS_PER_LEASE):
                     await (asyncio.Event() if told else draining).wait()

@@ -9,29 +9,31 @@ from pathlib import Path
 
 import torch
 
-from paceline import kept_code, prometheus, wire
-from paceline.address import (
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.models.hf import weight_shapes
+from paceline.models.spec import ModelSpec, digests
+from paceline.net import prometheus
+from paceline.net.address import (
     is_loopback,
     is_wildcard,
     join_address,
     local_host_towards,
     split_address,
 )
-from paceline.config import Config
-from paceline.devices import default_device, gpu_uuid
-from paceline.errors import PacelineError
-from paceline.models.hf import weight_shapes
-from paceline.models.spec import ModelSpec, digests
+from paceline.net.server import Server
+from paceline.plugins import kept_code
+from paceline.torch_utils.devices import default_device, gpu_uuid
 from paceline.v1 import trainer_pb2
 from refit.receiver import Receiver
 from refit.service import RefitService, Source
-from rollout_svc import membership, meters
-from rollout_svc.engines import Setup
-from rollout_svc.generate import GenerateService
+from rollout_svc import membership, metrics
+from rollout_svc.api.generate import GenerateService
+from rollout_svc.api.rollout import PROGRESS_SECONDS, RolloutService
+from rollout_svc.engines.base import Setup
+from rollout_svc.engines.runner import Runner
+from rollout_svc.envs.reward_pool import Scorer
 from rollout_svc.inference.generator import Generator
-from rollout_svc.runner import Runner
-from rollout_svc.scoring import Scorer
-from rollout_svc.service import PROGRESS_SECONDS, RolloutService
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class Options:
 async def serve(options: Options) -> None:
     """Returns when the run is over, or once a SIGTERM has drained this replica."""
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
-        async with prometheus.serving(options.prometheus, meters.REGISTRY):
+        async with prometheus.serving(options.prometheus, metrics.REGISTRY):
             replica = Replica(options, default_device(), Path(folder))
             living = asyncio.create_task(replica.live())
             for number in signal.SIGTERM, signal.SIGINT:
@@ -107,7 +109,7 @@ class Replica:
         """Once: a replica keeps its engine when the trainer restarts."""
         config = Config.model_validate_json(run.config_json)
         self._host = local_host_towards(self._options.trainer)
-        self._server = wire.Server(self._options.listen or join_address(self._host, 0))
+        self._server = Server(self._options.listen or join_address(self._host, 0))
         scorer = await self._scorer(run)
         for name, content in run.files.items():
             if Path(name).name != name:
@@ -141,8 +143,8 @@ class Replica:
         self.built.set_result((generator, config.model.name))
 
     async def _committed(self, version: int, pause: float) -> None:
-        meters.VERSION.set(version)
-        meters.REFIT_PAUSE_SECONDS.observe(pause)
+        metrics.VERSION.set(version)
+        metrics.REFIT_PAUSE_SECONDS.observe(pause)
         await self._server.set_serving(self._in_fleet)
 
     async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:

@@ -37,7 +37,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.is_relative_to(ROOT / "tests/runs"):
+        if item.path.is_relative_to(ROOT / "tests/e2e"):
             item.add_marker("e2e")
 
 

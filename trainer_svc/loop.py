@@ -9,19 +9,19 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.errors import Stopped, describe
+from paceline.net.rpc import unless_stopped
 from paceline.types import Prompt
-from paceline.wire import unless_stopped
 from refit.sender import Sender
-from trainer_svc.batch import Batch
-from trainer_svc.checkpoints import Checkpoints, Progress
-from trainer_svc.evaluation import sample_all, summary
-from trainer_svc.fleet import Fleet
-from trainer_svc.gate import Gate
-from trainer_svc.ranks import Ranks
-from trainer_svc.records import Metrics, Records
-from trainer_svc.rollouts import Rollouts
-from trainer_svc.sampler import Sampler
-from trainer_svc.updates import Updates
+from trainer_svc.batching.batch import Batch
+from trainer_svc.checkpoint.manager import Checkpoints, Progress
+from trainer_svc.fleet.router import Fleet
+from trainer_svc.metrics.jsonl import Metrics, Records
+from trainer_svc.rollouts.buffer import Rollouts
+from trainer_svc.rollouts.client import Sampler
+from trainer_svc.rollouts.evaluation import sample_all, summary
+from trainer_svc.step_lock import Gate
+from trainer_svc.train_step import Updates
+from trainer_svc.workers.learner_group import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,24 @@ import logging
 import os
 from pathlib import Path
 
-from paceline import logs, prometheus, wire
-from paceline.address import checked_host, join_address, reachable_host, split_address
+from paceline import logs
+from paceline.checks.preflight import preflight
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.models.length import with_default_length
-from paceline.preflight import preflight
+from paceline.net import prometheus
+from paceline.net.address import checked_host, join_address, reachable_host, split_address
+from paceline.net.server import Server
 from paceline.processes import stop_signals
-from paceline.run_folder import RunFolder, write_atomically
-from trainer_svc.forwarder import Forwarder
-from trainer_svc.meters import Meters
-from trainer_svc.service import TrainerService
+from paceline.run_folder import RunFolder
+from paceline.storage import write_atomically
+from trainer_svc.api.generate_proxy import Forwarder
+from trainer_svc.api.trainer import TrainerService
+from trainer_svc.metrics.prometheus import Meters
 
 log = logging.getLogger(__name__)
 
-_TRAINING = "trainer_svc.assembly"
+_TRAINING = "trainer_svc.build"
 
 
 async def serve(config: Config, source: Path, job: str = _TRAINING) -> None:
@@ -82,14 +85,12 @@ def _lock(folder: RunFolder) -> None:
         log.warning("%s cannot be locked: run only one trainer in it", folder.root)
 
 
-def _listen(config: Config, folder: RunFolder) -> wire.Server:
+def _listen(config: Config, folder: RunFolder) -> Server:
     """A resumed trainer takes its old port, where its replicas are looking for it."""
     host, port = split_address(config.trainer.listen)
     if config.run.resume and not port and folder.address.exists():
         try:
-            return wire.Server(
-                join_address(host, split_address(folder.address.read_text().strip())[1])
-            )
+            return Server(join_address(host, split_address(folder.address.read_text().strip())[1]))
         except (PacelineError, ValueError) as error:
             log.warning("Replicas of the earlier trainer will not find this one: %s", error)
-    return wire.Server(config.trainer.listen)
+    return Server(config.trainer.listen)

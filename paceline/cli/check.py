@@ -12,14 +12,14 @@ app = typer.Typer()
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check the settings, the data, the reward, the model and this machine. Trains nothing."""
-    from paceline import machine
+    from paceline.checks import machine
+    from paceline.checks.preflight import check_inputs, check_run_folder
     from paceline.config import load_config
     from paceline.errors import PacelineError
-    from paceline.models.fit import longest
+    from paceline.models.dims import Shape
     from paceline.models.length import with_default_length
     from paceline.models.memory import estimate
-    from paceline.models.shape import Shape
-    from paceline.preflight import check_inputs, check_run_folder
+    from paceline.models.validate import longest
 
     settings = with_default_length(load_config(config, overrides or []))
     check_run_folder(settings)

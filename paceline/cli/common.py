@@ -22,7 +22,7 @@ Rendezvous = Annotated[
 
 
 def check_address(address: str) -> None:
-    from paceline.address import split_address
+    from paceline.net.address import split_address
 
     try:
         split_address(address)

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from paceline.cli.launcher import Launcher, prepare
 from paceline.cli.weights import loadable
 from paceline.config import Config
 from paceline.config.load import flattened, read_settings, validated
 from paceline.config.schema import HUB_PREFIX
 from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError, Stopped
+from paceline.launch.local import Launcher, prepare
 from paceline.models.length import with_default_length
 from paceline.run_folder import RunFolder
 

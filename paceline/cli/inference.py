@@ -83,7 +83,7 @@ def generate(
         if image and not loaded.generator.spec.vision:
             raise PacelineError(f"{model} takes no images")
         if not loaded.generator.spec.vision:
-            refuse_images(rows)
+            refuse_images(rows.name, rows)
         if prompt is not None and not output and samples == 1:
             uvloop.run(generate.stream_text(loaded, rows[0], sampling, raw))
         elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):
@@ -125,7 +125,7 @@ def serve(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
-    from paceline.security import api_key
+    from paceline.net.auth import api_key
 
     if (model is None) == (trainer is None):
         raise typer.BadParameter("give either --model or --trainer")
@@ -139,7 +139,7 @@ def serve(
     import uvloop
 
     from paceline.cli.weights import loadable
-    from rollout_svc.openai import serve
+    from rollout_svc import serve
     from rollout_svc.openai.sources import Allowed
 
     allowed = Allowed(allow_image_dir, allow_image_host or ())

@@ -8,12 +8,12 @@ from typing import Any
 
 import grpc
 
-from paceline.address import split_address
-from paceline.channels import connect_blocking
 from paceline.cli.common import check_address
 from paceline.client import Client, Replica
 from paceline.config.yaml_io import load_yaml
 from paceline.errors import CallError, PacelineError
+from paceline.net.address import split_address
+from paceline.net.channels import connect_blocking
 from paceline.run_folder import RunFolder, each_row_backwards
 
 _TIMEOUT_SECONDS = 3

@@ -10,8 +10,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from paceline.cli.children import Tail
 from paceline.config import Config
+from paceline.launch.child import Tail
 from paceline.report.pace import measure, recent_rows
 from paceline.report.verdict import judge
 from paceline.run_folder import RunFolder

@@ -15,11 +15,11 @@ def node(
     node_rank: Annotated[int, typer.Option(min=1, help="The first node is 0.")],
 ) -> None:
     """Lend this machine's GPUs to a replica, `generate` or `serve` that spans nodes."""
-    from paceline.address import split_address
+    from paceline.net.address import split_address
 
     check_address(rendezvous)
     become_service()
-    from paceline.ranks.follower import run_node
+    from paceline.distributed.worker import run_node
 
     run_node(*split_address(rendezvous), node_rank)
 
@@ -27,19 +27,19 @@ def node(
 @app.command(hidden=True)
 def rank(ranks: int = 0) -> NoReturn:
     """A rank other than 0."""
-    from paceline.ranks.place import given_place
+    from paceline.distributed.rank_info import given_place
 
     become_service()
     if not (place := given_place(ranks)):
         raise typer.BadParameter("this command is started by Paceline alone")
-    from paceline.ranks.follower import Calls, follow
+    from paceline.distributed.worker import Calls, follow
 
     def take_job(job: dict[str, Any]) -> Calls:
         if job.pop("role") == "learner":
-            from trainer_svc.ranks.rank import learner_calls
+            from trainer_svc.workers.learner_worker import learner_calls
 
             return learner_calls(**job)
-        from rollout_svc.engines.build import engine_calls
+        from rollout_svc.engines.registry import engine_calls
 
         return engine_calls(**job)
 

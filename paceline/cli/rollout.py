@@ -41,8 +41,8 @@ def rollout(
     """Run one replica. The trainer tells it everything else."""
     import uvloop
 
-    from paceline.address import checked_host
-    from paceline.security import check_exposure
+    from paceline.net.address import checked_host
+    from paceline.net.auth import check_exposure
 
     for address in filter(None, [trainer or "''", listen, prometheus, rendezvous]):
         check_address(address)

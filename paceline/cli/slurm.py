@@ -45,23 +45,23 @@ def slurm(
 
 @app.command(hidden=True)
 def free_address(peers: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    from paceline.slurm import steps
+    from paceline.launch.slurm import steps
 
     print(steps.free_address(peers or []))
 
 
 @app.command(hidden=True)
 def stop_when_deserted(address: str) -> None:
-    from paceline.slurm import steps
+    from paceline.launch.slurm import steps
 
     steps.stop_when_deserted(address)
 
 
 def _training(path: Path, overrides: list[str]) -> str:
+    from paceline.checks.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_folder
     from paceline.config import load_config
+    from paceline.launch.slurm import scripts
     from paceline.models.length import with_default_length
-    from paceline.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_folder
-    from paceline.slurm import scripts
 
     config = load_config(path, overrides)
     check_run_folder(config)
@@ -73,8 +73,8 @@ def _training(path: Path, overrides: list[str]) -> str:
 def _joining(path: Path, overrides: list[str]) -> str:
     from paceline.config import load_config
     from paceline.errors import PacelineError
+    from paceline.launch.slurm import scripts
     from paceline.run_folder import RunFolder
-    from paceline.slurm import scripts
 
     config = load_config(path, overrides)
     folder = RunFolder(config.run.dir)
@@ -91,13 +91,13 @@ def _joining(path: Path, overrides: list[str]) -> str:
 
 
 def _inference(context: Any, path: Path | None, overrides: list[str], command: list[str]) -> str:
-    from paceline.address import is_loopback
     from paceline.config.load import read_settings, validated
     from paceline.config.slurm import Slurm
     from paceline.config.trainer import fewest_ranks
     from paceline.errors import PacelineError
-    from paceline.security import api_key
-    from paceline.slurm import scripts
+    from paceline.launch.slurm import scripts
+    from paceline.net.address import is_loopback
+    from paceline.net.auth import api_key
 
     if other := [text for text in overrides if not text.startswith("slurm.")]:
         raise PacelineError(f"{other[0]} cannot apply to {command[0]}, which takes flags")

@@ -14,7 +14,7 @@ def loadable(name: str, scratch: Path) -> str:
         return str(run.model.absolute())
     if not run.steps_saved() and not (path / "checkpoint.json").exists():
         return name
-    from trainer_svc.export import export
+    from trainer_svc.checkpoint.export import export
 
     export(path, scratch)
     return str(scratch)

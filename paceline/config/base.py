@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
-from paceline.address import split_address
+from paceline.net.address import split_address
 
 
 def _checked_address(address: str) -> str:

@@ -3,14 +3,11 @@
 import base64
 import contextlib
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from paceline import images
 from paceline.errors import PacelineError
-
-if TYPE_CHECKING:
-    from paceline.data.rows import Rows
 
 
 def anchor_images(record: Any, folder: str) -> None:
@@ -54,7 +51,7 @@ def check_images(name: str, rows: Iterable[dict[str, Any]]) -> None:
             raise images.ImageError(f"{name}: prompt {number}: {error}") from None
 
 
-def refuse_images(rows: "Rows") -> None:
+def refuse_images(name: str, rows: Sequence[dict[str, Any]]) -> None:
     """Raises if an image column holds a picture, which a text model would silently not see.
 
     Other values pass, as a column of that name may hold the name of a container's image.
@@ -65,7 +62,7 @@ def refuse_images(rows: "Rows") -> None:
             for source in images.separate("", images.of_row(row))[1]:
                 images.check(source)
                 raise PacelineError(
-                    f"{rows.name}: prompt {number} has an image, but Paceline shows images only to "
+                    f"{name}: prompt {number} has an image, but Paceline shows images only to "
                     f"{' and '.join(images.FAMILIES)}: use such a model, or rename the column"
                 )
 

@@ -10,8 +10,8 @@ from transformers.modeling_utils import load_state_dict
 
 from paceline.errors import PacelineError, first_line
 from paceline.models.quantization import SCALE_SUFFIX
+from paceline.models.safetensors_io import TensorFiles
 from paceline.models.spec import ModelSpec
-from paceline.models.tensor_files import TensorFiles
 
 _FOR_QUANTIZED_KERNELS = (SCALE_SUFFIX, "activation_scale", "input_scale")
 

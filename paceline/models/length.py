@@ -8,8 +8,8 @@ import huggingface_hub
 
 from paceline.config import Config
 from paceline.config.schema import DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS
-from paceline.models.fit import longest
 from paceline.models.hub import check_model
+from paceline.models.validate import longest
 from paceline.thinking import has_thinking_mode
 
 _TEMPLATE_FILES = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"

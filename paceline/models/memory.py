@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.config import Config, schema
-from paceline.models.shape import Shape
+from paceline.models.dims import Shape
 
 GIB = 1 << 30
 SPARE_KV_TOKENS = 512

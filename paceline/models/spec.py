@@ -12,10 +12,10 @@ import transformers
 from paceline.config import Config, schema
 from paceline.errors import PacelineError, first_line
 from paceline.images import FAMILIES
-from paceline.models.fit import DEFAULT_PROMPT_ROOM
+from paceline.models.dims import Shape
 from paceline.models.hub import check_model
 from paceline.models.quantization import quantization_of
-from paceline.models.shape import Shape
+from paceline.models.validate import DEFAULT_PROMPT_ROOM
 from paceline.models.vision import Vision, processor_template
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from paceline.config.schema import Grpo
 from paceline.config.yaml_io import load_yaml
-from paceline.report.verdict import Pace
 from paceline.errors import PacelineError
+from paceline.report.verdict import Pace
 from paceline.run_folder import RunFolder, each_row_backwards
 from paceline.simulation.decoding import Spell, with_decode_rates
 from paceline.simulation.fit import Visit, busy_seconds, with_delays, with_score

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from paceline.config import schema
 from paceline.data import Row
 from paceline.errors import PacelineError
-from paceline.forks import forks_end_here
-from paceline.plugins import load_function
+from paceline.plugins.forks import forks_end_here
+from paceline.plugins.loader import load_function
 from paceline.rewards.veto import as_reward
 
 

@@ -13,8 +13,8 @@ from typing import Any
 from paceline.config import schema
 from paceline.data import Row
 from paceline.errors import PacelineError
-from paceline.forks import forks_end_here
-from paceline.plugins import load_function
+from paceline.plugins.forks import forks_end_here
+from paceline.plugins.loader import load_function
 from paceline.rewards.shapes import as_chat, as_text
 from paceline.rewards.veto import as_score
 

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 
-from paceline.scheduler import Ticket
+from paceline.lag_scheduler import Ticket
 from paceline.simulation.clock import Clock, Pool
 from paceline.simulation.inputs import Inputs, Work
 from paceline.simulation.replica import Job, Replica

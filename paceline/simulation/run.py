@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from paceline.config.schema import Grpo
-from paceline.scheduler import Scheduler, Ticket
+from paceline.lag_scheduler import Scheduler, Ticket
 from paceline.simulation.clock import Clock
 from paceline.simulation.fleet import Fleet
 from paceline.simulation.inputs import Inputs

@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.devices import side_stream, synchronize
 from paceline.errors import PacelineError
-from refit.store import Data
-from refit.transports import bucket_sizes
+from paceline.torch_utils.devices import side_stream, synchronize
+from refit.transports.base import Data, bucket_sizes
 
 BUFFERS = 2
 _POLL_SECONDS = 0.0005

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.devices import side_stream
 from paceline.errors import PacelineError
-from refit.store import Data
-from refit.transports import bucket_sizes
+from paceline.torch_utils.devices import side_stream
+from refit.transports.base import Data, bucket_sizes
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
 _GULP_SIZE = 64 * CHUNK_SIZE

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline.distributed.worker import Calls
+from paceline.distributed.worker_group import Team
 from paceline.images import Image
 from paceline.models.hf import weight_shapes
-from paceline.ranks.follower import Calls
-from paceline.ranks.team import Team
-from refit.plan import Weights
-from rollout_svc.engines import Engine, Request, Sample, Setup
+from paceline.models.weights import Weights
+from rollout_svc.engines.base import Engine, Request, Sample, Setup
 
 _WHOLE, _TORN = -1, -2  # In place of a tensor's number, they end a load.
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.devices import to_device
-from rollout_svc.engines import Sample
+from paceline.torch_utils.devices import to_device
+from rollout_svc.engines.base import Sample
 
 _BLOCK = 128
 

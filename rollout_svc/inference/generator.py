@@ -15,9 +15,9 @@ from paceline.errors import PacelineError
 from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.types import Ids, Version
-from rollout_svc.engines import Request, Sample
+from rollout_svc.engines.base import Request, Sample
+from rollout_svc.engines.runner import Runner
 from rollout_svc.inference.text import Cutter, Detokenizer
-from rollout_svc.runner import Runner
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS = 16, 256, 20
 

@@ -11,16 +11,16 @@ import torch
 
 from paceline.config import schema
 from paceline.config.load import flattened, validated
-from paceline.devices import default_device
 from paceline.errors import PacelineError, describe
 from paceline.images import ImageError, Source
 from paceline.models import chat, hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.spec import ModelSpec
+from paceline.torch_utils.devices import default_device
 from paceline.types import Version
-from rollout_svc.engines import Setup
+from rollout_svc.engines.base import Setup
+from rollout_svc.engines.runner import Runner
 from rollout_svc.inference.generator import Generator, Output, Sampling
-from rollout_svc.runner import Runner
 
 T = TypeVar("T")
 Prompt = str | list[dict[str, Any]]

@@ -4,8 +4,8 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from paceline.address import is_loopback
-from paceline.peers import is_own_user
+from paceline.net.address import is_loopback
+from paceline.net.peers import is_own_user
 from rollout_svc.openai.requests import ApiError
 
 

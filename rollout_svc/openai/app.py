@@ -16,7 +16,8 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.errors import PacelineError, describe
 from paceline.images import Image
-from paceline.security import is_insecure
+from paceline.net.auth import is_insecure
+from rollout_svc.engines.runner import WrongVersionError
 from rollout_svc.inference.generator import Output, TooLongError
 from rollout_svc.openai import access
 from rollout_svc.openai.backend import Backend
@@ -29,7 +30,6 @@ from rollout_svc.openai.requests import (
     CompletionRequest,
 )
 from rollout_svc.openai.sources import Allowed
-from rollout_svc.runner import WrongVersionError
 
 log = logging.getLogger(__name__)
 

@@ -15,4 +15,4 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(tmp_path):
         for path in files
         if path.is_file() and "__pycache__" not in path.parts
     }
-    assert "paceline/slurm/templates/job.sh.j2" in held
+    assert "paceline/launch/slurm/templates/job.sh.j2" in held

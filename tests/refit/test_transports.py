@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from paceline.ranks.collectives import prepare_nccl
+from paceline.distributed.nccl import prepare_nccl
 from tests.support.models import DEVICE
 from tests.support.receivers import CPU, Rig, assert_identical, nudged
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.types import Completion, Group, Prompt
-from trainer_svc.packing import Packer
+from trainer_svc.batching.packing import Packer
 
 
 def completion(tokens, reward=1.0, logprobs=None, versions=None):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from paceline.models.files import tensor_reader
+from paceline.models.saving import tensor_reader
 from tests.support.models import plain_logprobs
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from paceline.config import Config
-from paceline.devices import default_device
 from paceline.models.spec import ModelSpec
+from paceline.torch_utils.devices import default_device
 
 DEVICE = default_device()
 BOS, EOS, OTHER_EOS = 1, 2, 9

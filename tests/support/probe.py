@@ -8,15 +8,15 @@ import contextlib
 
 import torch
 
-from paceline import wire
-from paceline.preflight import preflight
+from paceline.checks.preflight import preflight
+from paceline.net.server import Server
 from tests.support.models import DEVICE
 from tests.support.project import write_rows
 from tests.support.steps import restore, saved
-from trainer_svc.assembly import assemble
-from trainer_svc.batch import Batch
-from trainer_svc.packing import Packer
-from trainer_svc.service import TrainerService
+from trainer_svc.api.trainer import TrainerService
+from trainer_svc.batching.batch import Batch
+from trainer_svc.batching.packing import Packer
+from trainer_svc.build import assemble
 
 LIMIT = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32, and bf16.
 
@@ -35,7 +35,7 @@ async def trainer_in_this_process(project, starts_replica=True):
     """Yields the real loop without running it. Replicas are real processes."""
     config = project.config()
     project.folder.create()
-    service, server = TrainerService(config), wire.Server("127.0.0.1:0")
+    service, server = TrainerService(config), Server("127.0.0.1:0")
     server.add("TrainerService", service)
     await server.start()
     project.folder.address.write_text(server.address)

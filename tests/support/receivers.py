@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
-from paceline import wire
 from paceline.config import schema
-from paceline.devices import default_device
-from paceline.models.files import host_copy
-from paceline.ranks.collectives import prepare_nccl
+from paceline.distributed.nccl import prepare_nccl
+from paceline.models.saving import host_copy
+from paceline.net.channels import connect
+from paceline.net.server import Server
+from paceline.torch_utils.devices import default_device
 from paceline.v1 import refit_pb2_grpc
 from refit.plan import Plan
 from refit.receiver import Receiver
@@ -104,7 +105,7 @@ class Sink:
         return 0.001
 
     async def start(self):
-        self.server = wire.Server("127.0.0.1:0")
+        self.server = Server("127.0.0.1:0")
         self.server.add("RefitService", self.service)
         await self.server.start()
         return self
@@ -124,7 +125,7 @@ class Rig:
         self.peers, self.sinks = {}, []
 
     def connect(self, name, address, route):
-        stub = refit_pb2_grpc.RefitServiceStub(wire.connect(address))
+        stub = refit_pb2_grpc.RefitServiceStub(connect(address))
         peer = Peer(
             name,
             stub,

@@ -7,8 +7,8 @@ import torch
 
 from paceline.models.hf import named_weights
 from paceline.types import Version
-from rollout_svc.engines import Request, Setup
-from rollout_svc.runner import Runner
+from rollout_svc.engines.base import Request, Setup
+from rollout_svc.engines.runner import Runner
 from tests.support.models import DEVICE, EOS, configure, plain_logprobs, random_model
 from tests.support.project import wait_until
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from paceline.models import hf
-from paceline.models.files import save_model
+from paceline.models.saving import save_model
 from tests.support.models import DEVICE, configure, rewrite_config, rewrite_tensors, tensors_in
 
 BLOCK = 64  # The MLP is 96 wide, so its last block is partial.

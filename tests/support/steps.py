@@ -8,12 +8,12 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from paceline.models.files import host_copy
+from paceline.models.saving import host_copy
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
-from trainer_svc.learners import make_learner
-from trainer_svc.ranks import Ranks, start_team
-from trainer_svc.updates import Updates
+from trainer_svc.learners.registry import make_learner
+from trainer_svc.train_step import Updates
+from trainer_svc.workers.learner_group import Ranks, start_team
 
 TEMPERATURE, LONGEST = 0.7, 10
 REWARDS = [[0.35, 0.95, 0.35, 0.0], [1.0, 0.0, 0.0, 1.0]]

@@ -4,10 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+from paceline import storage
 from paceline.cli import main
 from refit import receiver
 from refit.transports.collective import Group
-from trainer_svc import storage
 
 
 def spring(moment):

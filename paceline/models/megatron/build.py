@@ -12,10 +12,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from paceline.config import schema
+from paceline.extras import is_installed
 from paceline.models.megatron import layers
-from paceline.models.megatron.names import Piece, Split, padded_vocabulary, pieces
+from paceline.models.megatron.weight_map import Piece, Split, padded_vocabulary, pieces
 from paceline.models.spec import ModelSpec
-from paceline.preflight import is_installed
 
 
 def build_model(

@@ -13,9 +13,9 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from paceline.devices import fused_on_gpu
-from paceline.models.attention import Layout
-from paceline.models.experts import of_layer, route
+from paceline.kernels.varlen_attention import Layout
+from paceline.models.moe import of_layer, route
+from paceline.torch_utils.devices import fused_on_gpu
 
 
 @dataclass

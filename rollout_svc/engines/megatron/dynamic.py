@@ -20,10 +20,11 @@ from torch import Tensor
 
 from paceline.errors import PacelineError, first_line
 from paceline.models.memory import GIB
-from refit.plan import Weights
-from rollout_svc.engines import Request, Sample, Setup
-from rollout_svc.engines.megatron import MegatronEngine, inferring, paged
-from rollout_svc.engines.memory import kv_cache_bytes
+from paceline.models.weights import Weights
+from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.kv_budget import kv_cache_bytes
+from rollout_svc.engines.megatron.base import MegatronEngine, inferring
+from rollout_svc.engines.megatron.patches import provide_attention
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
 
@@ -143,7 +144,7 @@ def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
         "max_requests": padded(max_running, 4),
         "max_tokens": padded(settings.max_batch_tokens or max(8192, length, max_running), 64),
         "buffer_size_gb": kv_cache_bytes(setup, max_running) / GIB,
-        "block_size_tokens": paged.provide_attention(),
+        "block_size_tokens": provide_attention(),
         "enable_prefix_caching": True,
         "kv_cache_management_mode": mode,
         "num_cuda_graphs": graphs if has_graphs else None,

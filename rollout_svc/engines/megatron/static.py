@@ -15,8 +15,8 @@ from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper 
 )
 from torch import Tensor
 
-from rollout_svc.engines import Request, Sample, Setup
-from rollout_svc.engines.megatron import MegatronEngine, inferring
+from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.megatron.base import MegatronEngine, inferring
 
 
 class StaticEngine(MegatronEngine):

@@ -8,9 +8,9 @@ from vllm import EngineArgs
 
 from paceline.errors import PacelineError, first_line
 from paceline.images import MAX_IMAGES
-from rollout_svc.engines import Setup
-from rollout_svc.engines.memory import kv_cache_bytes
-from rollout_svc.engines.vllm.releases import FOR_IMAGES, QUANTIZATION
+from rollout_svc.engines.base import Setup
+from rollout_svc.engines.kv_budget import kv_cache_bytes
+from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION
 
 
 def engine_config(setup: Setup, max_running: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.multimodal import inputs
 
 from paceline.models.vision import Vision
-from rollout_svc.engines import Request
+from rollout_svc.engines.base import Request
 
 
 def features(vision: Vision, request: Request, salt: str) -> list[Any]:

@@ -6,11 +6,11 @@ import numpy as np
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from paceline.devices import to_device
-from paceline.models.attention import Layout
+from paceline.kernels.varlen_attention import Layout
 from paceline.models.megatron.layers import Packed
-from trainer_svc.learners.objective import Objective, VocabularyShard
-from trainer_svc.packing import Pack
+from paceline.torch_utils.devices import to_device
+from trainer_svc.batching.packing import Pack
+from trainer_svc.learners.logprobs import Objective, VocabularyShard
 
 
 def forward(model: Any, pack: Pack, objective: Objective, vocabulary: int) -> Tensor:

@@ -10,12 +10,12 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.models.files import Read
 from paceline.models.hf import weight_shapes
 from paceline.models.megatron.build import pieces_of
-from paceline.models.megatron.names import Piece
+from paceline.models.megatron.weight_map import Piece
+from paceline.models.saving import Read
 from paceline.models.spec import ModelSpec
-from refit.plan import Weights
+from paceline.models.weights import Weights
 
 
 class WeightMap:

@@ -1,0 +1,109 @@
+"""Everything that can be checked before a model loads. Imports no torch."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.config import Config
+from paceline.data import Rows, read_rows
+from paceline.data.pictures import check_images, refuse_images
+from paceline.errors import PacelineError
+from paceline.extras import is_installed, require_installed
+from paceline.images import FAMILIES
+from paceline.losses import load_loss
+from paceline.models.hub import check_model
+from paceline.models.validate import check_fit
+from paceline.net.auth import check_exposure
+from paceline.plugins.kept_code import Code
+from paceline.plugins.loader import load_function
+from paceline.rewards.agent import Agent
+from paceline.rewards.function import ambiguous_column, metric_names
+from paceline.rewards.weighted import WeightedReward
+from paceline.run_folder import RunFolder
+
+ROWS_AT_LAUNCH = 20_000
+"""That a launcher checks. The trainer reads them all, before it loads a model."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Rows
+    eval: Rows | None
+    model: dict[str, Any]
+    """Its config.json."""
+    reward_sha256: str
+    required_columns: Collection[str] = ()
+
+
+def preflight(config: Config, first_rows: int | None = None) -> Inputs:
+    """Raises a PacelineError for the first thing that would stop this run."""
+    check_exposure(config.trainer.listen)
+    check_run_folder(config)
+    check_packages(config)
+    return check_inputs(config, first_rows)
+
+
+def check_run_folder(config: Config) -> None:
+    if not config.run.resume:
+        RunFolder(config.run.dir).check_unused()
+
+
+def check_packages(config: Config) -> None:
+    """Those that the trainer needs."""
+    if config.trainer.needs_megatron:
+        require_installed("megatron", "trainer.backend")
+    if config.insight.wandb and not is_installed("wandb"):
+        raise PacelineError("insight.wandb is set, but wandb is not installed: pip install wandb")
+
+
+def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
+    """What holds on any machine that sees the same files."""
+    reward, data = load_judge(config), config.data
+    _check_pass_on(config)
+    train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
+    limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
+    held_out = None
+    if data.eval:
+        held_out = read_rows(data.eval, data, reward.required_columns, "test", limit=limit)
+    for rows in filter(None, [train, held_out]):
+        _check_column_names(rows, reward.ambiguous_columns)
+    if (template := config.model.chat_template) and not template.is_file():
+        raise PacelineError(f"model.chat_template: there is no file {template}")
+    check_fit(config, model := check_model(config.model.name))
+    for rows in filter(None, [train, held_out]):
+        if model["model_type"] in FAMILIES:
+            check_images(rows.name, rows)
+        else:
+            refuse_images(rows.name, rows)
+    if config.algorithm.loss:
+        load_loss(config.algorithm.loss)
+    return Inputs(train, held_out, model, reward.sha256, reward.required_columns)
+
+
+def load_judge(config: Config) -> Agent | WeightedReward:
+    """What gives this run its rewards."""
+    if config.agent.name:
+        return Agent(config.agent)
+    return WeightedReward(config.reward, config.scoring.completions, config.data.system_prompt)
+
+
+def loaded_code(config: Config) -> list[Code]:
+    """Returns the code of the run's rewards, agent and loss, as this process first read it."""
+    losses = [config.algorithm.loss] if config.algorithm.loss else []
+    return load_judge(config).code + [load_function(spec, "algorithm.loss")[1] for spec in losses]
+
+
+def _check_pass_on(config: Config) -> None:
+    wanted, names = config.eval.pass_on, metric_names(config.reward)
+    if wanted == "total" and wanted in names and len(names) > 1:
+        raise PacelineError(
+            "eval.pass_on=total could be the weighted sum or the function total: rename that"
+        )
+    if wanted not in (None, "total", *names):
+        known = ", ".join([*names, "total"])
+        raise PacelineError(f"eval.pass_on: there is no reward {wanted!r}: use one of {known}")
+
+
+def _check_column_names(rows: Rows, ambiguous: Collection[str]) -> None:
+    if ambiguous and (name := next((n for row in rows for n in ambiguous if n in row), None)):
+        raise PacelineError(f"{rows.name}: {ambiguous_column(name)}")

@@ -1,0 +1,61 @@
+"""The commands that run a trainer."""
+
+from pathlib import Path
+
+import typer
+
+from paceline.cli import ranks
+from paceline.cli.common import ConfigFile, Overrides, become_service, outlive_the_terminal
+
+app = typer.Typer()
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Run a trainer and its replicas on this machine."""
+    from paceline.cli.progress import Display
+    from paceline.config import load_config
+    from paceline.launch.local import Launcher, prepare
+    from paceline.models.length import with_default_length
+
+    outlive_the_terminal()
+    settings = with_default_length(load_config(config, overrides or []))
+    folder = prepare(settings)
+    with Display(settings, folder) as display:
+        Launcher(settings, folder, display).run("trainer", [str(config), *(overrides or [])])
+    display.summarise()
+
+
+@app.command()
+def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Run the trainer service alone. It waits for replicas."""
+    from paceline.config import load_config
+    from paceline.distributed.rank_info import given_place
+    from paceline.errors import PacelineError
+
+    overrides = overrides or []
+    settings = load_config(config, overrides).trainer
+    if place := given_place(settings.ranks):
+        if "ranks" in settings.model_fields_set and settings.ranks != place.size:
+            raise PacelineError(f"trainer.ranks is {settings.ranks}, but {place.size} were started")
+        if place.rank:
+            ranks.rank(place.size)
+        overrides.append(f"trainer.ranks={place.size}")
+    _serve_as_trainer(config, overrides, "trainer_svc.build")
+
+
+@app.command(hidden=True)
+def evaluator(config: ConfigFile) -> None:
+    """The service behind `paceline eval`."""
+    _serve_as_trainer(config, [], "trainer_svc.eval_job")
+
+
+def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
+    import uvloop
+
+    from paceline.config import load_config
+    from trainer_svc.main import serve
+
+    outlive_the_terminal()
+    become_service()
+    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), config, job))

@@ -1,0 +1,1 @@
+"""Runs one service on several ranks, which the rest of the code sees as one object."""

@@ -1,0 +1,89 @@
+"""Brings a rank into torch's default group, which the ranks of one service share."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from paceline.distributed.nccl import prepare_nccl
+from paceline.distributed.rank_info import START_SECONDS, Place
+from paceline.errors import PacelineError, first_line
+from paceline.net.address import is_loopback, join_address, local_host_towards, reachable_host
+
+COLLECTIVE_SECONDS = 1800
+"""For a rank to reach a collective. It may be downloading the model, or loading a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """What the ranks of one service agree on."""
+
+    name: str
+    """Unique to this start of it."""
+    on_loopback: bool
+    shares_gpus: bool
+    spans_nodes: bool
+
+    def prepare(self, rank: int = 0, local_rank: int = 0) -> None:
+        gpus = torch.cuda.device_count()
+        lap = local_rank // gpus if gpus else 0  # Above 0 where ranks outnumber GPUs.
+        # Ranks on different GPUs of one machine keep one id, and with it NVLink.
+        is_apart = self.shares_gpus or self.spans_nodes or lap
+        host_id = f"{self.name}-{rank - local_rank}-{lap}" if is_apart else ""
+        prepare_nccl(on_loopback=self.on_loopback, host_id=host_id, spans_nodes=self.spans_nodes)
+
+
+def private_file() -> int:
+    """Returns the descriptor of a file with no name, which no other user can open.
+
+    It must stay open, as a store in it lasts as long as the process.
+    """
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        return os.dup(file.fileno())
+
+
+def file_store(descriptor: int) -> dist.Store:
+    """Returns a rendezvous for the processes that share a `private_file`."""
+    store = dist.FileStore(f"/proc/self/fd/{descriptor}")
+    store.set_timeout(timedelta(seconds=START_SECONDS))
+    return store
+
+
+def dial(host: str, port: int) -> dist.Store:
+    try:
+        patience = timedelta(seconds=START_SECONDS)
+        return dist.TCPStore(host, port, timeout=patience, wait_for_workers=False)
+    except dist.DistError as error:
+        address = join_address(host, port)
+        raise PacelineError(f"no rendezvous at {address}: {first_line(error)}") from None
+
+
+def join(store: dist.Store, place: Place, network: Network) -> None:
+    network.prepare(place.rank, place.local_rank)
+    os.environ.update(place.env)
+    if gpus := torch.cuda.device_count():
+        os.environ["LOCAL_RANK"] = str(place.local_rank % gpus)  # vLLM takes it for the GPU.
+        torch.cuda.set_device(place.local_rank % gpus)
+    if interface := _interface_towards(place):
+        # gloo would use the host's name, which often stands for loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    dist.init_process_group(
+        "nccl" if gpus else "gloo",
+        store=dist.PrefixStore("default", store),
+        rank=place.rank,
+        world_size=place.size,
+        timeout=timedelta(seconds=COLLECTIVE_SECONDS),
+    )
+
+
+def _interface_towards(place: Place) -> str | None:
+    if is_loopback(place.host):
+        return "lo"
+    own = local_host_towards(join_address(place.host, place.port))
+    own = reachable_host("0.0.0.0") if is_loopback(own) else own
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if own in (a.address for a in found)), None)

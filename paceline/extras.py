@@ -1,0 +1,17 @@
+"""Finds out whether an optional package is installed."""
+
+import importlib.util
+
+from paceline.errors import PacelineError
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def require_installed(package: str, key: str) -> None:
+    if not is_installed(package):
+        raise PacelineError(
+            f"{key}={package}, but it is not installed: in the checkout, "
+            f"run pip install '.[{package}]'"
+        )

@@ -1,0 +1,1 @@
+"""Attention kernels, each with a plain torch reference."""

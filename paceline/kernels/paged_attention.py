@@ -1,0 +1,92 @@
+"""Causal attention over a paged cache, for Megatron's dynamic engine without flash-attn."""
+
+import itertools
+import logging
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+def in_torch(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Tensor, table: Tensor, scale: float
+) -> Tensor:
+    """q: [tokens, heads, size], which `offsets` cuts into the ends of sequences of `lengths`.
+    k and v: [pages, tokens a page, KV heads, size]. table: [sequences, most pages]."""
+    out = torch.zeros_like(q)
+    spans = itertools.pairwise(offsets.tolist())
+    for (start, stop), length, pages in zip(spans, lengths.tolist(), table, strict=False):
+        if start < stop and length:
+            own = pages[: -(-length // k.shape[1])]
+            keys, values = (cache[own].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
+            visible = q.new_ones(stop - start, length, dtype=torch.bool).tril(length - stop + start)
+            out[start:stop] = F.scaled_dot_product_attention(
+                q[start:stop].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
+            ).transpose(0, 1)
+    return out
+
+
+def in_triton(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    scale: float,
+    most_queries: int,
+) -> Tensor:
+    """The same, reading nothing on the host, so that a CUDA graph can hold it."""
+    q, (_, page, kv_heads, size) = q.contiguous(), k.shape
+    out, group = torch.zeros_like(q), q.shape[1] // kv_heads
+    lanes = triton.next_power_of_2(group)
+    tokens = max(1, (16 if most_queries == 1 else 64) // lanes)  # tl.dot needs 16 rows.
+    _attend[len(lengths), kv_heads, triton.cdiv(most_queries, tokens)](
+        q, k, v, out, offsets, lengths, table, table.stride(0), scale,
+        kv_heads, group, size, page, tokens, lanes, max(16, triton.next_power_of_2(size)),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _attend(  # type: ignore[no-untyped-def]
+    q, k, v, out, offsets, lengths, table, table_width, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    TOKENS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """One program has TOKENS queries of a sequence, with all the heads that share one KV head.
+    It walks that sequence's pages, and keeps a running softmax."""
+    sequence, kv_head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * TOKENS
+    start = tl.load(offsets + sequence)
+    count, length = tl.load(offsets + sequence + 1) - start, tl.load(lengths + sequence)
+    rows, columns, slots = tl.arange(0, TOKENS * LANES), tl.arange(0, WIDTH), tl.arange(0, PAGE)
+    token, lane = first + rows // LANES, rows % LANES
+    is_real = ((token < count) & (lane < GROUP))[:, None] & (columns < SIZE)[None, :]
+    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane
+    places = head[:, None] * SIZE + columns[None, :]
+    queries = tl.load(q + places, is_real, 0.0)
+
+    past = length - count
+    reach = tl.where(first < count, tl.minimum(length, past + first + TOKENS), 0)
+    peak = tl.full([TOKENS * LANES], -1e30, tl.float32)
+    total = tl.zeros([TOKENS * LANES], tl.float32)
+    mixed = tl.zeros([TOKENS * LANES, WIDTH], tl.float32)
+    for index in range(tl.cdiv(reach, PAGE)):
+        page = tl.load(table + sequence * table_width + index).to(tl.int64)
+        position = index * PAGE + slots
+        cached = ((page * PAGE + slots) * KV_HEADS + kv_head)[:, None] * SIZE + columns[None, :]
+        is_cached = (position < reach)[:, None] & (columns < SIZE)[None, :]
+        keys = tl.load(k + cached, is_cached, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(position[None, :] <= (past + token)[:, None], scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        values = tl.load(v + cached, is_cached, 0.0)
+        added = tl.dot(shares.to(values.dtype), values, input_precision="ieee")
+        peak, total, mixed = higher, total * fade + tl.sum(shares, 1), mixed * fade[:, None] + added
+    result = mixed / tl.maximum(total, 1e-30)[:, None]
+    tl.store(out + places, result.to(queries.dtype), is_real)

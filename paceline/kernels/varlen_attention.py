@@ -1,0 +1,90 @@
+"""Attention over one run of tokens, in which sequences that begin alike hold that part once.
+
+Each sequence adds a segment: the tokens that no earlier one had. A segment gathers the keys and
+values of its whole sequence, so it sees exactly what it would have seen alone. One variable-length
+causal call does the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline.torch_utils.devices import to_device
+
+
+@dataclass(frozen=True)
+class Layout:
+    positions: Tensor
+    """[tokens]: each token's position in its own sequence."""
+    key_index: Tensor
+    """[keys]: for each segment in turn, the tokens that it attends to."""
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_offsets: Tensor
+    key_offsets: Tensor
+
+    @classmethod
+    def of(cls, paths: Sequence[np.ndarray], device: torch.device) -> Self:
+        """A path lists where one sequence's tokens lie. Those that it adds come next in the run."""
+        positions, keys, size = [], [], 0
+        for path in paths:
+            if (added := path[-1] + 1 - size) > 0:
+                positions.append(np.arange(len(path) - added, len(path)))
+                keys.append(path)
+                size += added
+        query_lengths, key_lengths = [len(p) for p in positions], [len(k) for k in keys]
+        return cls(
+            positions=to_device(np.concatenate(positions), device),
+            key_index=to_device(np.concatenate(keys), device),
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            query_offsets=to_device(np.cumsum([0, *query_lengths]), device).int(),
+            key_offsets=to_device(np.cumsum([0, *key_lengths]), device).int(),
+        )
+
+    @classmethod
+    def apart(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        """Of sequences that share nothing."""
+        return cls.of(np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1], dtype=int)), device)
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """q: [tokens, heads, head size]; k and v: [tokens, KV heads, head size]. Returns as q."""
+        k, v = gather(k, self.key_index), gather(v, self.key_index)
+        if _flash_takes(q):
+            # Where a segment has more keys than queries, flash aligns the mask to the last key.
+            return torch.ops.aten._flash_attention_forward(
+                q, k, v, self.query_offsets, self.key_offsets,
+                max(self.query_lengths), max(self.key_lengths),
+                dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
+                window_size_left=window - 1 if window else None,
+                window_size_right=0 if window else None,
+            )[0]  # fmt: skip
+        segments = q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths)
+        return torch.cat([_attend_one(*qkv, scale, window) for qkv in zip(*segments, strict=True)])
+
+
+def gather(rows: Tensor, index: Tensor) -> Tensor:
+    """A row may be taken hundreds of times, and bfloat16 could not add up its gradients."""
+    return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)
+
+
+def _flash_takes(q: Tensor) -> bool:
+    fits = q.is_cuda and q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+    return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+def _attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    past = len(k) - len(q)
+    mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(past)
+    if window:
+        mask = mask.triu(past - window + 1)
+    q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)

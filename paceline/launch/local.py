@@ -1,0 +1,169 @@
+"""`paceline train`: starts the trainer and its replicas, and sees them through."""
+
+import signal
+import time
+from typing import Any, Protocol
+
+import grpc
+
+from paceline.checks.preflight import ROWS_AT_LAUNCH, preflight
+from paceline.config import Config
+from paceline.errors import STOPPED, PacelineError, Stopped
+from paceline.extras import require_installed
+from paceline.launch.child import Child
+from paceline.launch.placement import Placement, environment, gpu_sizes
+from paceline.net.address import join_address, reachable_host, split_address
+from paceline.net.channels import connect_blocking
+from paceline.processes import stop_signals
+from paceline.run_folder import RunFolder
+from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+
+_TICK_SECONDS = 0.1
+_STATUS_SECONDS = 1
+_CHECKPOINT_SECONDS = 1800
+_LEASES_TO_REJOIN = 3
+"""An evicted replica that is still away after this many leases counts as frozen."""
+
+
+def prepare(config: Config) -> RunFolder:
+    if config.rollout.engine in ("vllm", "megatron"):
+        require_installed(config.rollout.engine, "rollout.engine")
+    if config.rollout.nodes > 1:
+        raise PacelineError("rollout.nodes is above 1, and this is one machine: use paceline slurm")
+    preflight(config, ROWS_AT_LAUNCH)
+    folder = RunFolder(config.run.dir)
+    folder.create()
+    return folder
+
+
+class Screen(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None: ...
+
+
+class Launcher:
+    def __init__(self, config: Config, folder: RunFolder, display: Screen) -> None:
+        self._config, self._folder, self._display = config, folder, display
+        self._replicas: list[Child] = []
+        self._stub: Any = None
+        self._has_served: set[str] = set()
+        self._last_seen: dict[str, float] = {}
+        """When each replica's present process was last in the fleet."""
+        self._signals, self._asked_at = 0, 0.0
+
+    def run(self, command: str, arguments: list[str]) -> None:
+        """`command` is `trainer`, or `evaluator` to train nothing."""
+        self._trains = command == "trainer"
+        for number in stop_signals():
+            signal.signal(number, self._count_signal)
+        placement = Placement.of(self._config, gpu_sizes(), self._trains)
+        if placement.takes_turns and not self._config.rollout.takes_turns:
+            self._display.say("The trainer and the replicas take turns, as both would not fit.")
+            arguments = [*arguments, "rollout.colocate=turns"]
+        old_address, env = self._address_stamp(), environment(self._config, placement.trainer)
+        self._trainer = Child(
+            command, [command, "--", *arguments], env, self._folder.log("trainer")
+        )
+        try:
+            while self._trainer.status is None and not self._signals:
+                if not self._stub and self._address_stamp() != old_address:
+                    self._start_replicas(placement)
+                self._tick()
+                self._supervise()
+        finally:
+            self._stop_trainer()
+            for child in self._trainer, *self._replicas:
+                child.kill()
+        if self._trainer.status == STOPPED or (self._signals and (self._trainer.status or 0) < 0):
+            raise Stopped
+        if self._trainer.status:
+            raise PacelineError(self._trainer.last_words())
+
+    def _count_signal(self, number: int, _: Any) -> None:
+        # A closing terminal sends SIGHUP twice, which must not pass for "skip the checkpoint".
+        if number != signal.SIGHUP or not self._signals:
+            self._signals += 1
+
+    def _address_stamp(self) -> int:
+        return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
+
+    def _start_replicas(self, placement: Placement) -> None:
+        # Not `trainer.advertise`, which may lead here only from outside.
+        host = reachable_host(split_address(self._config.trainer.listen)[0])
+        address = join_address(host, split_address(self._folder.address.read_text().strip())[1])
+        self._stub = trainer_pb2_grpc.TrainerServiceStub(connect_blocking(address))
+        for index, gpus in enumerate(placement.replicas):
+            name, env = f"replica-{index}", environment(self._config, gpus)
+            shared = ["--shared-gpu"] * placement.is_crowded(index)
+            arguments = ["rollout", "--trainer", address, "--name", name, *shared]
+            self._replicas.append(Child(name, arguments, env, self._folder.log(name)))
+
+    def _tick(self) -> None:
+        time.sleep(_TICK_SECONDS)
+        for warning in self._trainer.warnings():
+            self._display.say(f"warning: {warning}")
+        self._display.refresh(self._status())
+
+    def _status(self) -> trainer_pb2.GetStatusResponse | None:
+        # Each call takes the interpreter from the learner, and after the start only feeds the bar.
+        have_served = self._has_served and all(r.name in self._has_served for r in self._replicas)
+        if have_served and time.monotonic() < self._asked_at + _STATUS_SECONDS:
+            return None
+        self._asked_at = time.monotonic()
+        try:
+            status = self._stub and self._stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=1)
+        except grpc.RpcError:
+            return None
+        if status:
+            self._has_served |= {r.name for r in status.replicas if r.HasField("version")}
+            self._kill_frozen(status)
+        return status
+
+    def _kill_frozen(self, status: trainer_pb2.GetStatusResponse) -> None:
+        """Kills replicas that were evicted and never came back, so that they are restarted."""
+        now, patience = time.monotonic(), _LEASES_TO_REJOIN * self._config.rollout.lease
+        # A replica that rejoins before its eviction gets a suffix.
+        listed = {replica.name.partition("+")[0]: replica for replica in status.replicas}
+        for child in self._replicas:
+            seen = listed.get(child.name)
+            is_leaving = status.state == trainer_pb2.RUN_STATE_ENDING or (seen and seen.draining)
+            if child.status is not None or is_leaving:
+                self._last_seen.pop(child.name, None)
+            elif seen:
+                self._last_seen[child.name] = now
+            elif now - self._last_seen.get(child.name, now) > patience:
+                self._display.say(f"warning: {child.name} is frozen, so it is killed")
+                child.kill()
+
+    def _supervise(self) -> None:
+        limit = self._config.rollout.max_restarts
+        for replica in [replica for replica in self._replicas if replica.status]:
+            replica.kill()  # What it started may still be there.
+            self._last_seen.pop(replica.name, None)
+            if replica.name not in self._has_served:  # It would only fail in the same way again.
+                raise PacelineError(replica.last_words())
+            if replica.restarts < limit:
+                self._display.say(
+                    f"warning: {replica.name} {replica.ending()}; "
+                    f"restart {replica.restarts + 1} of {limit}. Its log is {replica.log}"
+                )
+                replica.start()
+                continue
+            self._replicas.remove(replica)
+            if all(other.status == 0 for other in self._replicas):  # Those were drained.
+                raise PacelineError(f"no restarts are left; {replica.last_words()}")
+            self._display.say(f"warning: {replica.name} {replica.ending()}, with no restarts left")
+
+    def _stop_trainer(self) -> None:
+        """Lets it checkpoint, unless another signal comes."""
+        if self._trainer.status is None:
+            if self._has_served and self._trains:
+                self._display.say("Writing a checkpoint. Interrupt again to stop without one.")
+            self._trainer.terminate()
+        deadline, signals = time.monotonic() + _CHECKPOINT_SECONDS, self._signals
+        while self._trainer.status is None and self._signals == signals:
+            self._tick()
+            if time.monotonic() > deadline:
+                break
+        self._tick()

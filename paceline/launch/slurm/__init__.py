@@ -1,0 +1,1 @@
+"""Writes sbatch scripts."""

@@ -1,0 +1,1 @@
+"""Addresses, credentials, and the gRPC and HTTP plumbing that both services share."""

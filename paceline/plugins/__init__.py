@@ -1,0 +1,1 @@
+"""Loads users' rewards, agents and losses, and keeps their code as the run found it."""

@@ -1,1 +1,0 @@
-"""Jobs for Slurm: `layout` decides what runs where, and `scripts` writes that down."""

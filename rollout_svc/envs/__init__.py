@@ -1,0 +1,1 @@
+"""An environment turns one prompt into a scored group."""

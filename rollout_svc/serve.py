@@ -1,0 +1,88 @@
+"""`paceline serve`: a model of its own, or whatever a live run has reached."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import Stopped
+from paceline.net import http
+from paceline.net.rpc import unless_stopped
+from paceline.torch_utils.devices import default_device
+from rollout_svc.inference import AsyncModel
+from rollout_svc.openai.app import App
+from rollout_svc.openai.backend import Backend
+from rollout_svc.openai.requests import ApiError
+from rollout_svc.openai.sources import Allowed
+from rollout_svc.replica import Options, Replica
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 30
+
+Source = Callable[[Path], Awaitable[tuple[Backend, Awaitable[Any]]]]
+"""Given a scratch folder, loads. Returns the backend, and what raises if it can go on no longer."""
+
+
+def own_model(path: str, name: str, **options: Any) -> Source:
+    async def load(_: Path) -> tuple[Backend, Awaitable[Any]]:
+        generator = (await asyncio.to_thread(AsyncModel, path, **options)).generator
+        return Backend(generator, name), asyncio.wrap_future(generator.runner.crashed)
+
+    return load
+
+
+def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
+    async def load(folder: Path) -> tuple[Backend, Awaitable[Any]]:
+        own_name = f"server-{socket.gethostname()}-{os.getpid()}"
+        options = Options(trainer, own_name, observes=True, **flags)
+        replica = Replica(options, default_device(), folder)
+        living = asyncio.create_task(replica.live())
+        either: list[asyncio.Future[Any]] = [living, replica.built]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if living.done():
+            living.result()
+        generator, model = replica.built.result()
+
+        async def outlive() -> None:
+            await living
+            log.info("The run is over. Its last version is served from now on")
+            await asyncio.wrap_future(generator.runner.crashed)
+
+        return Backend(generator, name or model), outlive()
+
+    return load
+
+
+async def serve(
+    source: Source, host: str, port: int, api_key: str | None, max_queue: int, allowed: Allowed
+) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
+    (listener, url), backends = http.listen(host, port), list[Backend]()
+
+    def backend(prefix: str) -> Backend:
+        if prefix:
+            raise ApiError(404, "there is no such route: they begin with /v1")
+        if not backends or not backends[0].generator.runner.version:
+            raise ApiError(503, "the model is loading")
+        return backends[0]
+
+    async def live(folder: Path) -> None:
+        loaded, failure = await source(folder)
+        backends.append(loaded)
+        log.info("Serving %s at %s/v1", loaded.name, url)
+        await failure
+
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as folder, contextlib.suppress(Stopped):
+        app = App(backend, api_key, max_queue, allowed)
+        async with http.serving(app, listener, _GRACE_SECONDS):
+            await unless_stopped(stop, live(Path(folder)))

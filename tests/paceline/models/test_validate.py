@@ -1,0 +1,139 @@
+"""Settings that could not work with a model, refused from its config.json alone."""
+
+import json
+import logging
+import os
+import re
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from paceline.cli import app
+from paceline.config import load_config
+from paceline.distributed.process_group import Network
+from paceline.errors import PacelineError
+from paceline.launch.placement import Placement
+from paceline.models.dims import Shape
+from paceline.models.memory import GIB
+from paceline.models.validate import check_fit
+from rollout_svc.engines.base import Setup
+from rollout_svc.engines.runner import Runner
+from tests.conftest import ROOT
+from tests.support.models import DEVICE, configure
+
+EXAMPLES = ROOT / "examples"
+SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+
+
+def qwen(*sizes, **more):
+    """The sizes that the published models have."""
+    usual = {"model_type": "qwen2", "vocab_size": 151_936, "max_position_embeddings": 32_768}
+    return usual | dict(zip(SIZES.split(), sizes, strict=True)) | more
+
+
+SMALL = qwen(28, 1536, 8960, 12, 2, tie_word_embeddings=True)
+MEDIUM = qwen(28, 3584, 18_944, 28, 4, vocab_size=152_064)
+SPARSE = qwen(48, 2048, 6144, 32, 4, model_type="qwen3_moe", head_dim=128, num_experts=128)
+SPARSE |= {"num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "cause"),
+    [
+        (SMALL, "trainer.tensor_parallel=8", "12 attention heads"),
+        (SMALL, "trainer.tensor_parallel=4", "2 KV heads"),
+        (SMALL, "trainer.pipeline_parallel=3", "28 layers"),
+        (SMALL, "trainer.expert_parallel=2", "needs a model with experts"),
+        (SMALL, "trainer.tensor_parallel=2 trainer.ranks=3", "a multiple of 2"),
+        (SMALL, "trainer.router_replay=true", "needs a model with experts"),
+        (SMALL, "rollout.engine=megatron rollout.tensor_parallel=4", "2 KV heads"),
+        (SMALL, "rollout.engine=vllm rollout.kv_cache_gib=0.01", "cannot hold one sequence"),
+        (SMALL, "rollout.engine=megatron rollout.max_batch_tokens=512", "in one step"),
+        (
+            SMALL,
+            "rollout.engine=vllm rollout.kv_cache_gib=1 rollout.max_batch_tokens=100000",
+            "could never apply",
+        ),
+        (SMALL, "rollout.buffer_guaranteed_fraction=0.1", "retired: use rollout.max_running"),
+        (SMALL, "rollout.engine_args={unified_memory_level:1}", "retired: use rollout.colocate"),
+        (SMALL, "rollout.engine=vllm rollout.engine_args={dtype:half}", "decided by model.dtype"),
+        (SPARSE, "trainer.expert_parallel=3", "128 experts"),
+        (SPARSE, "trainer.router_dtype=bfloat16", "must be float32"),
+    ],
+)
+def test_what_could_not_work_is_refused_with_its_cause(project, model, settings, cause):
+    overrides = [one.replace(":", ": ") for one in settings.split()]
+    with pytest.raises(PacelineError, match=cause):
+        check_fit(
+            load_config(project.path, ["trainer.backend=auto", "rollout.engine=auto", *overrides]),
+            model,
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "billions"),
+    [("1.5b-8-gpus", SMALL, 1.54), ("7b-two-nodes", MEDIUM, 7.62), ("30b-a3b", SPARSE, 30.53)],
+)
+def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, name, model, billions):
+    assert Shape.of(model).parameters / 1e9 == pytest.approx(billions, abs=0.01)
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    arguments = [
+        str(EXAMPLES / f"{name}.yaml"),
+        f"model.name={tmp_path}",
+        f"run.dir={tmp_path}/run",
+    ]
+    result = CliRunner().invoke(app, ["check", *arguments], catch_exceptions=False)
+    assert "is fine" in result.output
+    needs = re.search(r"about ([\d.]+) GiB for the trainer, and at least ([\d.]+)", result.output)
+    assert max(map(float, needs.groups())) < 72
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "trainer", "replicas", "crowded", "turns"),
+    [
+        ("trainer.ranks=2 rollout.replicas=2", 4, "01", ["2", "3"], False, False),
+        ("rollout.replicas=2", 2, "0", ["1", "1"], True, False),
+        ("rollout.tensor_parallel=2", 2, "0", ["01"], True, False),
+        ("", 1, "0", ["0"], True, False),
+        ("trainer.micro_batch_tokens=32768", 1, "0", ["0"], False, True),
+        ("rollout.colocate=turns trainer.ranks=2 rollout.replicas=2", 4, "01", "01", False, True),
+    ],
+)
+def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
+    project, settings, gpus, trainer, replicas, crowded, turns
+):
+    (project.root / "config.json").write_text(json.dumps(SMALL))
+    project.set({"model.name": str(project.root), "rollout.engine": "auto"})
+    config = load_config(project.path, settings.split())
+    placement = Placement.of(config, {str(index): 80 * GIB for index in range(gpus)})
+    assert placement == Placement(list(trainer), list(map(list, replicas)), turns)
+    assert placement.is_crowded(0) == crowded
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+@pytest.mark.parametrize("spans_nodes", [False, True])
+def test_nvls_is_off_for_a_replica_on_several_nodes_colocated_or_not(
+    monkeypatch, caplog, colocated, spans_nodes
+):
+    monkeypatch.setattr(os, "environ", {"NCCL_CUMEM_ENABLE": "0"})
+    with caplog.at_level(logging.INFO):
+        Network("test", False, colocated, spans_nodes).prepare()
+    assert os.environ.get("NCCL_NVLS_ENABLE") == ("0" if spans_nodes else None)
+    assert ("NCCL_NVLS_ENABLE=0" in caplog.text) == spans_nodes
+    assert os.environ["NCCL_CUMEM_ENABLE"] == "0" and "ENABLE=0 (yours)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "rollout", "cause"),
+    [
+        ("qwen3", {"engine": "vllm", "quantization": "mxfp8"}, "mxfp8 needs a Blackwell GPU"),
+        ("gemma", {"engine": "megatron"}, "the gemma architecture: use rollout.engine"),
+        ("qwen3", {"engine": "vllm", "tensor_parallel": 3}, "4 attention heads"),
+    ],
+)
+def test_an_engine_refuses_before_it_loads(models, monkeypatch, kind, rollout, cause):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    config, spec = configure(models(kind), rollout=rollout)
+    with pytest.raises(PacelineError, match=cause):
+        Runner(Setup(config.rollout, spec, DEVICE)).started.result(60)

@@ -1,0 +1,71 @@
+"""The embedded engine, and the sampler that Megatron's engines share with it."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+
+from paceline.models.hf import PACKABLE, empty_model, load_model
+from rollout_svc.engines.base import Request, Setup
+from rollout_svc.engines.embedded.engine import TransformersEngine
+from rollout_svc.engines.sampling import pick
+from tests.support.models import DEVICE, configure
+from tests.support.rig import PROMPT, Rig
+
+
+@pytest.mark.parametrize(
+    "kind", [*sorted(PACKABLE), "gemma2", "vaultgemma", "gpt_oss", "lfm2", "bloom"]
+)
+def test_the_embedded_engine_runs_other_architectures(models, kind):
+    rig = Rig(models(kind), kind, "transformers")
+    rig.swap(0)
+    futures = [rig.submit(PROMPT[:length], seeds=[1, 2], length=6)[1] for length in (2, 9)]
+    for sample in futures[0].result(60) + futures[1].result(60):
+        assert rig.agrees(rig.gaps(sample, 0))
+
+
+def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
+    rig = Rig(models("qwen3"), "qwen3", "transformers")
+    rig.swap(0)
+    read = []
+    embedding = rig.engine.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
+    rig.sample(seeds=range(8), length=3)
+    assert read == [len(PROMPT), 8, 8]
+    assert rig.engine._decoder.pool.used == 0
+
+
+def test_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
+    config, spec = configure(models())
+    engine = TransformersEngine(Setup(config.rollout, spec, DEVICE))
+    engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
+    engine._decoder.release = lambda _: None
+    engine.add(Request([1], [1], 1, 0.5, frozenset()))
+    (sample,) = engine.step()
+    assert (sample.tokens, sample.logprobs) == ([0], [pytest.approx(-0.142932, abs=1e-6)])
+
+
+def test_the_embedded_engine_never_draws_an_impossible_token():
+    tokens, logprobs = pick(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16])
+    assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize("size", [5, 256, 1000])
+def test_a_draw_is_where_its_point_falls_in_the_whole_running_sum(size):
+    torch.manual_seed(0)
+    logits, points = 3 * torch.randn(300, size), torch.rand(300, 1, dtype=torch.float64)
+    logits[:, 100:400] = -math.inf  # Whole blocks of them, and parts of others.
+    expected = torch.searchsorted(logits.double().softmax(1).cumsum(1), points)
+    tokens, logprobs = pick(logits.to(DEVICE), points[:, 0].tolist())
+    assert tokens.tolist() == expected[:, 0].tolist()
+    assert torch.allclose(
+        logprobs.cpu(), logits.log_softmax(1).gather(1, expected)[:, 0], atol=1e-5
+    )
+
+
+def test_a_head_is_tied_even_while_another_thread_loads_a_model(models):
+    spec = configure(models("llama"))[1]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        built = [pool.submit(make, spec, DEVICE) for make in [load_model, empty_model] * 10]
+    assert all(f.result().lm_head.weight is f.result().model.embed_tokens.weight for f in built)

@@ -1,0 +1,61 @@
+"""Qwen3-MoE: engines report the experts that they chose, and learners can replay them."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.models.moe import Routers
+from paceline.types import Completion
+from tests.support.groups import group, packs
+from tests.support.models import DEVICE, configure, random_model
+from tests.support.rig import PROMPT, Rig
+from trainer_svc.learners.registry import make_learner
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=slow)])
+def test_an_engine_reports_the_experts_of_every_token_that_it_read(models, engine):
+    rig = Rig(models("qwen3_moe"), "qwen3_moe", engine, reports_experts=True)
+    for seed in 0, 1:
+        rig.swap(seed)
+        routers = Routers(rig.model(seed))
+        futures = [rig.submit(PROMPT[:length], length=4)[1] for length in (72, 5, 72)]
+        for sample in (sample for future in futures for sample in future.result(200)):
+            assert rig.agrees(rig.gaps(sample, seed))
+            expected = routers.chosen()[:-1].sort().values.numpy()
+            found = np.sort(np.frombuffer(sample.experts, np.uint8).reshape(expected.shape))
+            assert (found == expected).mean() > (0.999 if rig.is_exact else 0.9)
+
+
+@pytest.mark.parametrize("backend", ["transformers", pytest.param("megatron", marks=slow)])
+def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
+    rig = Rig(models("qwen3_moe"), "qwen3_moe", "transformers", reports_experts=True)
+    rig.swap(0)
+    own = [Completion.of(s, "", (s.seed, {}), "length") for s in rig.sample(PROMPT[:9], length=5)]
+    others = [dataclasses.replace(c, experts=bytes((e + 1) % 4 for e in c.experts)) for c in own]
+    trainer = {"backend": backend, "router_replay": True}
+    config, spec = configure(models("qwen3_moe"), trainer=trainer, sampling={"temperature": 0.7})
+    learner = make_learner(config, spec, DEVICE)
+    as_sampled, rerouted = (
+        learner.logprobs(packs([group(PROMPT[:9], c)]))[0] for c in (own, others)
+    )
+    assert as_sampled == pytest.approx(np.concatenate([c.logprobs for c in own]), abs=2e-4)
+
+    model = random_model("qwen3_moe")
+    Routers(model).replay = torch.tensor(list(others[0].experts)).view(13, -1)
+    logits = model(torch.tensor([PROMPT[:9] + own[0].tokens[:-1].tolist()])).logits[0, 8:] / 0.7
+    expected = logits.log_softmax(1)[range(5), own[0].tokens].detach().numpy()
+    assert rerouted[:5] == pytest.approx(expected, abs=2e-4)
+    assert np.abs(rerouted - as_sampled).max() > 0.05
+
+
+def test_a_router_in_a_bfloat16_model_scores_in_float32():
+    model = random_model("qwen3_moe").bfloat16()
+    Routers(model)
+    gate, hidden = model.model.layers[0].mlp.gate, torch.zeros(1, 128, dtype=torch.bfloat16)
+    hidden[0, :2] = torch.tensor([1, 2**-10])  # Too close for bfloat16 to tell the scores apart.
+    gate.weight.data[:, :2] = torch.tensor([[1, 0], [1, 3], [1, 1], [1, 2]])
+    assert gate(hidden)[2].tolist() == [[1, 3]]

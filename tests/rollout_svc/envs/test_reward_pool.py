@@ -1,0 +1,165 @@
+"""Rewards in their own processes."""
+
+import asyncio
+
+import psutil
+import pytest
+
+from paceline.checks.preflight import load_judge
+from paceline.rewards.weighted import WeightedReward
+from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, Scorer
+from tests.support.groups import settings
+
+OBEDIENT = """
+import asyncio, ctypes, multiprocessing, os, signal, subprocess, sys, time
+
+def obey(completions, pid_file=None):
+    (order,) = completions
+    print("a reward may print")
+    if order == "hang":
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        with open(pid_file[0], "w") as file:
+            file.write(f"{os.getpid()} {child.pid}")
+        time.sleep(600)
+    if order == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if order == "alarm":
+        def ring(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        try:
+            time.sleep(600)
+        except TimeoutError:
+            return [0.35]
+    if order == "exit":
+        sys.exit(3)
+    if order == "crash and leave a child":
+        if not ctypes.PyDLL(None).fork():  # Python's hooks do not see this fork.
+            time.sleep(600)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if order == "terminate a child":
+        context = multiprocessing.get_context("fork")
+        began = context.Event()
+        child = context.Process(target=lambda: (began.set(), time.sleep(600)))
+        child.start()
+        began.wait()
+        child.terminate()
+        child.join()
+    return [1]
+
+def forks(completions):
+    ending, number = completions[0].split()
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return [int(number) + status / 10]
+    if ending == "raise":
+        raise ValueError("in the child")
+    if ending == "exit":
+        sys.exit(3)
+    return [-1]
+
+async def forks_later(completions):
+    await asyncio.sleep(0)
+    return forks(completions)
+
+async def agent(row, url):
+    await asyncio.sleep(0)
+    return sys.exit() if url == "quit" else forks([url])[0]
+"""
+
+
+@pytest.fixture
+def scorer(tmp_path):
+    (tmp_path / "r.py").write_text(OBEDIENT)
+    config = settings(reward=f"{tmp_path}/r.py:obey", scoring={"timeout": 3, "workers": 3})
+    scorer = Scorer(config, WeightedReward(config.reward).sha256)
+    yield scorer
+    scorer.close()
+
+
+async def score(scorer, order, **row):
+    ((reward, _),) = await scorer.score({"prompt": "", **row}, [order], [[1]], 0)
+    return reward
+
+
+async def test_a_reward_may_time_itself_out_by_alarm(scorer):
+    assert await score(scorer, "alarm") == 0.35
+
+
+async def test_a_reward_that_never_returns_is_killed_with_its_children(scorer, tmp_path):
+    with pytest.raises(RewardError, match="took over 3 s"):
+        await score(scorer, "hang", pid_file=str(tmp_path / "pids"))
+    assert await score(scorer, "fine") == 1
+    for pid in map(int, (tmp_path / "pids").read_text().split()):
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+async def test_twenty_restarts_with_calls_in_flight_all_end(scorer):
+    calls = [score(scorer, order) for order in ["crash", "fine", "fine"] * 20]
+    results = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 200)
+    assert list(map(str, results)) == ["the reward's process died", "1.0", "1.0"] * 20
+
+
+async def test_a_reward_that_differs_from_the_trainers_is_refused(scorer, tmp_path):
+    (tmp_path / "r.py").write_text(OBEDIENT + "# edited")
+    with pytest.raises(RewardError, match="differs from the trainer's"):
+        await scorer.start()
+
+
+@pytest.fixture
+def scorer_of(tmp_path):
+    (tmp_path / "r.py").write_text(OBEDIENT)
+    scorers = []
+
+    def scorer_of(**sections):
+        config = settings(**sections)
+        scorers.append(Scorer(config, load_judge(config).sha256))
+        return scorers[-1]
+
+    yield scorer_of
+    for scorer in scorers:
+        scorer.close()
+
+
+FORKS = {"raise 1": 1.1, "return 2": 2, "exit 3": 3.3, "return 4": 4}
+
+
+@pytest.mark.parametrize("name", ["forks", "forks_later"])
+async def test_a_rewards_forked_child_never_answers(scorer_of, tmp_path, name):
+    scorer = scorer_of(reward=f"{tmp_path}/r.py:{name}")
+    assert {order: await score(scorer, order) for order in FORKS} == FORKS
+
+
+async def test_an_agents_forked_child_never_answers(scorer_of, tmp_path):
+    scorer = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
+    for _ in range(2):
+        endings = await scorer.play({}, list(FORKS))
+        assert [ending.reward for ending in endings] == list(FORKS.values())
+
+
+async def test_an_episode_that_exits_fails_alone(scorer_of, tmp_path):
+    scorer = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
+    failed, other = await scorer.play({}, ["quit", "return 2"])
+    assert "SystemExit" in failed.error and other.reward == 2
+
+
+async def test_a_reward_that_exits_fails_its_own_group_with_a_traceback(scorer):
+    with pytest.raises(RewardError, match=r"(?s)in obey.*SystemExit: 3"):
+        await score(scorer, "exit")
+    assert await score(scorer, "fine") == 1
+
+
+async def test_a_death_is_noticed_though_a_child_holds_the_pipes(scorer):
+    with pytest.raises(RewardError, match="process died"):
+        await score(scorer, "crash and leave a child")
+
+
+async def test_a_reward_can_terminate_its_forked_child(scorer):
+    assert await score(scorer, "terminate a child") == 1
+
+
+async def test_a_reward_written_for_chats_fails_fatally(scorer_of, tmp_path):
+    (tmp_path / "c.py").write_text("f = lambda completions: [len(completions[0][0]['content'])]")
+    with pytest.raises(FatalRewardError, match=r"set scoring\.completions=chat"):
+        await score(scorer_of(reward=f"{tmp_path}/c.py:f"), "text")

@@ -1,0 +1,1 @@
+"""The maths of GRPO: advantages, losses and the learning rate."""

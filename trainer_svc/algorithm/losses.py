@@ -1,0 +1,61 @@
+"""The maths: from a group's rewards to advantages, and from logprobs to a loss."""
+
+import torch
+from torch import Tensor
+
+from paceline.config import Config
+from paceline.config.algorithm import Algorithm
+from paceline.errors import PacelineError
+from paceline.losses import Loss, Tokens
+
+_MAX_LOG_RATIO = 20.0  # Keeps exp() finite, and with it every gradient.
+
+
+def share(config: Config, length: int) -> tuple[float, int]:
+    """For a completion: the factor on each token's loss, and what it adds to the divisor."""
+    return {
+        "token": (1.0, length),
+        "sequence": (1 / length, 1),
+        "sum": (1.0, 1),
+        "constant": (1.0, config.sampling.max_new_tokens),
+    }[config.algorithm.average]
+
+
+def token_losses(settings: Algorithm, tokens: Tokens, own_loss: Loss | None = None) -> Tensor:
+    """[tokens]."""
+    losses = own_loss(tokens) if own_loss else _policy_losses(settings, tokens)
+    if getattr(losses, "shape", None) != tokens.logprobs.shape or not losses.requires_grad:
+        raise PacelineError("algorithm.loss must return one loss a token, with a gradient")
+    if settings.correction not in ("ratio", "none"):
+        losses = losses * _importance_weights(settings, tokens)
+    if tokens.reference_logprobs is not None:
+        gap = (tokens.reference_logprobs - tokens.logprobs).clamp(max=_MAX_LOG_RATIO)
+        losses = losses + settings.kl * (gap.exp() - gap - 1)
+    if tokens.entropy is not None:
+        losses = losses - settings.entropy * tokens.entropy
+    return losses
+
+
+def _policy_losses(settings: Algorithm, tokens: Tokens) -> Tensor:
+    log_ratio, advantages = tokens.logprobs - tokens.old_logprobs, tokens.advantages
+    if settings.ratio == "sequence":
+        log_ratio = tokens.completion_mean(log_ratio)
+    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    if settings.ratio_cap:
+        ratio = torch.where(advantages < 0, ratio.clamp(max=settings.ratio_cap), ratio)
+    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.objective == "reinforce":
+        return -clipped.detach() * advantages * tokens.logprobs
+    return -torch.minimum(ratio * advantages, clipped * advantages)
+
+
+def _importance_weights(settings: Algorithm, tokens: Tokens) -> Tensor:
+    """How much likelier the trainer found each token, as the step began, than its sampler did."""
+    gap = tokens.old_logprobs - tokens.sampler_logprobs
+    if settings.correction_level == "sequence":
+        gap = tokens.completion_sum(gap)
+    weights = gap.clamp(max=_MAX_LOG_RATIO).exp()
+    if settings.correction == "decoupled":
+        return weights
+    bounded = weights.clamp(settings.correction_min, settings.correction_max)
+    return bounded if settings.correction == "truncated" else weights * (weights == bounded)

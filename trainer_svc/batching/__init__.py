@@ -1,0 +1,1 @@
+"""Packs a step's groups into micro-batches without padding."""

@@ -1,0 +1,73 @@
+"""One step's groups, and the figures that describe them."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paceline.types import Completion, Group
+from trainer_svc.batching.packing import Pack
+
+
+@dataclass
+class Batch:
+    step: int
+    groups: list[Group] = field(default_factory=list)
+    minibatches: list[list[Pack]] = field(default_factory=list)
+    summed_loss: float = 0.0
+    """Of the first minibatch, whose gradient is accumulated as its groups arrive."""
+
+    def metrics(self, filtered: Iterable[Group] = ()) -> dict[str, float]:
+        """`filtered` are the groups that dynamic sampling replaced."""
+        completions = [completion for group in self.groups for completion in group.completions]
+        lags = self.step - 1 - np.concatenate([completion.versions for completion in completions])
+        rewards = [reward for group in self.groups for reward in group.rewards]
+        means = {"reward/mean": rewards}
+        if others := [reward for group in filtered for reward in group.rewards]:
+            means["reward/unfiltered_mean"] = rewards + others
+        return {
+            **{name: statistics.fmean(values) for name, values in means.items() if values},
+            **mean_scores("rewards/", completions),
+            "reward/unscored": len(completions) - len(rewards),
+            "reward/vetoed": sum(completion.is_vetoed for completion in completions),
+            "reward/errors": sum(bool(group.reward_error) for group in self.groups),
+            "reward/flat_groups": statistics.fmean(group.is_flat for group in self.groups),
+            "lag/max": int(lags.max()),
+            "lag/mean": float(lags.mean()),
+            "tokens/completion": len(lags),
+            "tokens/prompt": sum(len(group.prompt.tokens) for group in self.groups),
+            "completions/truncated": statistics.fmean(
+                c.finish_reason == "length" for c in completions
+            ),
+            **self._mismatch(),
+        }
+
+    def _mismatch(self) -> dict[str, float]:
+        """Trainer against sampler: overall, for each lag, and for completions begun at lag 0."""
+        packs = [p for packs in self.minibatches for p in packs if p.start_logprobs is not None]
+        if not packs:
+            return {}
+        trained = [completion for pack in packs for completion in pack.completions]
+        ours = np.concatenate([np.asarray(pack.start_logprobs, float) for pack in packs])
+        gap = ours - np.concatenate([completion.logprobs for completion in trained])
+        lags = self.step - 1 - np.concatenate([completion.versions for completion in trained])
+        fresh = [np.full(len(c.tokens), c.versions[0] == self.step - 1) for c in trained]
+        parts = {"": gap, "/fresh": gap[np.concatenate(fresh)]}
+        parts |= {f"/lag_{lag}": gap[lags == lag] for lag in np.unique(lags)}
+        metrics = {}
+        for suffix, d in parts.items():
+            if len(d):
+                metrics[f"mismatch/token_mult_prob_error{suffix}"] = float(np.exp(abs(d)).mean())
+                metrics[f"mismatch/gen_kl_error{suffix}"] = float((np.expm1(d) - d).mean())
+        return metrics
+
+
+def mean_scores(prefix: str, completions: list[Completion]) -> dict[str, float]:
+    """Each reward function's mean, over the completions that it scored."""
+    scores = defaultdict(list)
+    for completion in completions:
+        for name, score in completion.scores.items():
+            scores[name].append(score)
+    return {prefix + name: statistics.fmean(values) for name, values in scores.items()}

@@ -1,0 +1,1 @@
+"""Writes, verifies, resumes and exports checkpoints."""

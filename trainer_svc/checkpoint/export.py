@@ -1,0 +1,98 @@
+"""From a checkpoint to a folder that Transformers and vLLM load."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline import storage
+from paceline.config import Config
+from paceline.errors import PacelineError, describe
+from paceline.models import hf
+from paceline.models.fingerprint import weights_fingerprint
+from paceline.models.hub import check_model, model_folder
+from paceline.models.lora import Adapters
+from paceline.models.safetensors_io import TensorFiles
+from paceline.models.saving import save_model
+from paceline.models.spec import ModelSpec
+from paceline.run_folder import RunFolder
+from trainer_svc.checkpoint.manager import verified
+from trainer_svc.checkpoint.resume import check_lora_base
+
+_CPU = torch.device("cpu")
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` itself, or the newest checkpoint if it is a run folder."""
+    if found := [path] if (path / "checkpoint.json").exists() else RunFolder(path).steps_saved():
+        return found[-1]
+    raise PacelineError(f"{path} is neither a checkpoint nor a run folder with one")
+
+
+@torch.no_grad()
+def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> Path:
+    """Returns the checkpoint that was read. `model` replaces settings of that section."""
+    checkpoint, out = find_checkpoint(source), out.absolute()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise PacelineError(f"{out} is not empty")
+    try:
+        progress = verified(checkpoint)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise PacelineError(f"the checkpoint {checkpoint} is damaged: {describe(error)}") from None
+    settings = progress.config
+    config = Config.model_validate(settings | {"model": settings["model"] | model})
+    if adapter and not config.lora.rank:
+        raise PacelineError(f"{checkpoint} has no adapter: its run did not set lora.rank")
+    try:
+        check_model(config.model.name)
+    except PacelineError as error:
+        raise PacelineError(f"{error}; name the run's initial model with --base") from None
+
+    spec = ModelSpec.load(model_folder(config.model.name), config, _CPU)
+    if config.lora.rank:
+        check_lora_base(progress, config.model.name, weights_fingerprint(spec.folder))
+    state = TensorFiles(checkpoint, "state")
+    adapters = _adapters(config, spec, state) if config.lora.rank else None
+    with storage.atomic_folder(out) as partial:
+        if adapters and adapter:
+            adapters.save(partial, config.model.name)
+        else:
+            weights = adapters.merged_weights() if adapters else _trained(spec, state)
+            save_model(partial, spec, weights)
+    return checkpoint
+
+
+def _trained(spec: ModelSpec, state: TensorFiles) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parameters one at a time, so that a model of any size can be exported."""
+    network = hf.empty_model(spec, torch.device("meta"))
+    known = {f"weights/{name}" for name in network.state_dict()}
+    if unknown := {name for name in state.names if name.startswith("weights/")} - known:
+        raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(unknown)}")
+    in_float32 = network._get_dtype_plan(spec.dtype)
+    for name, parameter in network.named_parameters():
+        if parameter.is_floating_point():
+            is_exact = any(re.search(part.replace("*", ".*"), name) for part in in_float32)
+            saved = _saved(state, name, parameter, spec)
+            yield name, saved if is_exact else saved.to(parameter.dtype)
+
+
+def _adapters(config: Config, spec: ModelSpec, state: TensorFiles) -> Adapters:
+    network = hf.load_model(spec, _CPU)
+    matches = (re.match(r"weights/(.+)\.lora_A\.", name) for name in state.names)
+    layers = sorted(match[1] for match in matches if match)
+    if lacking := set(layers) - dict(network.named_modules()).keys():
+        raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(lacking)}")
+    adapters = Adapters(network, config.lora, layers)
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            parameter.copy_(_saved(state, name, parameter, spec))
+    return adapters
+
+
+def _saved(state: TensorFiles, name: str, parameter: Tensor, spec: ModelSpec) -> Tensor:
+    if (saved := state.read(f"weights/{name}")).shape != parameter.shape:
+        raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {name}")
+    return saved

@@ -1,0 +1,128 @@
+"""Checkpoints: atomic, verified and written in the background. docs/faults.md has the format."""
+
+import asyncio
+import json
+import logging
+import shutil
+import time
+import zlib
+from collections import ChainMap
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline import storage
+from paceline.errors import PacelineError, describe
+from paceline.models.saving import save_index
+from paceline.run_folder import RunFolder
+from trainer_svc.workers.learner_group import Ranks
+from trainer_svc.workers.learner_worker import Written
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+
+Captured = Callable[[Path], list[Written]]
+"""Has each rank write its share into a folder."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All of a checkpoint but its tensors."""
+
+    step: int
+    metrics: dict[str, Any]
+    """That step's, for a run that stopped before it wrote them."""
+    ledger: dict[str, Any]
+    checksum: str
+    """Of the version that this step published."""
+    identity: dict[str, Any]
+    """What must not change between a run and its resume, by the setting that decides it."""
+    config: dict[str, Any]
+    """The run's settings, so that a checkpoint can be exported wherever it is moved."""
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        self._writing: asyncio.Future[None] | None = None
+
+    def newest(self) -> Progress | None:
+        """The newest checkpoint that is whole. Newer, damaged ones are set aside."""
+        damaged = []
+        for path in reversed(self._folder.steps_saved()):
+            try:
+                progress = verified(path)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                log.warning("The checkpoint %s is damaged: %s", path, describe(error))
+                damaged.append(path)
+                continue
+            for bad in damaged:
+                aside = bad.rename(bad.with_name(f"damaged_{bad.name}_{int(time.time())}"))
+                log.warning("Falling back to %s; the damaged one is now %s", path.name, aside.name)
+            return progress
+        if damaged:
+            raise PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
+        return None
+
+    def restore(self, step: int, learner: Ranks) -> None:
+        """On the learner's thread."""
+        learner.restore(self._path(step))
+
+    def write(self, progress: Progress, captured: Captured) -> None:
+        """Returns at once. Call `flush` before the next capture."""
+        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, captured))
+
+    def check(self) -> None:
+        """Raises if the write in the background has failed."""
+        if self._writing and self._writing.done():
+            self._writing.result()
+
+    async def flush(self) -> None:
+        if self._writing:
+            await self._writing
+
+    def _write(self, progress: Progress, captured: Captured) -> None:
+        for leftover in self._folder.checkpoints.glob(".step_*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with storage.atomic_folder(self._path(progress.step)) as partial:
+            file_of, crcs = (
+                dict(ChainMap(*parts)) for parts in zip(*captured(partial), strict=True)
+            )
+            if lost := [name for name in crcs if not (partial / name).exists()]:
+                raise PacelineError(f"{lost[0]} is not in {partial}: all ranks must share run.dir")
+            save_index(partial, file_of, "state")
+            crcs |= {p.name: storage.crc(p) for p in partial.iterdir() if p.name not in crcs}
+            body = asdict(progress) | {"files": crcs}
+            manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(body), **body}
+            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+            # A checkpoint vouches for the rows up to its step.
+            storage.sync(self._folder.metrics)
+            storage.sync(self._folder.rollouts)
+        log.info("Wrote the checkpoint of step %d", progress.step)
+        for old in self._folder.steps_saved()[: -self._keep]:
+            with storage.writing(old):
+                storage.remove_folder(old)
+
+    def _path(self, step: int) -> Path:
+        return self._folder.checkpoints / f"step_{step}"
+
+
+def verified(path: Path) -> Progress:
+    body = dict(json.loads((path / _MANIFEST).read_bytes()))
+    if (version := body.pop("format_version")) > FORMAT_VERSION:
+        raise PacelineError(
+            f"{path} has format {version}, from a newer Paceline: upgrade to open it"
+        )
+    if body.pop("crc32") != _crc_of(body):
+        raise ValueError(f"{_MANIFEST} fails its checksum")
+    for name, expected in body.pop("files").items():
+        if storage.crc(path / name) != expected:
+            raise ValueError(f"{name} fails its checksum")
+    return Progress(**body)
+
+
+def _crc_of(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

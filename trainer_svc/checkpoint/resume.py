@@ -1,0 +1,120 @@
+"""Decides whether a run may continue from a checkpoint, and says what has changed since."""
+
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from paceline.checks.preflight import Inputs
+from paceline.config import Config
+from paceline.data import Rows
+from paceline.errors import PacelineError
+from paceline.models.fingerprint import weights_fingerprint
+from paceline.models.hf import weight_shapes
+from paceline.models.hub import model_folder
+from paceline.models.spec import ModelSpec
+from paceline.run_folder import RunFolder, each_row_backwards
+from trainer_svc.checkpoint.manager import Progress
+
+log = logging.getLogger(__name__)
+
+_LORA_BASE = "lora_base"
+_MAY_CHANGE = {
+    "answers": "the data's answers or other columns",
+    "reward_code": "the reward's code",
+}
+
+
+def run_identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, Any]:
+    """Returns what a checkpoint records of its run's inputs, for a resume to compare."""
+    shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
+    identity = {
+        "model.name": shapes.hexdigest(),
+        "lora": config.lora.model_dump(mode="json"),
+        # The ledger names prompts by their place in a seeded order, so neither may change.
+        "data.train": inputs.train.digest,
+        "data.shuffle": config.data.shuffle,
+        "run.seed": config.run.seed,
+        "answers": _digest_of_other_columns(inputs.train),
+        "reward_code": inputs.reward_sha256,
+    }
+    if config.lora.rank:
+        identity[_LORA_BASE] = weights_fingerprint(spec.folder)
+    return identity
+
+
+def check_resumable(config: Config, resumed: Progress | None, identity: dict[str, Any]) -> None:
+    """Raises unless the run can go on from `resumed`, which is None if there is no checkpoint."""
+    folder = RunFolder(config.run.dir)
+    if not resumed:
+        _check_fresh_start(config, folder)
+        return
+    changed = [key for key, value in resumed.identity.items() if identity.get(key) != value]
+    if fixed := [key for key in changed if key not in (*_MAY_CHANGE, _LORA_BASE)]:
+        raise PacelineError(f"cannot resume {folder.root}: {fixed[0]} is not what it was")
+    if config.lora.rank:
+        check_lora_base(resumed, config.model.name, identity[_LORA_BASE])
+    if resumed.step > config.grpo.steps:
+        raise PacelineError(f"cannot resume at step {resumed.step}: grpo.steps is below that")
+    log.info("Resuming from step %d", resumed.step)
+    changes = [_MAY_CHANGE[key] for key in changed] + _changed_settings(resumed.config, config)
+    if changes:
+        log.warning("Changed since the checkpoint of step %d: %s", resumed.step, "; ".join(changes))
+
+
+def check_lora_base(checkpoint: Progress, model: str, fingerprint: str) -> None:
+    """Raises unless `model`, with this fingerprint, is what the checkpoint's adapters belong to."""
+    initial = checkpoint.config["model"]["name"]
+    if not (expected := checkpoint.identity.get(_LORA_BASE)):
+        # Early checkpoints have no fingerprint, so the model that they name has to tell.
+        if initial == model:
+            return
+        if os.path.isabs(initial) and not os.path.isdir(initial):
+            log.warning("%s is gone, so %s is taken to be the same model", initial, model)
+            return
+        expected = weights_fingerprint(model_folder(initial))
+    if fingerprint != expected:
+        raise PacelineError(
+            f"model.name: {model} has other weights than {initial} had when the LoRA adapters of "
+            f"step {checkpoint.step} were trained on it"
+        )
+
+
+def _check_fresh_start(config: Config, folder: RunFolder) -> None:
+    if folder.model.exists():
+        raise PacelineError(f"{folder.root} holds a finished run, and no checkpoint to resume")
+    if config.run.resume:
+        steps = next(each_row_backwards(folder.metrics), {}).get("step")
+        lost = f", and the records of its {steps} steps are dropped" if steps else ""
+        log.warning("%s has no checkpoint to resume: the run starts afresh%s", folder.root, lost)
+
+
+def _changed_settings(stored: dict[str, Any], config: Config) -> list[str]:
+    """Returns a phrase for each changed setting that decides what a completion scores."""
+
+    def scoring(settings: dict[str, Any]) -> dict[str, Any]:
+        # By file name alone, as a project may move.
+        rewards = [reward | {"name": Path(reward["name"]).name} for reward in settings["reward"]]
+        agent = settings["agent"]["name"]
+        return {
+            "reward": rewards,
+            "agent.name": agent and Path(agent).name,
+            **{f"sampling.{name}": value for name, value in settings["sampling"].items()},
+        }
+
+    now = scoring(config.model_dump(mode="json"))
+    return [
+        f"{key}, from {json.dumps(before)} to {json.dumps(now[key])}"
+        for key, before in scoring(stored).items()
+        if now[key] != before
+    ]
+
+
+def _digest_of_other_columns(rows: Rows) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        del row["prompt"]
+        digest.update(repr(sorted(row.items())).encode())
+    return digest.hexdigest()

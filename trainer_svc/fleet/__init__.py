@@ -1,0 +1,1 @@
+"""Tracks the replicas, and routes each prompt to one of them."""

@@ -1,0 +1,1 @@
+"""The Transformers learner, sharded by FSDP2 on several ranks."""

@@ -1,0 +1,187 @@
+"""The learner for any Transformers causal LM. On several ranks, FSDP2 shards it."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config import Config
+from paceline.kernels.varlen_attention import Layout
+from paceline.models import hf
+from paceline.models.lora import Adapters
+from paceline.models.lora_targets import target_layers
+from paceline.models.moe import Routers
+from paceline.models.saving import Read
+from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
+from paceline.torch_utils.devices import to_device
+from paceline.types import Floats
+from trainer_svc.batching.packing import Pack
+from trainer_svc.learners.adamw import SLOTS, AdamW
+from trainer_svc.learners.base import Pass
+from trainer_svc.learners.hf import fsdp
+from trainer_svc.learners.logprobs import Objective, as_pass
+
+
+class TransformersLearner:
+    def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
+        self._config, self._spec, self._device = config, spec, device
+        self._objective, self._ranks = Objective(config), config.trainer.ranks
+        self.lane = dist.get_rank() if self._ranks > 1 else 0
+        # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
+        self.is_sharded = self._ranks > 1 and not config.lora.rank
+        self._forward = self._packed if hf.is_packable(spec) else self._one_by_one
+        self._root = self._load()
+        self._model = self._root.model
+        self._adapters: Adapters | None = None
+        if config.lora.rank:
+            layers = target_layers(self._model, spec, config.lora.targets)
+            self._adapters = Adapters(self._model, config.lora, layers)
+        self._initial = self._load() if config.algorithm.kl and not self._adapters else None
+        self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        master = _shard_as_master if self.is_sharded else _master
+        self._masters = {name: master(p) for name, p in self._parameters.items()}
+        self._gradients = [master.grad for master in self._masters.values()]
+        self._optimizer = AdamW(self._masters, self._parameters, config.trainer)
+
+    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
+        passes = []
+        for pack in packs:
+            reference = self._reference(pack) if self._config.algorithm.kl else None
+            loss, found = self._objective.loss(pack, self._picks(self._root, pack), reference)
+            loss.backward()
+            passes.append(as_pass(found))
+        return passes
+
+    @torch.no_grad()
+    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
+        return [self._picks(self._root, pack)[:, 0].cpu().numpy() for pack in packs]
+
+    @torch.no_grad()
+    def step(self, divisor: int, lr: float | None = None) -> float:
+        if self._ranks > 1 and not self.is_sharded:
+            for gradient in self._gradients:
+                dist.all_reduce(gradient)
+        squared = torch.nn.utils.get_total_norm(self._gradients).double() ** 2
+        if self.is_sharded:
+            dist.all_reduce(squared)
+        norm = self._optimizer.prepare(float(squared.sqrt()), divisor, lr)
+        if math.isfinite(norm):
+            self._optimizer.step()
+            self._refresh()
+        torch._foreach_zero_(self._gradients)
+        return norm
+
+    def weights(self) -> Weights:
+        if self._adapters:
+            yield from self._adapters.merged_weights()
+            return
+        for name, tensor in hf.named_weights(self._model):
+            if self.is_sharded and name in self._masters:
+                tensor = self._whole(name, self._masters[name].to(self._spec.dtype))
+            yield name, tensor.detach()
+
+    def state(self) -> Weights:
+        yield "updates", self._optimizer.updates
+        for slot in SLOTS:
+            for name in self._masters:
+                yield f"{slot}/{name}", self._whole(name, self._optimizer.slot(slot, name))
+
+    @torch.no_grad()
+    def load_state(self, read: Read) -> None:
+        self._optimizer.updates = read("updates")
+        for slot in SLOTS:
+            for name in self._masters:
+                whole = read(f"{slot}/{name}")
+                own = fsdp.own_rows(whole) if self.is_sharded else whole
+                self._optimizer.slot(slot, name).copy_(own)
+        self._refresh()
+
+    def tensors(self) -> Iterator[Tensor]:
+        for root in filter(None, [self._root, self._initial]):
+            yield from (p.to_local() if self.is_sharded else p for p in root.parameters())
+        yield from (*self._gradients, *self._optimizer.tensors())
+
+    def _load(self) -> Any:
+        # On the host the weights are only mapped, and each layer is read as it is sharded.
+        home = torch.device("cpu") if self.is_sharded else self._device
+        root: Any = fsdp.Root(hf.load_model(self._spec, home))
+        root.routers = Routers(root.model, getattr(torch, self._config.trainer.router_dtype))
+        if self._config.trainer.recompute:
+            fsdp.recompute(root.model)
+        if self.is_sharded:
+            fsdp.shard(root, self._spec.dtype, self._device)
+        return root
+
+    def _whole(self, name: str, own: Tensor) -> Tensor:
+        return fsdp.gathered(own, self._parameters[name].shape) if self.is_sharded else own
+
+    def _refresh(self) -> None:
+        for name, parameter in self._parameters.items():
+            if not self.is_sharded and parameter is not self._masters[name]:
+                parameter.copy_(self._masters[name])
+
+    @torch.no_grad()
+    def _reference(self, pack: Pack) -> Tensor:
+        if not self._adapters:
+            return self._picks(self._initial, pack)
+        with self._adapters.disabled():
+            return self._picks(self._root, pack)
+
+    def _picks(self, root: Any, pack: Pack) -> Tensor:
+        experts = pack.tree.experts()
+        root.routers.replay = None if experts is None else to_device(experts, self._device)
+        return root(lambda model: self._forward(model, pack))
+
+    def _packed(self, model: Any, pack: Pack) -> Tensor:
+        layout = Layout.of(pack.tree.paths, self._device)
+        inputs = to_device(pack.tree.inputs, self._device)
+        sight, vision = None, self._spec.vision
+        if vision and (self.is_sharded or any(prompt.images for prompt in pack.parts)):
+            sight = vision.sight([
+                (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
+                for branch, shared in pack.tree.grown
+            ])  # fmt: skip
+        hidden = hf.hidden_states(model, inputs, layout.positions, layout, sight)
+        return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
+
+    def _one_by_one(self, model: Any, pack: Pack) -> Tensor:
+        runs = [(branch.tokens, branch.places) for branch in pack.branches()]
+        counts, picks = [len(places) for _, places in runs], []
+        labels = (part.split(counts) for part in self._objective.labels(pack, self._device))
+        most = torch.tensor(len(runs), device=self._device)
+        if self.is_sharded:  # Each pass holds collectives, so every rank must make as many.
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+        for (tokens, places), *own in zip(runs, *labels, strict=True):
+            logits = model(to_device(tokens, self._device)[None], use_cache=False).logits[0]
+            chosen = logits[to_device(places, self._device)]
+            picks.append(self._objective.picks_from_logits(chosen, *own))
+        blank = most.new_zeros(1, 1)
+        spare = [model(blank, use_cache=False).logits.sum() for _ in range(len(runs), int(most))]
+        return torch.cat(picks) + 0 * sum(spare)
+
+
+def _master(parameter: Tensor) -> Any:
+    """An fp32 twin, into whose gradient the parameter's is moved as soon as it is computed."""
+    master = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
+    master.grad = torch.zeros_like(master)
+    if master is not parameter:
+        parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+    return master
+
+
+def _move_gradient(master: Any, parameter: Tensor) -> None:
+    master.grad += parameter.grad
+    parameter.grad = None
+
+
+def _shard_as_master(parameter: Any) -> Any:
+    """FSDP adds each pass's gradient to the one that is there."""
+    parameter.grad = torch.zeros_like(parameter)
+    master = parameter.detach().to_local()
+    master.grad = parameter.grad.to_local()
+    return master

@@ -1,0 +1,176 @@
+"""The Megatron-Core learner, with data, tensor, sequence, pipeline and expert parallelism."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from paceline.config import Config
+from paceline.models.initial import InitialWeights
+from paceline.models.megatron.build import build_model
+from paceline.models.saving import Read
+from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
+from paceline.types import Floats
+from trainer_svc.batching.packing import Pack
+from trainer_svc.learners.adamw import SLOTS, AdamW
+from trainer_svc.learners.base import Pass
+from trainer_svc.learners.logprobs import Objective, as_pass
+from trainer_svc.learners.megatron.forward import forward
+from trainer_svc.learners.megatron.weights import WeightMap
+
+
+class MegatronLearner:
+    def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
+        self._config, self._spec, self._device = config, spec, device
+        self._objective, self.is_sharded = Objective(config), config.trainer.splits_model
+        self._model = self._load()
+        self._reference = self._load() if config.algorithm.kl else None
+        self.lane = parallel_state.get_data_parallel_rank()
+        self._map = WeightMap(self._model, spec)
+        self._parameters = dict(self._model.named_parameters())
+        sharded = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+        )
+        self._ddp = DistributedDataParallel(self._model.config, sharded, self._model)
+        settings = OptimizerConfig(
+            lr=config.trainer.lr,
+            bf16=self._model.config.bf16,
+            params_dtype=spec.dtype,
+            use_distributed_optimizer=True,
+        )
+        self._optimizer = get_megatron_optimizer(
+            settings, [self._ddp], use_gloo_process_groups=False
+        )
+        shards = list(self._shards())
+        self._spans = {name: span for name, span, _ in shards}
+        # Megatron's own choice of Adam depends on what is installed, and its state with it.
+        masters = {name: master for name, _, master in shards}
+        self._adam = AdamW(masters, self._parameters, config.trainer)
+
+    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
+        references = self._picks(self._reference, packs) if self._reference else []
+
+        def loss(index: int, picks: Tensor) -> tuple[Tensor, Tensor]:
+            return self._objective.loss(
+                packs[index], picks, references[index] if references else None
+            )
+
+        return [as_pass(found) for found in self._run(self._model, packs, loss)]
+
+    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
+        return [picks[:, 0].cpu().numpy() for picks in self._picks(self._model, packs)]
+
+    @torch.no_grad()
+    def step(self, divisor: int, lr: float | None = None) -> float:
+        finalize_model_grads([self._ddp])
+        self._optimizer.prepare_grads()
+        norm = self._adam.prepare(float(self._optimizer.get_grad_norm()), divisor, lr)
+        if math.isfinite(norm):
+            self._adam.step()
+            for part in self._optimizer.chained_optimizers:
+                part._copy_main_params_to_model_params()
+            self._ddp.start_param_sync(force_sync=True)
+        self._ddp.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        return norm
+
+    def weights(self) -> Weights:
+        return self._map.gather(lambda name: self._parameters[name].detach(), self._spec.dtype)
+
+    def state(self) -> Weights:
+        yield "updates", self._adam.updates
+        for slot in SLOTS:
+
+            def spread(name: str, slot: str = slot) -> Tensor:
+                whole = torch.zeros(self._parameters[name].shape, device=self._device)
+                if name in self._spans:
+                    whole.view(-1)[self._spans[name]] = self._adam.slot(slot, name)
+                return whole
+
+            gathered = self._map.gather(spread, torch.float32, lanes_differ=True)
+            yield from ((f"{slot}/{name}", tensor) for name, tensor in gathered)
+
+    @torch.no_grad()
+    def load_state(self, read: Read) -> None:
+        self._adam.updates = read("updates")
+        for name, parameter in self._parameters.items():
+            for slot in SLOTS if name in self._spans else SLOTS[:1]:
+                whole = torch.zeros(parameter.shape)
+                self._map.read(name, whole, read, f"{slot}/")
+                if slot == "weights":
+                    parameter.copy_(whole)
+                if name in self._spans:
+                    self._adam.slot(slot, name).copy_(whole.view(-1)[self._spans[name]])
+
+    def tensors(self) -> Iterator[Tensor]:
+        for parameter in self._parameters.values():
+            yield from (parameter, parameter.main_grad)
+        yield from self._adam.tensors()
+        yield from self._reference.parameters() if self._reference else ()
+
+    @torch.no_grad()
+    def _load(self) -> Any:
+        trainer, read = self._config.trainer, InitialWeights(self._spec).read
+        options: dict[str, Any] = {
+            "sequence_parallel": trainer.tensor_parallel > 1,
+            "moe_router_dtype": "fp32" if trainer.router_dtype == "float32" else None,
+            # Gradients are summed over ranks, never averaged: the step divides by its own count.
+            "calculate_per_token_loss": True,
+            "gradient_accumulation_fusion": True,
+        }
+        if trainer.recompute:
+            options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
+            options |= {"recompute_num_layers": 1}
+        model = build_model(self._spec, self._device, trainer, **options)
+        weight_map = WeightMap(model, self._spec)
+        for name, parameter in model.named_parameters():
+            weight_map.read(name, parameter, read)
+        return model
+
+    def _shards(self) -> Iterator[tuple[str, slice, Tensor]]:
+        """The flat span of each parameter that this rank optimises, and its fp32 master."""
+        for part in self._optimizer.chained_optimizers:
+            places = getattr(part, "model_param_group_index_map", {})
+            for name, parameter in self._parameters.items():
+                if parameter in places:
+                    group, index = places[parameter]
+                    span = part._get_model_param_range_map(parameter)["param"]
+                    master = part.optimizer.param_groups[group]["params"][index]
+                    yield name, slice(span.start, span.end), master
+
+    @torch.no_grad()
+    def _picks(self, model: Any, packs: Sequence[Pack]) -> list[Tensor]:
+        return self._run(model, packs, lambda _, picks: (picks.sum(), picks))
+
+    def _run(self, model: Any, packs: Sequence[Pack], loss: Any) -> list[Tensor]:
+        """Through Megatron's schedule. `loss(index, picks)` gives a loss, and what to return."""
+
+        def forward_step(indices: Iterator[int], _: Any) -> tuple[Tensor, Any]:
+            index = next(indices)
+
+            def finish(picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                summed, found = loss(index, picks)
+                return summed, torch.tensor(0, dtype=torch.int), found
+
+            return forward(model, packs[index], self._objective, self._spec.vocab_size), finish
+
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=iter(range(len(packs))),
+            model=[model],
+            num_microbatches=len(packs),
+            seq_length=1,  # The stages tell each other their shapes.
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )

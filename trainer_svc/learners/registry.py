@@ -1,0 +1,55 @@
+"""Chooses a learner, and builds it."""
+
+import logging
+
+import torch
+
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.extras import is_installed, require_installed
+from paceline.models.megatron.weight_map import why_unsupported
+from paceline.models.moe import has_routers
+from paceline.models.spec import ModelSpec
+from paceline.models.validate import check_trainer
+from trainer_svc.learners.base import Learner
+
+log = logging.getLogger(__name__)
+
+
+def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learner:
+    name, reason = choose_learner(config, spec, device)
+    log.info("Learner: %s, as %s", name, reason)
+    if name == "megatron":
+        from trainer_svc.learners.megatron.learner import MegatronLearner
+
+        return MegatronLearner(config, spec, device)
+    from trainer_svc.learners.hf.learner import TransformersLearner
+
+    return TransformersLearner(config, spec, device)
+
+
+def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
+    """Its name, and the reason. Raises if the settings do not fit the model."""
+    check_trainer(config, spec.shape, spec.max_length)
+    if config.trainer.router_replay and not has_routers(spec.config):
+        raise PacelineError(f"trainer.router_replay is for Qwen3-MoE, not {spec.config.model_type}")
+    lacking = why_unsupported(spec.config)
+    if not any(spec.folder.glob("*.safetensors")):
+        lacking = lacking or "weights that are not safetensors"
+    lacking = "LoRA" if config.lora.rank else lacking
+    if config.trainer.needs_megatron and lacking:
+        raise PacelineError(
+            f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"
+        )
+    if config.trainer.backend != "auto":
+        return config.trainer.backend, "configured"
+    if config.trainer.splits_model:
+        require_installed("megatron", "trainer.backend")
+        return "megatron", "the parallel sizes need it"
+    if device.type != "cuda":
+        return "transformers", "there is no GPU"
+    if not is_installed("megatron"):
+        return "transformers", "Megatron-Core is not installed"
+    if lacking:
+        return "transformers", f"the Megatron learner does not support {lacking}"
+    return "megatron", "it is installed and there is a GPU"

@@ -1,0 +1,1 @@
+"""Records what a run does, in its folder and for other tools."""

@@ -1,0 +1,119 @@
+"""Gets one prompt's group from the fleet, through whatever goes wrong."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.errors import PacelineError, describe
+from paceline.images import ImageError
+from paceline.models.spec import ModelSpec
+from paceline.net import rpc
+from paceline.types import Completion, Group, Prompt
+from paceline.v1 import rollout_pb2 as pb
+from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.rollouts.reward_outage import RewardRetrier
+from trainer_svc.rollouts.validation import Rules
+
+log = logging.getLogger(__name__)
+
+
+class PromptFailedError(PacelineError):
+    """Every attempt at one prompt failed."""
+
+
+class Sampler:
+    def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
+        self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
+        self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
+        replayed = spec.shape if config.trainer.router_replay else None
+        self._rules = Rules(spec.vocab_size, spec.max_length, config.agent, replayed)
+        self._retrier = RewardRetrier(config.scoring.patience)
+        self.on_group: Callable[[Group, Replica, float, bool], None] = lambda *_: None
+        """Gets each group, its replica, when that began it, and whether it is held out."""
+
+    async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
+        request = self._request(prompt, min_version, held_out)
+        if prompt.images:
+            request.images.extend(await asyncio.to_thread(_decoded, prompt, held_out))
+        group = await self._retrier.scored(lambda: self._attempt(request, prompt, held_out))
+        if not group.completions:
+            raise PromptFailedError(f"the agent never called the model for prompt {prompt.id}")
+        return group
+
+    async def _attempt(self, request: pb.RolloutRequest, prompt: Prompt, held_out: bool) -> Group:
+        """Returns the group of the first replica that answers soundly, whether it scored or not."""
+        tried = list[Replica]()
+        while True:
+            async with self._fleet.slot(request.min_version, avoid=tried) as replica:
+                try:
+                    began = time.monotonic()
+                    group = await self._ask(replica, request, prompt)
+                    self.on_group(group, replica, began, held_out)
+                    break
+                except (*rpc.CALL_FAILURES, ValueError) as error:
+                    tried.append(replica)
+                    cause = f"prompt {prompt.id} failed on {replica.name}: {describe(error)}"
+            if len(tried) > self._config.rollout.max_retries:
+                raise PromptFailedError(f"{cause}; that was attempt {len(tried)}, the last")
+            # The loss of a replica is reported once, not for each of its prompts.
+            log.log(logging.INFO if replica.is_gone else logging.WARNING, "Retrying: %s", cause)
+        if group.reward_error_is_fatal:
+            raise PacelineError(group.reward_error.rstrip())
+        return group
+
+    def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
+        config = self._config
+        room = self._spec.max_length - (1 if config.agent.name else len(prompt.tokens))
+        samples = config.eval.samples if held_out else config.grpo.group_size
+        seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
+        return pb.RolloutRequest(
+            prompt_tokens=prompt.tokens[: 1 if config.agent.name else None].tobytes(),
+            seeds=seeds.generate_state(samples, np.uint64).tolist(),
+            max_new_tokens=min(config.sampling.max_new_tokens, room),
+            temperature=config.sampling.temperature,
+            stop_token_ids=self._stop_ids,
+            row_json=json.dumps(prompt.row),
+            incarnation=self._incarnation,
+            min_version=min_version,
+            top_k=config.sampling.most_kept,
+            top_p=config.sampling.top_p,
+        )
+
+    async def _ask(self, replica: Replica, request: pb.RolloutRequest, prompt: Prompt) -> Group:
+        # Waiting for the connection gives a dead replica time to be evicted, and not tried again.
+        call: Any = replica.stub.Rollout(request, wait_for_ready=True)
+        try:
+            while True:
+                async with rpc.deadline(self._config.rollout.stall_timeout, "progress"):
+                    response = await rpc.read(call)
+                if response.HasField("group"):
+                    break
+        finally:
+            call.cancel()
+        completions = [Completion.from_proto(message) for message in response.group.completions]
+        least = 0 if self._config.agent.name else len(request.seeds)
+        if not least <= len(completions) <= len(request.seeds):
+            raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
+        for completion in completions:
+            self._rules.check(completion, request, self._fleet.newest)
+        work = response.group.decoding
+        decoding = work.steps, work.tokens, work.microseconds / 1e6
+        error, is_fatal = response.group.reward_error, response.group.reward_error_is_fatal
+        return Group(prompt, completions, error, decoding, reward_error_is_fatal=is_fatal)
+
+
+def _decoded(prompt: Prompt, held_out: bool) -> list[pb.Image]:
+    """Only the learner needs the pixels again."""
+    try:
+        return [
+            pb.Image(height=i.height, width=i.width, rgb=i.decode() if held_out else i.rgb)
+            for i in prompt.images
+        ]
+    except ImageError as error:
+        raise PromptFailedError(f"prompt {prompt.id}: {error}") from None

@@ -1,0 +1,1 @@
+"""Drives the learners of all ranks as one."""
