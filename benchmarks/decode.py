@@ -26,9 +26,9 @@ from paceline.torch_utils.devices import default_device
 from paceline.types import Version
 from paceline.v1 import rollout_pb2, rollout_pb2_grpc
 from rollout_svc.api.rollout import RolloutService
-from rollout_svc.engines.base import Request, Setup
-from rollout_svc.engines.runner import Runner
-from rollout_svc.envs.reward_pool import Scorer
+from rollout_svc.engines.base import EngineConfig, Request
+from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.envs.reward_pool import RewardPool
 
 PROMPT, LENGTH, TURNS = (128, 512, 9) if workload.ON_GPU else (8, 8, 1)
 RUNNING = workload.PROMPTS * workload.GROUP
@@ -42,7 +42,7 @@ def requests(length, groups=workload.PROMPTS):
     return [Request(*own, length, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
 
 
-class BareRunner(Runner):
+class BareRunner(EngineRunner):
     async def bare(self, length, groups=workload.PROMPTS):
         """Steps the engine and nothing else, on its own thread, whose CUDA stream it expects."""
         done = Future()
@@ -118,23 +118,23 @@ def floor():
 async def measure(path, engine):
     config = load_config(path, [f"rollout.engine={engine}", f"rollout.max_running={RUNNING}"])
     spec = ModelSpec.load(path.parent / "model", config, default_device())
-    runner = BareRunner(Setup(config.rollout, spec, default_device()))
+    runner = BareRunner(EngineConfig(config.rollout, spec, default_device()))
     runner.started.result()
     weights = [(n, t.detach().to(spec.dtype)) for n, t in named_weights(workload.random_model())]
     runner.swap(weights, Version("run", 0))
-    scorer, server = (
-        Scorer(config, WeightedReward(config.reward).sha256),
+    reward_pool, server = (
+        RewardPool(config, WeightedReward(config.reward).sha256),
         Server("127.0.0.1:0"),
     )
-    server.add("RolloutService", RolloutService(runner, spec, scorer))
-    await asyncio.gather(scorer.start(), server.start())
+    server.add("RolloutService", RolloutService(runner, spec, reward_pool))
+    await asyncio.gather(reward_pool.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
     found = await rates(bare=runner.bare, served=partial(served, stub))
     found["lone"] = await lone_steps(runner)
     found["stall"] = await stalls(runner, weights)
     (path.parent / f"decode-{engine}.json").write_text(json.dumps(found))
     runner.close()
-    scorer.close()
+    reward_pool.close()
     await server.stop()
 
 

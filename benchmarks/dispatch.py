@@ -15,15 +15,15 @@ import uvloop
 from benchmarks.quickstart import CONFIG
 from paceline.config import load_config
 from paceline.data import Rows
-from paceline.lag_scheduler import Scheduler
+from paceline.lag_scheduler import LagScheduler
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion
 from paceline.v1 import rollout_pb2 as pb
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 from trainer_svc.metrics.timeline import Timeline
-from trainer_svc.rollouts.buffer import Rollouts
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.rollouts.buffer import RolloutBuffer
+from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.ledger import Ledger
 from trainer_svc.rollouts.prompts import Prompts
 
@@ -51,13 +51,13 @@ class Stub:
 
 
 def build(config, spec, fleet, tokens, lead, steps):
-    sampler = Sampler(config, spec, fleet, "run")
+    sampler = RolloutClient(config, spec, fleet, "run")
     sampler.on_group = Timeline().add_group
     prompts = Prompts(
         Rows("", [{"prompt": TEN_TOKENS * (tokens // 10)}] * PROMPTS), spec, config.data
     )
-    scheduler = Scheduler(batch=PROMPTS, max_lag=lead, lead=lead, steps=steps)
-    return Rollouts(scheduler, Ledger(PROMPTS, 0, True), prompts, sampler)
+    scheduler = LagScheduler(batch=PROMPTS, max_lag=lead, lead=lead, steps=steps)
+    return RolloutBuffer(scheduler, Ledger(PROMPTS, 0, True), prompts, sampler)
 
 
 async def admit(rollouts):
@@ -82,7 +82,7 @@ async def measure_admission(config, spec):
 async def measure(config, spec, size, steps):
     fleet = Fleet()
     for index in range(size):
-        fleet.add(Replica(str(index), "", None, CAPACITY))
+        fleet.add(ReplicaHandle(str(index), "", None, CAPACITY))
     rollouts = build(config, spec, fleet, 100, 0, steps)
     began, choosing = time.thread_time(), 0.0
     for version in range(steps):

@@ -12,8 +12,8 @@ from paceline.config import load_config
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import default_device, synchronize
 from paceline.types import Completion, Prompt
-from trainer_svc.batching.packing import Pack
-from trainer_svc.batching.prefix_tree import Tree
+from trainer_svc.batching.packing import MicroBatch
+from trainer_svc.batching.prefix_tree import PrefixTree
 from trainer_svc.learners.registry import make_learner
 
 SCALE, TURNS = (1, 3) if workload.ON_GPU else (64, 1)
@@ -23,7 +23,7 @@ DEVICE = default_device()
 
 def packed(budget, groups, prompt_length, group_size, length, *, shares=True):
     """Packs of up to `budget` tokens, as a run fills them."""
-    rng, packs = np.random.default_rng(0), [Pack()]
+    rng, micro_batches = np.random.default_rng(0), [MicroBatch()]
     uniform = np.full(length, -np.log(workload.MODEL.vocab_size), np.float32)
     for _ in range(groups):
         prompt = Prompt(0, 0, rng.integers(3, 40_000, prompt_length, np.int32), {})
@@ -31,20 +31,27 @@ def packed(budget, groups, prompt_length, group_size, length, *, shares=True):
             tokens = rng.integers(3, 40_000, length, np.int32)
             completion = Completion(tokens, uniform, 0 * tokens, "", 0, "")
             own = prompt if shares else Prompt(0, 0, prompt.tokens, {})
-            if packs[-1].size and packs[-1].size + packs[-1].cost(own, completion) > budget:
-                packs.append(Pack())
-            packs[-1].add(own, completion, (-1) ** index)
-    for pack in () if shares else packs:
-        pack.tree = Tree.of([b._replace(owner=n) for n, b in enumerate(pack.branches(), 1)])
-    return packs
+            if (
+                micro_batches[-1].size
+                and micro_batches[-1].size + micro_batches[-1].cost(own, completion) > budget
+            ):
+                micro_batches.append(MicroBatch())
+            micro_batches[-1].add(own, completion, (-1) ** index)
+    for micro_batch in () if shares else micro_batches:
+        micro_batch.tree = PrefixTree.of(
+            [b._replace(owner=n) for n, b in enumerate(micro_batch.branches(), 1)]
+        )
+    return micro_batches
 
 
-def steps(learner, packs):
+def steps(learner, micro_batches):
     """The seconds of each step after the first, and the gradient's norm. No weight moves."""
     seconds = []
     for _ in range(1 + TURNS):
         began = time.perf_counter()
-        norm = learner.step(sum(len(found.losses) for found in learner.accumulate(packs)), 0)
+        norm = learner.step(
+            sum(len(found.losses) for found in learner.accumulate(micro_batches)), 0
+        )
         synchronize(DEVICE)
         seconds.append(time.perf_counter() - began)
     return seconds[1:], norm
@@ -55,8 +62,11 @@ def spread(seconds):
 
 
 def utilisation(learner, budget, peak_tflops):
-    packs, ceilings = packed(budget, 8, 1, 8, LENGTH), harness.Ceilings()
-    tokens, seconds = sum(pack.size for pack in packs), steps(learner, packs)[0]
+    micro_batches, ceilings = packed(budget, 8, 1, 8, LENGTH), harness.Ceilings()
+    tokens, seconds = (
+        sum(micro_batch.size for micro_batch in micro_batches),
+        steps(learner, micro_batches)[0],
+    )
     operations, median = 3 * workload.operations(tokens, LENGTH / 2), statistics.median(seconds)
     print(
         f"{harness.hardware()} does {ceilings}\n"

@@ -8,8 +8,8 @@ import argparse
 
 import numpy as np
 
-from paceline.config.schema import Grpo
-from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
+from paceline.config.schema import GrpoConfig
+from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
 from paceline.simulation.run import simulate
 
 PROMPTS, GROUP, MEAN_LENGTH, MAX_LENGTH = 32, 8, 256, 2048
@@ -32,7 +32,7 @@ def job(times, route, seed):
     dice = np.random.default_rng(seed)
     lengths = dice.geometric(1 / MEAN_LENGTH, (1 << 15, GROUP)).clip(max=MAX_LENGTH)
     each, fixed = np.polyfit(list(DECODE_STEPS), list(DECODE_STEPS.values()), 1).tolist()
-    return Inputs(
+    return SimulationInputs(
         tuple(Work(tuple(row)) for row in lengths.tolist()),
         ReplicaRates(MAX_RUNNING, 2 * MAX_RUNNING // GROUP, decode=fixed, decode_each=each),
         TrainerRates(MICRO_BATCH_TOKENS, LEARN_EACH / times, control=CONTROL, pause=PAUSE, **route),
@@ -43,7 +43,7 @@ def table(title, inputs, prompts, steps):
     print(f"\nSimulated, with {title}: seconds a step, trainer idle, seconds a refit")
     print("replicas" + "".join(f"{f'max_lag {lag}':>24}" for lag in LAGS))
     for size in FLEETS:
-        runs = (Grpo(prompts_per_step=prompts, max_lag=lag) for lag in LAGS)
+        runs = (GrpoConfig(prompts_per_step=prompts, max_lag=lag) for lag in LAGS)
         outcomes = (simulate(inputs, grpo, size, steps) for grpo in runs)
         cells = (f"{o.step:12.1f} {o.waiting / o.step:4.0%} {o.refit:6.2f}" for o in outcomes)
         print(f"{size:8}" + "".join(cells), flush=True)

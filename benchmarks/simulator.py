@@ -17,7 +17,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import fleet
-from paceline.config.schema import Grpo
+from paceline.config.schema import GrpoConfig
 from paceline.report.pace import measure, recent_rows
 from paceline.run_folder import RunFolder
 from paceline.simulation.run import simulate
@@ -76,7 +76,7 @@ def facts(folder):
     rows = folder.read_metrics()[WARM_UP:-COOL_DOWN]
     sizes = {row["fleet/replicas"] for row in rows}
     assert len(sizes) == 1, f"a replica came late to {folder.root}, or left"
-    return Grpo(**recent_rows(folder).settings["grpo"]), sizes.pop(), rows
+    return GrpoConfig(**recent_rows(folder).settings["grpo"]), sizes.pop(), rows
 
 
 def compare(folders):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import uvloop
 
 from benchmarks import harness, workload
-from paceline.config import schema
+from paceline.config.schema import RefitConfig
 from paceline.distributed.nccl import prepare_nccl
 from paceline.models.hf import named_weights
 from paceline.net.address import free_port
@@ -32,7 +32,7 @@ from refit.sender import Peer, Sender
 from refit.service import RefitService, Source
 
 DEVICE = default_device()
-SETTINGS = schema.Refit(delta="never")
+SETTINGS = RefitConfig(delta="never")
 
 
 def baselines(rank, weights, rendezvous):

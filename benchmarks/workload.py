@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS, GROUP, MEAN_LENGTH, MAX_NEW_TOKENS = (32, 8, 256, 2048) if ON_GPU else (2, 4, 8, 16)
@@ -34,7 +34,7 @@ MODEL = transformers.Qwen2Config(
     tie_word_embeddings=True,
     eos_token_id=2,
 )
-SHAPE = Shape.of(MODEL.to_dict())
+SHAPE = ModelDims.of(MODEL.to_dict())
 STOP_IDS = list(range(2, MODEL.vocab_size, MEAN_LENGTH))
 
 

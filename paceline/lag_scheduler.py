@@ -18,7 +18,7 @@ class Ticket:
     """No token of its group may be older."""
 
 
-class Scheduler:
+class LagScheduler:
     def __init__(self, *, batch: int, max_lag: int, lead: int, steps: int, version: int = 0):
         assert 0 <= lead <= max_lag
         self._batch, self._max_lag, self._lead, self._steps = batch, max_lag, lead, steps

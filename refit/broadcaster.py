@@ -15,7 +15,7 @@ from paceline.errors import PacelineError, describe
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery
 from refit.snapshots import Payload
-from refit.transports.collective import Group
+from refit.transports.collective import Communicator
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Broadcaster:
         self._on_late = on_late
         self._turn = asyncio.Lock()
         self._gathering: tuple[list[Delivery], asyncio.Task[Payload]] | None = None
-        self._group: Group | None = None
+        self._group: Communicator | None = None
         self._version, self._attempts, self._may_retry = -1, 0, False
         self._failures_in_a_row = 0
         self._members: set[str] = set()
@@ -98,7 +98,7 @@ class Broadcaster:
                 causes.append(cause)
                 group.abort()
                 for delivery in members:
-                    delivery.excuse()
+                    delivery.cancel_without_blame()
                 self._note_failure(cause)
 
         def watch(name: str, outcome: asyncio.Future[Any]) -> None:
@@ -126,7 +126,7 @@ class Broadcaster:
 
     def _group_of(
         self, members: list[Delivery], host: str
-    ) -> tuple[Group, Callable[[int], pb.CollectiveRoute]]:
+    ) -> tuple[Communicator, Callable[[int], pb.CollectiveRoute]]:
         """The last group if it still is these members, else a new one. With each rank's route."""
         group, names, port = self._group, {delivery.name for delivery in members}, 0
         is_whole = group and group.is_alive and all(d.group == group.name for d in members)
@@ -135,7 +135,7 @@ class Broadcaster:
             store = host_store(host, self._timeout)
             name, size, port = f"refit-{uuid.uuid4().hex[:8]}", len(members) + 1, store.port
             log.info("Forming the group %s with %s", name, ", ".join(sorted(names)))
-            group = Group(name, lambda: store, 0, size, self._device, host, self._timeout)
+            group = Communicator(name, lambda: store, 0, size, self._device, host, self._timeout)
             self._group, self._members = group, names
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         return group, lambda rank: pb.CollectiveRoute(

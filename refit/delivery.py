@@ -49,7 +49,7 @@ class Delivery:
         """Aborts the transfer on the receiver, if it is still under way."""
         self._call.cancel()
 
-    def excuse(self) -> None:
+    def cancel_without_blame(self) -> None:
         self.is_excused = True
         self.close()
 

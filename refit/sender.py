@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from paceline.config import schema
+from paceline.config.schema import RefitConfig
 from paceline.errors import PacelineError, describe
 from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2 as pb
@@ -20,7 +20,7 @@ from refit.broadcaster import ATTEMPTS_PER_VERSION, Broadcaster
 from refit.delivery import Delivery
 from refit.plan import Plan
 from refit.snapshots import OnOwner, Payload, Snapshots
-from refit.store import Shard, Store
+from refit.store import LocalSnapshotStore, SnapshotStore
 from refit.transports import stream
 
 log = logging.getLogger(__name__)
@@ -81,20 +81,23 @@ class Sender:
         incarnation: str,
         plan: Plan,
         device: torch.device,
-        settings: schema.Refit,
-        store: Store | None = None,
+        settings: RefitConfig,
+        store: SnapshotStore | None = None,
+        *,
+        is_busy: Callable[[], bool] = lambda: False,
+        engine_lock: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self._plan, self._device, self._settings = plan, device, settings
-        self._store = store or Shard(plan, device)
+        self._store = store or LocalSnapshotStore(plan, device)
         self._offer = pb.Offer(incarnation=incarnation, plan=plan.to_proto())
         self._snapshots = Snapshots(self._store)
         self._followers: dict[Peer, asyncio.Task[None]] = {}
         self._published = asyncio.Event()
         self.report: Report | None = None
         """Of the newest version."""
-        self.is_busy: Callable[[], bool] = lambda: False
+        self._is_busy = is_busy
         """Whether the owner of the weights is at work. A joiner's stream gives way to it."""
-        self.turn: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        self._engine_lock = engine_lock
         """Is held while a receiver needs its GPU."""
         broadcaster = functools.partial(
             Broadcaster,
@@ -178,7 +181,7 @@ class Sender:
             while not self._is_behind(peer):
                 peer.is_late = False
                 await self._published.wait()
-            async with self.turn():
+            async with self._engine_lock():
                 delivery = Delivery(peer.name, peer.stub, self._settings.timeout)
                 try:
                     await self._deliver(peer, delivery)
@@ -217,7 +220,7 @@ class Sender:
             peer.is_late, streaming_since = True, time.monotonic()
             payload = await self._payload([delivery], "grpc")
             await delivery.start(payload, stream=pb.StreamRoute())
-            write = stream.giving_way(delivery.chunk, self.is_busy) if is_joiner else delivery.chunk
+            write = stream.throttled(delivery.chunk, self._is_busy) if is_joiner else delivery.chunk
             await stream.send(payload.data, write)
         committed = await delivery.committed(payload, self._plan.size / _SLOWEST_LOAD)
         peer.stream_seconds = time.monotonic() - streaming_since if streaming_since else 0.0

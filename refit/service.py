@@ -12,14 +12,14 @@ import grpc
 import torch
 import torch.distributed as dist
 
-from paceline.config import schema
+from paceline.config.schema import RefitConfig
 from paceline.errors import InvalidError, PacelineError, describe
 from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb
 from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.transports.base import Transport
-from refit.transports.collective import Group
+from refit.transports.collective import Communicator
 from refit.transports.ipc import Ipc, Mappings
 from refit.transports.stream import Stream
 
@@ -34,20 +34,24 @@ class Source:
     host: str
     local_host: str
     """This machine's address, as the sender and other receivers reach it."""
-    settings: schema.Refit
+    settings: RefitConfig
 
 
 class RefitService:
-    def __init__(self, receiver: Receiver, device: torch.device) -> None:
-        self._receiver, self._device = receiver, device
+    def __init__(
+        self,
+        receiver: Receiver,
+        device: torch.device,
+        on_commit: Callable[[int, float], Awaitable[None]] | None = None,
+    ) -> None:
+        """`on_commit` gets each new version, and how long decoding stood still for it."""
+        self._receiver, self._device, self._on_commit = receiver, device, on_commit
         # One thread, so a transfer starts only when the one before has let go of the stage.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "refit")
         self._source: Source | None = None
-        self._group: Group | None = None
+        self._group: Communicator | None = None
         self._mappings = Mappings(device)
         self._call: asyncio.Task[Any] | None = None
-        self.on_commit: Callable[[int, float], Awaitable[None]] | None = None
-        """Gets the version, and how long decoding stood still."""
 
     def follow(self, source: Source | None) -> None:
         """Drops all that was shared with the sender so far, including a transfer under way."""
@@ -68,7 +72,7 @@ class RefitService:
             await context.abort(code, describe(error)[:2000])
 
     async def _accept_offer(self, context: grpc.aio.ServicerContext) -> Source:
-        async with rpc.deadline(schema.Refit().timeout, "offer"):
+        async with rpc.deadline(RefitConfig().timeout, "offer"):
             offer = await _next(context, "offer")
         if not (source := self._source) or offer.incarnation != source.incarnation:
             raise PacelineError("this replica follows another trainer")
@@ -94,8 +98,8 @@ class RefitService:
         except BaseException:
             transport.abort()
             raise
-        if self.on_commit:
-            await self.on_commit(start.version, pause)
+        if self._on_commit:
+            await self._on_commit(start.version, pause)
         committed = pb.Committed(checksum=start.checksum, pause_seconds=pause)
         await context.write(pb.RefitResponse(committed=committed))
 
@@ -115,7 +119,7 @@ class RefitService:
         if not self._group or self._group.name != route.group:
             if self._group:
                 self._group.abort()
-            self._group = Group(
+            self._group = Communicator(
                 route.group,
                 lambda: dist.TCPStore(
                     source.host, route.store_port, timeout=timedelta(seconds=timeout)

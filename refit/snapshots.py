@@ -11,8 +11,8 @@ from torch import Tensor
 from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2
 from refit.checksum import digest
-from refit.store import Store
-from refit.transports.base import Data
+from refit.store import SnapshotStore
+from refit.transports.base import ByteSource
 
 OnOwner = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Runs a function on the thread that owns the weights."""
@@ -22,7 +22,7 @@ class Reader(Protocol):
     @property
     def is_open(self) -> bool: ...
 
-    def excuse(self) -> None: ...
+    def cancel_without_blame(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Snapshot:
 @dataclass(frozen=True)
 class Payload:
     snapshot: Snapshot
-    data: Data
+    data: ByteSource
     base: int | None = None
     """Set when `data` is a delta."""
 
@@ -52,7 +52,7 @@ class Payload:
 
 
 class Snapshots:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SnapshotStore) -> None:
         self._store = store
         self._kept: list[Snapshot] = []  # Oldest first.
         self._taking = asyncio.Lock()
@@ -94,7 +94,7 @@ class Snapshots:
             await asyncio.sleep(0.005)
         victim = newer if older.is_read else older
         for reader in victim.readers:
-            reader.excuse()
+            reader.cancel_without_blame()
         self._kept.remove(victim)
         self._kept[0].deltas.clear()
         return victim.slot

@@ -14,12 +14,12 @@ from refit.checksum import bucket_sums
 from refit.pack import pack
 from refit.plan import Plan
 from refit.transports import ipc
-from refit.transports.base import Data
+from refit.transports.base import ByteSource
 
 MAX_DELTA_FRACTION = 1 / 8
 
 
-class Store(Protocol):
+class SnapshotStore(Protocol):
     """Has the slots 0 and 1. Its methods block."""
 
     home: torch.device
@@ -31,7 +31,7 @@ class Store(Protocol):
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
         """Returns the buckets' sums."""
 
-    def data(self, slot: int) -> Data: ...
+    def data(self, slot: int) -> ByteSource: ...
 
     def delta(self, old: int, new: int) -> Tensor | None:
         """None if too much has changed."""
@@ -39,7 +39,7 @@ class Store(Protocol):
     def ipc_route(self, slot: int) -> refit_pb2.IpcRoute: ...
 
 
-class Shard:
+class LocalSnapshotStore:
     """One rank's part of the store. By default, all of it."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Shard:
             synchronize(self._device)
         return bucket_sums(self._plan, self._slots[slot])
 
-    def data(self, slot: int) -> Data:
+    def data(self, slot: int) -> ByteSource:
         return self._slots[slot]
 
     def read(self, slot: int, start: int, stop: int) -> Tensor:

@@ -30,9 +30,9 @@ from refit.service import RefitService, Source
 from rollout_svc import membership, metrics
 from rollout_svc.api.generate import GenerateService
 from rollout_svc.api.rollout import PROGRESS_SECONDS, RolloutService
-from rollout_svc.engines.base import Setup
-from rollout_svc.engines.runner import Runner
-from rollout_svc.envs.reward_pool import Scorer
+from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.envs.reward_pool import RewardPool
 from rollout_svc.inference.generator import Generator
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Replica:
             done.pop().result()
         finally:
             following.cancel()
-            self._rollouts.scorer.close()
+            self._rollouts.reward_pool.close()
             await self._rollouts.episodes.close()
             await self._server.stop()
             crashed.cancel()
@@ -110,7 +110,7 @@ class Replica:
         config = Config.model_validate_json(run.config_json)
         self._host = local_host_towards(self._options.trainer)
         self._server = Server(self._options.listen or join_address(self._host, 0))
-        scorer = await self._scorer(run)
+        reward_pool = await self._scorer(run)
         for name, content in run.files.items():
             if Path(name).name != name:
                 raise PacelineError(f"the trainer sent a file with the unsafe name {name!r}")
@@ -120,20 +120,21 @@ class Replica:
 
         batch = self._options.max_batch or config.rollout.max_running
         settings = config.rollout.model_copy(update={"max_running": batch})
-        setup = Setup(
+        setup = EngineConfig(
             settings,
             spec,
             self._device,
-            is_crowded=self._options.shared_gpu or (run.gpu_is_shared and not settings.takes_turns),
+            shares_gpu=self._options.shared_gpu or (run.gpu_is_shared and not settings.time_shared),
             reports_experts=config.trainer.router_replay,
             rendezvous=self._options.rendezvous,
             on_loopback=is_loopback(self._host),
         )
-        runner = Runner(setup)
+        runner = EngineRunner(setup)
         self._max_running = (await asyncio.wrap_future(runner.started)).max_running
-        self._rollouts = RolloutService(runner, spec, scorer)
-        self._refits = RefitService(Receiver(shapes, runner.swap, self._device), self._device)
-        self._refits.on_commit = self._committed
+        self._rollouts = RolloutService(runner, spec, reward_pool)
+        self._refits = RefitService(
+            Receiver(shapes, runner.swap, self._device), self._device, self._committed
+        )
         generator = Generator(runner, spec, set(run.end_token_ids))
         self._generate = GenerateService(generator, config)
         self._server.add("GenerateService", self._generate)
@@ -147,13 +148,13 @@ class Replica:
         metrics.REFIT_PAUSE_SECONDS.observe(pause)
         await self._server.set_serving(self._in_fleet)
 
-    async def _scorer(self, run: trainer_pb2.RegisterResponse) -> Scorer:
+    async def _scorer(self, run: trainer_pb2.RegisterResponse) -> RewardPool:
         config = Config.model_validate_json(run.config_json)
         kept = await asyncio.to_thread(kept_code.load, config.run.dir, run.kept_code_sha256)
-        scorer = Scorer(config, run.reward_sha256, kept)
+        reward_pool = RewardPool(config, run.reward_sha256, kept)
         if not self._options.observes:
-            await scorer.start()
-        return scorer
+            await reward_pool.start()
+        return reward_pool
 
     async def _follow(self, run: trainer_pb2.RegisterResponse) -> None:
         """Joins, and joins again after an eviction or a restart of the trainer."""
@@ -161,8 +162,8 @@ class Replica:
             await asyncio.sleep(0.25)
             run, before = await self._register(), run
             if run.incarnation != before.incarnation:  # The reward may have changed.
-                self._rollouts.scorer.close()
-                self._rollouts.scorer = await self._scorer(run)
+                self._rollouts.reward_pool.close()
+                self._rollouts.reward_pool = await self._scorer(run)
 
     async def _attend(self, run: trainer_pb2.RegisterResponse) -> bool:
         config, options = Config.model_validate_json(run.config_json), self._options

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator
 import torch
 
 from paceline import storage
-from paceline.checks.preflight import Inputs
+from paceline.checks.preflight import RunInputs
 from paceline.config import Config
 from paceline.errors import PacelineError
-from paceline.lag_scheduler import Scheduler
+from paceline.lag_scheduler import LagScheduler
 from paceline.models.hub import model_folder
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec, digests
@@ -20,20 +20,21 @@ from paceline.torch_utils.devices import default_device, gpu_uuid
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
+from refit.store import SnapshotStore
 from trainer_svc.api.trainer import TrainerService
-from trainer_svc.checkpoint.manager import Checkpoints, Progress
+from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
-from trainer_svc.fleet.colocation import Turns
-from trainer_svc.fleet.membership import Members
+from trainer_svc.fleet.colocation import ColocationLock
+from trainer_svc.fleet.membership import Membership
 from trainer_svc.loop import Loop
-from trainer_svc.metrics.alerts import Health
-from trainer_svc.metrics.jsonl import Records
-from trainer_svc.metrics.loggers import Sinks
-from trainer_svc.rollouts.buffer import Rollouts
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.metrics.alerts import Alerts
+from trainer_svc.metrics.jsonl import RunRecorder
+from trainer_svc.metrics.loggers import MetricLoggers
+from trainer_svc.rollouts.buffer import RolloutBuffer
+from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.ledger import Ledger
 from trainer_svc.rollouts.prompts import Prompts
-from trainer_svc.workers.learner_group import Ranks, start_team
+from trainer_svc.workers.learner_group import LearnerGroup, start_workers
 from trainer_svc.workers.thread import LearnerThread
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.asynccontextmanager
 async def assemble(
-    config: Config, inputs: Inputs, service: TrainerService, address: str
+    config: Config, inputs: RunInputs, service: TrainerService, address: str
 ) -> AsyncIterator[Loop]:
     on_learner, stop = LearnerThread(), asyncio.Event()
     folder, device = RunFolder(config.run.dir), default_device()
@@ -49,31 +50,41 @@ async def assemble(
     prompts = Prompts(inputs.train, spec, config.data)
     prompts.check()
     held_out = await on_learner(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
-    checkpoints = Checkpoints(folder, config.run.keep_checkpoints)
+    checkpoints = CheckpointManager(folder, config.run.keep_checkpoints)
     identity = await on_learner(run_identity, config, inputs, spec)
-    resumed: Progress | None = await on_learner(checkpoints.newest)
+    resumed: CheckpointMetadata | None = await on_learner(checkpoints.newest)
     check_resumable(config, resumed, identity)
 
-    team = await on_learner(start_team, config, spec, device)
-    on_learner.watch(team)
-    takes_turns = config.rollout.takes_turns
+    workers = await on_learner(start_workers, config, spec, device)
+    on_learner.watch(workers)
+    time_shared = config.rollout.time_shared
     # Engines start while the learner loads, unless they need its room for that.
-    members = None if takes_turns else open_to_replicas(config, inputs, spec, device, service)
-    learner: Ranks = await on_learner(Ranks.start, config, spec, device, team)
+    members = None if time_shared else open_to_replicas(config, inputs, spec, device, service)
+    learner: LearnerGroup = await on_learner(LearnerGroup.start, config, spec, device, workers)
     if resumed:
         await on_learner(checkpoints.restore, resumed.step, learner)
-    sender = await on_learner(_sender, config, device, service.incarnation, learner)
-    sender.is_busy = on_learner.is_busy
+    plan, store = await on_learner(_snapshot_store, config, device, learner)
     if not members:
         await on_learner(learner.offload)
-        turns = Turns(config, service.fleet, lambda: on_learner.out_of_turn(learner.offload), stop)
-        on_learner.turn, sender.turn = turns.for_learner, turns.for_engines
+        turns = ColocationLock(
+            config, service.fleet, lambda: on_learner.out_of_turn(learner.offload), stop
+        )
+        on_learner.turn = turns.for_learner
         service.fleet.turn = turns.for_engines
         members = open_to_replicas(config, inputs, spec, device, service)
+    sender = Sender(
+        service.incarnation,
+        plan,
+        device,
+        config.refit,
+        store,
+        is_busy=on_learner.is_busy,
+        engine_lock=service.fleet.turn,
+    )
     members.sender.set_result(sender)
 
-    grpo, sampler = config.grpo, Sampler(config, spec, service.fleet, service.incarnation)
-    scheduler = Scheduler(
+    grpo, sampler = config.grpo, RolloutClient(config, spec, service.fleet, service.incarnation)
+    scheduler = LagScheduler(
         batch=grpo.prompts_per_step,
         max_lag=grpo.max_lag,
         lead=grpo.batches_ahead,
@@ -84,16 +95,18 @@ async def assemble(
         len(inputs.train), config.run.seed, config.data.shuffle, resumed.ledger if resumed else None
     )
     refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
-    records = await asyncio.to_thread(Records, folder, resumed.step if resumed else None)
-    sinks = Sinks(config, records.last_step)
-    records.listeners += [Health(config).watch, sinks.send]
+    records = await asyncio.to_thread(RunRecorder, folder, resumed.step if resumed else None)
+    sinks = MetricLoggers(config, records.last_step)
+    records.listeners += [Alerts(config).watch, sinks.send]
     reminder = asyncio.create_task(members.remind(address))
     try:
         yield Loop(
             config=config,
             learner=learner,
             on_learner=on_learner,
-            rollouts=Rollouts(scheduler, ledger, prompts, sampler, refills * grpo.prompts_per_step),
+            rollouts=RolloutBuffer(
+                scheduler, ledger, prompts, sampler, refills * grpo.prompts_per_step
+            ),
             sender=sender,
             fleet=service.fleet,
             sampler=sampler,
@@ -112,17 +125,21 @@ async def assemble(
     finally:
         reminder.cancel()
         sender.close()
-        team.close()
+        workers.close()
         await asyncio.to_thread(sinks.close)
 
 
 def open_to_replicas(
-    config: Config, inputs: Inputs, spec: ModelSpec, device: torch.device, service: TrainerService
-) -> Members:
+    config: Config,
+    inputs: RunInputs,
+    spec: ModelSpec,
+    device: torch.device,
+    service: TrainerService,
+) -> Membership:
     if device.type != "cuda" and config.refit.transport in ("nccl", "ipc"):
         raise PacelineError(f"refit.transport={config.refit.transport} needs a GPU")
     resolved, files = spec.resolve(config), spec.files()
-    members = Members(config, digests(files, resolved), service.fleet)
+    members = Membership(config, digests(files, resolved), service.fleet)
     welcome = trainer_pb2.RegisterResponse(
         incarnation=service.incarnation,
         config_json=resolved.model_dump_json(),
@@ -134,10 +151,12 @@ def open_to_replicas(
     return members
 
 
-def _sender(config: Config, device: torch.device, incarnation: str, learner: Ranks) -> Sender:
+def _snapshot_store(
+    config: Config, device: torch.device, learner: LearnerGroup
+) -> tuple[Plan, SnapshotStore]:
     plan = Plan.of(learner.weights(), config.refit.bucket_mib << 20)
-    home = torch.device("cpu") if config.rollout.takes_turns else None
-    return Sender(incarnation, plan, device, config.refit, learner.store(plan, device, home))
+    home = torch.device("cpu") if config.rollout.time_shared else None
+    return plan, learner.store(plan, device, home)
 
 
 def _check_trained(folder: RunFolder) -> None:
@@ -149,7 +168,7 @@ def _check_trained(folder: RunFolder) -> None:
         )
 
 
-def _export(folder: RunFolder, spec: ModelSpec, learner: Ranks, step: int) -> None:
+def _export(folder: RunFolder, spec: ModelSpec, learner: LearnerGroup, step: int) -> None:
     with storage.atomic_folder(folder.model) as partial:
         save_model(partial, spec, learner.weights())
         write_model_step(partial, step)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from paceline.checks.preflight import Inputs
+from paceline.checks.preflight import RunInputs
 from paceline.config import Config
 from paceline.models import hf
 from paceline.models.hub import model_folder
@@ -21,7 +21,7 @@ from refit.sender import Sender
 from trainer_svc.api.trainer import TrainerService
 from trainer_svc.build import open_to_replicas
 from trainer_svc.metrics.jsonl import append_rows, rollout_rows
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.evaluation import sample_all, summary
 from trainer_svc.rollouts.prompts import Prompts
 
@@ -29,9 +29,9 @@ _CPU = torch.device("cpu")  # The GPUs are all for the replicas.
 
 
 @dataclass
-class Evaluator:
+class EvalJob:
     config: Config
-    sampler: Sampler
+    sampler: RolloutClient
     prompts: list[Prompt]
     stop: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -44,8 +44,8 @@ class Evaluator:
 
 @contextlib.asynccontextmanager
 async def assemble(
-    config: Config, inputs: Inputs, service: TrainerService, address: str
-) -> AsyncIterator[Evaluator]:
+    config: Config, inputs: RunInputs, service: TrainerService, address: str
+) -> AsyncIterator[EvalJob]:
     assert inputs.eval
     folder = await asyncio.to_thread(model_folder, config.model.name)
     spec = await asyncio.to_thread(ModelSpec.load, folder, config, default_device())
@@ -57,5 +57,7 @@ async def assemble(
         await sender.publish(0, lambda: weights)
         weights.clear()
         members.sender.set_result(sender)
-        yield Evaluator(config, Sampler(config, spec, service.fleet, service.incarnation), prompts)
+        yield EvalJob(
+            config, RolloutClient(config, spec, service.fleet, service.incarnation), prompts
+        )
         await members.dismiss()

@@ -13,15 +13,15 @@ from paceline.net.rpc import unless_stopped
 from paceline.types import Prompt
 from refit.sender import Sender
 from trainer_svc.batching.batch import Batch
-from trainer_svc.checkpoint.manager import Checkpoints, Progress
+from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
 from trainer_svc.fleet.router import Fleet
-from trainer_svc.metrics.jsonl import Metrics, Records
-from trainer_svc.rollouts.buffer import Rollouts
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.metrics.jsonl import Metrics, RunRecorder
+from trainer_svc.rollouts.buffer import RolloutBuffer
+from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.evaluation import sample_all, summary
-from trainer_svc.step_lock import Gate
-from trainer_svc.train_step import Updates
-from trainer_svc.workers.learner_group import Ranks
+from trainer_svc.step_lock import StepLock
+from trainer_svc.train_step import TrainStep
+from trainer_svc.workers.learner_group import LearnerGroup
 
 log = logging.getLogger(__name__)
 
@@ -29,29 +29,29 @@ log = logging.getLogger(__name__)
 @dataclass
 class Loop:
     config: Config
-    learner: Ranks
+    learner: LearnerGroup
     on_learner: Callable[..., Awaitable[Any]]
     """Calls a function on the learner's thread."""
-    rollouts: Rollouts
+    rollouts: RolloutBuffer
     sender: Sender
     fleet: Fleet
-    sampler: Sampler
+    sampler: RolloutClient
     held_out: list[Prompt]
-    records: Records
-    checkpoints: Checkpoints
+    records: RunRecorder
+    checkpoints: CheckpointManager
     identity: dict[str, Any]
     stop: asyncio.Event
     metrics: Metrics = field(default_factory=lambda: {"step": 0})
     """Of the last finished step."""
-    gate: Gate = field(default_factory=Gate)
+    step_lock: StepLock = field(default_factory=StepLock)
 
     async def run(self) -> None:
         start = self._saved_step = self.metrics["step"]
         self._saved_at = time.monotonic()
-        updates = Updates(self.config, self.learner, self.on_learner)
+        updates = TrainStep(self.config, self.learner, self.on_learner)
         self.sampler.on_group = self.records.timeline.add_group
         try:
-            async with self.gate.changing():
+            async with self.step_lock.updating():
                 await self._publish(start)
                 self.rollouts.admit()
             if self.records.last_step != start and (start or self.held_out):
@@ -62,7 +62,7 @@ class Loop:
                 groups = self.records.timeline.waiting(self.rollouts.batch())
                 batch = await unless_stopped(self.stop, updates.gather(step, groups))
                 await self._sit_out_pause()
-                async with self.gate.changing():
+                async with self.step_lock.updating():
                     learned = await updates.apply(batch)
                     await self._publish(step)
                     self.rollouts.advance(batch.groups)
@@ -79,7 +79,7 @@ class Loop:
             raise
         finally:
             self.rollouts.close()
-            await self.gate.close()
+            await self.step_lock.close()
             await self._flush()
 
     async def checkpoint(self) -> None:
@@ -87,7 +87,7 @@ class Loop:
         if (step := self.metrics["step"]) > self._saved_step:
             await self._flush()
             ledger, config = self.rollouts.ledger.state(), self.config.model_dump(mode="json")
-            progress = Progress(
+            progress = CheckpointMetadata(
                 step, self.metrics, ledger, self._refit.checksum, self.identity, config
             )
             self.checkpoints.write(progress, await self.on_learner(self.learner.capture))
@@ -105,7 +105,7 @@ class Loop:
         self.stop.set()
         self.rollouts.close()
         self.sender.close()
-        async with self.gate.between_steps():
+        async with self.step_lock.between_steps():
             await self.checkpoint()
         await self.checkpoints.flush()
 
@@ -120,10 +120,10 @@ class Loop:
                 log.warning("Step %d is saved: run.resume=true continues from it", self._saved_step)
 
     async def _sit_out_pause(self) -> None:
-        while not self.gate.unpaused.is_set():
+        while not self.step_lock.unpaused.is_set():
             began = time.monotonic()
             self.records.timeline.begin(None)
-            await unless_stopped(self.stop, self.gate.unpaused.wait())
+            await unless_stopped(self.stop, self.step_lock.unpaused.wait())
             self.records.timeline.begin("learn")
             self._clock += time.monotonic() - began
 

@@ -18,9 +18,9 @@ from paceline.net.server import Server
 from paceline.processes import stop_signals
 from paceline.run_folder import RunFolder
 from paceline.storage import write_atomically
-from trainer_svc.api.generate_proxy import Forwarder
+from trainer_svc.api.generate_proxy import GenerateProxy
 from trainer_svc.api.trainer import TrainerService
-from trainer_svc.metrics.prometheus import Meters
+from trainer_svc.metrics.prometheus import TrainerCollector
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ async def serve(config: Config, source: Path, job: str = _TRAINING) -> None:
     logs.log_to_file(folder.log("trainer"))
     service, server = TrainerService(config), _listen(config, folder)
     server.add("TrainerService", service)
-    server.add("GenerateService", Forwarder(service.fleet))
+    server.add("GenerateService", GenerateProxy(service.fleet))
     if job == _TRAINING:
         server.add("ControlService", service.control)
-    meters = Meters(service.status)
+    meters = TrainerCollector(service.status)
     async with prometheus.serving(config.trainer.prometheus, meters):
         await server.start()
         address = join_address(host, server.port)

@@ -9,7 +9,7 @@ import grpc
 from paceline.errors import CallError
 
 
-class Gate:
+class StepLock:
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self.unpaused = asyncio.Event()
@@ -17,7 +17,7 @@ class Gate:
         self.is_closed = False
 
     @contextlib.asynccontextmanager
-    async def changing(self) -> AsyncIterator[None]:
+    async def updating(self) -> AsyncIterator[None]:
         """For the loop, while the weights and the ledger may be of different steps."""
         async with self._lock:
             try:

@@ -26,7 +26,7 @@ ROWS_AT_LAUNCH = 20_000
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     train: Rows
     eval: Rows | None
     model: dict[str, Any]
@@ -35,7 +35,7 @@ class Inputs:
     required_columns: Collection[str] = ()
 
 
-def preflight(config: Config, first_rows: int | None = None) -> Inputs:
+def preflight(config: Config, first_rows: int | None = None) -> RunInputs:
     """Raises a PacelineError for the first thing that would stop this run."""
     check_exposure(config.trainer.listen)
     check_run_folder(config)
@@ -56,9 +56,9 @@ def check_packages(config: Config) -> None:
         raise PacelineError("insight.wandb is set, but wandb is not installed: pip install wandb")
 
 
-def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
+def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
     """What holds on any machine that sees the same files."""
-    reward, data = load_judge(config), config.data
+    reward, data = load_reward(config), config.data
     _check_pass_on(config)
     train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
@@ -77,10 +77,10 @@ def check_inputs(config: Config, first_rows: int | None = None) -> Inputs:
             refuse_images(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return Inputs(train, held_out, model, reward.sha256, reward.required_columns)
+    return RunInputs(train, held_out, model, reward.sha256, reward.required_columns)
 
 
-def load_judge(config: Config) -> Agent | WeightedReward:
+def load_reward(config: Config) -> Agent | WeightedReward:
     """What gives this run its rewards."""
     if config.agent.name:
         return Agent(config.agent)
@@ -90,7 +90,7 @@ def load_judge(config: Config) -> Agent | WeightedReward:
 def loaded_code(config: Config) -> list[Code]:
     """Returns the code of the run's rewards, agent and loss, as this process first read it."""
     losses = [config.algorithm.loss] if config.algorithm.loss else []
-    return load_judge(config).code + [load_function(spec, "algorithm.loss")[1] for spec in losses]
+    return load_reward(config).code + [load_function(spec, "algorithm.loss")[1] for spec in losses]
 
 
 def _check_pass_on(config: Config) -> None:

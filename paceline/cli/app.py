@@ -33,14 +33,14 @@ def data(
 ) -> None:
     """Show the rows as they will be read, as JSON lines."""
     from paceline.config.load import read_settings, validated
-    from paceline.config.schema import Data
+    from paceline.config.schema import DataConfig
     from paceline.data import each_row
 
     is_config = file.lower().endswith((".yaml", ".yml"))
     own = [] if is_config else [f"data.train={json.dumps([file], ensure_ascii=False)}"]
     settings = read_settings(Path(file) if is_config else None, [*own, *(overrides or [])])
     own_keys = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
-    reading = validated(Data, own_keys, "data.")
+    reading = validated(DataConfig, own_keys, "data.")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
     for row in itertools.islice(each_row(reading.train, reading), limit):
         sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")

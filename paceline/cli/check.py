@@ -16,7 +16,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from paceline.checks.preflight import check_inputs, check_run_folder
     from paceline.config import load_config
     from paceline.errors import PacelineError
-    from paceline.models.dims import Shape
+    from paceline.models.dims import ModelDims
     from paceline.models.length import with_default_length
     from paceline.models.memory import estimate
     from paceline.models.validate import longest
@@ -24,7 +24,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     settings = with_default_length(load_config(config, overrides or []))
     check_run_folder(settings)
     inputs, gpus = check_inputs(settings), machine.visible_gpus()
-    shape, length = Shape.of(inputs.model), longest(settings, inputs.model)
+    shape, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
     memory = estimate(settings, shape, length)
     print(
         f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "

@@ -64,7 +64,7 @@ def generate(
 
     from paceline import images
     from paceline.cli.weights import loadable
-    from paceline.config.schema import Data
+    from paceline.config.schema import DataConfig
     from paceline.data import Rows, read_rows
     from paceline.data.pictures import refuse_images
     from paceline.errors import PacelineError
@@ -72,7 +72,7 @@ def generate(
     for source in image or ():
         images.check(source)  # Before the model loads.
     alone = {"prompt": prompt or ""} | ({"images": image} if image else {})
-    rows = read_rows(input, Data(train=input)) if input else Rows("", [alone])
+    rows = read_rows(input, DataConfig(train=input)) if input else Rows("", [alone])
 
     import paceline.cli.generate as generate
     from rollout_svc.inference import AsyncModel, Sampling

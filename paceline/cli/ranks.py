@@ -27,10 +27,10 @@ def node(
 @app.command(hidden=True)
 def rank(ranks: int = 0) -> NoReturn:
     """A rank other than 0."""
-    from paceline.distributed.rank_info import given_place
+    from paceline.distributed.rank_info import rank_from_environment
 
     become_service()
-    if not (place := given_place(ranks)):
+    if not (place := rank_from_environment(ranks)):
         raise typer.BadParameter("this command is started by Paceline alone")
     from paceline.distributed.worker import Calls, follow
 

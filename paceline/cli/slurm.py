@@ -92,8 +92,8 @@ def _joining(path: Path, overrides: list[str]) -> str:
 
 def _inference(context: Any, path: Path | None, overrides: list[str], command: list[str]) -> str:
     from paceline.config.load import read_settings, validated
-    from paceline.config.slurm import Slurm
-    from paceline.config.trainer import fewest_ranks
+    from paceline.config.parallel import ParallelConfig
+    from paceline.config.slurm import SlurmConfig
     from paceline.errors import PacelineError
     from paceline.launch.slurm import scripts
     from paceline.net.address import is_loopback
@@ -103,7 +103,7 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
         raise PacelineError(f"{other[0]} cannot apply to {command[0]}, which takes flags")
     settings = read_settings(path, overrides)
     own = {key[6:]: value for key, value in settings.items() if key.startswith("slurm.")}
-    slurm = validated(Slurm, own, "slurm.")
+    slurm = validated(SlurmConfig, own, "slurm.")
 
     # These come first, so that the user's flags win. Port 0 leaves the choice to the script.
     name, *words = command
@@ -115,7 +115,7 @@ def _inference(context: Any, path: Path | None, overrides: list[str], command: l
     is_public = name == "serve" and not is_loopback(flags["host"])
     if is_public:
         api_key(flags["host"])  # Or the job would fail once it had queued.
-    ranks, nodes = fewest_ranks(**flags), flags.get("nodes", 1)
+    ranks, nodes = ParallelConfig.of(flags).world_size, flags.get("nodes", 1)
     return scripts.inference(
         slurm, [name, *words], ranks, nodes, port=flags.get("port"), is_public=is_public
     )

@@ -30,12 +30,12 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run the trainer service alone. It waits for replicas."""
     from paceline.config import load_config
-    from paceline.distributed.rank_info import given_place
+    from paceline.distributed.rank_info import rank_from_environment
     from paceline.errors import PacelineError
 
     overrides = overrides or []
     settings = load_config(config, overrides).trainer
-    if place := given_place(settings.ranks):
+    if place := rank_from_environment(settings.ranks):
         if "ranks" in settings.model_fields_set and settings.ranks != place.size:
             raise PacelineError(f"trainer.ranks is {settings.ranks}, but {place.size} were started")
         if place.rank:

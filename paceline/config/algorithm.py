@@ -36,7 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 _OF_THE_POLICY_LOSS = ("objective", "ratio", "clip_low", "clip_high", "ratio_cap")
 
 
-class Algorithm(Section):
+class AlgorithmConfig(Section):
     preset: Literal["default", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"] = "default"
     """Gives other defaults to the settings below. See [algorithms](algorithms.md)."""
     advantage: Literal["normalised", "centred", "leave_one_out"] = "normalised"

@@ -14,7 +14,7 @@ def _checked_project(name: str) -> str:
     return name
 
 
-class Insight(Section):
+class InsightConfig(Section):
     tensorboard: bool = True
     """Write the metrics to `tensorboard/` in the run folder too."""
     wandb: Annotated[str, AfterValidator(_checked_project)] | None = None

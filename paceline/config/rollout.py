@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from paceline.config.base import Count, Natural, Positive, Section, refuse_if
-from paceline.config.trainer import fewest_ranks
+from paceline.config.parallel import ParallelConfig
 
 DECIDED_ELSEWHERE = {
     ("dtype",): "model.dtype",
@@ -29,7 +29,7 @@ DECIDED_ELSEWHERE = {
 """Engine arguments that would contradict a setting, or falsify logprobs or versions."""
 
 
-class Rollout(Section):
+class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "megatron"] = "auto"
     """`auto` takes vLLM on a GPU, if it is installed and knows the model."""
     replicas: Count = 1
@@ -70,16 +70,20 @@ class Rollout(Section):
     """How often `paceline train` restarts each crashed replica."""
 
     @property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig.of(vars(self))
+
+    @property
     def ranks(self) -> int:
         """Processes in one replica, one a GPU."""
-        return fewest_ranks(**vars(self))
+        return self.parallel.world_size
 
     @property
     def needs_megatron(self) -> bool:
         return self.engine == "megatron" or self.expert_parallel > 1
 
     @property
-    def takes_turns(self) -> bool:
+    def time_shared(self) -> bool:
         return self.colocate == "turns"
 
     @model_validator(mode="after")

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from paceline.config.algorithm import Algorithm
+from paceline.config.algorithm import AlgorithmConfig
 from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
-from paceline.config.insight import Insight
-from paceline.config.rollout import Rollout
-from paceline.config.slurm import Slurm
-from paceline.config.trainer import Trainer
+from paceline.config.insight import InsightConfig
+from paceline.config.rollout import RolloutConfig
+from paceline.config.slurm import SlurmConfig
+from paceline.config.trainer import TrainerConfig
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
 DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
@@ -59,7 +59,7 @@ Sources = Annotated[str | tuple[str, ...], BeforeValidator(_checked_sources)]
 MAX_IMAGE_TOKENS = 16_384
 
 
-class Model(Section):
+class ModelConfig(Section):
     name: Name
     """A Hugging Face name, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -73,7 +73,7 @@ class Model(Section):
     """A vision-language model gets larger images scaled down to this."""
 
 
-class Data(Section):
+class DataConfig(Section):
     train: Sources
     """The prompts to train on: a file, a pattern, `hf:owner/name[:subset][@split]`, or a list."""
     eval: Sources | None = None
@@ -95,13 +95,13 @@ class Data(Section):
     """Take each epoch in a new seeded order."""
 
 
-class Reward(Section):
+class RewardConfig(Section):
     name: Name
     weight: float = 1.0
     args: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-class Agent(Section):
+class AgentConfig(Section):
     name: Name | None = None
     """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
     max_turns: Count = 16
@@ -114,7 +114,7 @@ class Agent(Section):
     """Most agent processes in each replica. Each plays one group's episodes at once."""
 
 
-class Scoring(Section):
+class ScoringConfig(Section):
     timeout: Positive = 60
     """Seconds that the reward gets for one group before its process is killed."""
     workers: Count = 2
@@ -126,7 +126,7 @@ class Scoring(Section):
     `auto` gives messages where the row's prompt is a list of messages, as TRL does."""
 
 
-class Grpo(Section):
+class GrpoConfig(Section):
     steps: Count = 100
     """Optimizer steps. Step `s` trains version `s-1` and yields version `s`."""
     prompts_per_step: Count = 8
@@ -149,7 +149,7 @@ class Grpo(Section):
         return self
 
 
-class Sampling(Section):
+class SamplingConfig(Section):
     max_new_tokens: Count = DEFAULT_NEW_TOKENS
     """Most tokens in a completion. Default: 4,096, or 16,384 if the chat template has a thinking
     mode, within the model's context."""
@@ -163,12 +163,12 @@ class Sampling(Section):
     """Of those, draw from the fewest that hold this much of their probability."""
 
     @property
-    def most_kept(self) -> int:
+    def effective_top_k(self) -> int:
         """How many ids an engine keeps for a draw, and reports. 0 stands for all."""
         return self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0)
 
 
-class Eval(Section):
+class EvalConfig(Section):
     every: Natural = 0
     """Also evaluate after every this many steps."""
     samples: Count = 1
@@ -182,7 +182,7 @@ class Eval(Section):
     weighted sum. Default: the first reward."""
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: Count | None = None
     """Train adapters of this rank, and leave the model's own weights frozen."""
     alpha: Positive | None = None
@@ -191,7 +191,7 @@ class Lora(Section):
     """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
 
 
-class Refit(Section):
+class RefitConfig(Section):
     transport: Transport = "auto"
     """`auto` takes CUDA IPC on a shared GPU, NCCL between GPUs, gloo between CPUs, else gRPC."""
     bucket_mib: Count = 256
@@ -206,7 +206,7 @@ class Refit(Section):
     """Seconds without progress after which a transfer is aborted."""
 
 
-class Run(Section):
+class RunConfig(Section):
     dir: Path = Path("runs/default")
     """The run folder. Default: `runs/` and the config file's name."""
     seed: Natural = 0
@@ -227,29 +227,29 @@ class Run(Section):
 
 
 class Config(Section):
-    model: Model
-    data: Data
-    reward: Annotated[tuple[Reward, ...], BeforeValidator(_as_rewards)] = ()
+    model: ModelConfig
+    data: DataConfig
+    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)] = ()
     """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
     with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
-    agent: Agent = Agent()
-    scoring: Scoring = Scoring()
-    grpo: Grpo = Grpo()
-    algorithm: Algorithm = Algorithm()
-    sampling: Sampling = Sampling()
-    eval: Eval = Eval()
-    trainer: Trainer = Trainer()
-    lora: Lora = Lora()
-    rollout: Rollout = Rollout()
-    refit: Refit = Refit()
-    run: Run = Run()
-    insight: Insight = Insight()
-    slurm: Slurm = Slurm()
+    agent: AgentConfig = AgentConfig()
+    scoring: ScoringConfig = ScoringConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    eval: EvalConfig = EvalConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    lora: LoraConfig = LoraConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    refit: RefitConfig = RefitConfig()
+    run: RunConfig = RunConfig()
+    insight: InsightConfig = InsightConfig()
+    slurm: SlurmConfig = SlurmConfig()
 
     @property
     def longest_reportable_completion(self) -> int:
         """The most tokens for which a group can report the ids that top-k kept for each."""
-        ids_a_token = max(self.grpo.group_size, self.eval.samples) * self.sampling.most_kept
+        ids_a_token = max(self.grpo.group_size, self.eval.samples) * self.sampling.effective_top_k
         return MAX_KEPT_IDS // max(ids_a_token, 1)
 
     @model_validator(mode="after")
@@ -257,23 +257,25 @@ class Config(Section):
         grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
         has_length = "max_new_tokens" in sampling.model_fields_set
         length = sampling.max_new_tokens if has_length else _SHORTEST_DEFAULT
-        kept = max(grpo.group_size, self.eval.samples) * length * sampling.most_kept
-        sets_scoring = self.scoring != Scoring(patience=self.scoring.patience)
+        kept = max(grpo.group_size, self.eval.samples) * length * sampling.effective_top_k
+        sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
         refuse_if({
             "reward is required": not self.reward and not self.agent.name,
             "an agent returns its own reward, so reward and scoring cannot apply":
                 self.agent.name and (self.reward or sets_scoring),
-            "the agent settings need agent.name": not self.agent.name and self.agent != Agent(),
+            "the agent settings need agent.name":
+                not self.agent.name and self.agent != AgentConfig(),
             "an agent writes its own messages, so data.system_prompt cannot apply":
                 self.agent.name and self.data.system_prompt,
-            "the eval settings need data.eval": self.data.eval is None and self.eval != Eval(),
+            "the eval settings need data.eval":
+                self.data.eval is None and self.eval != EvalConfig(),
             "data.system_prompt needs chats, but data.chat is false":
                 self.data.system_prompt and self.data.chat is False,
             "refit.stage=always could deadlock a replica of several GPUs, unless "
             "refit.transport=grpc": self.refit.stage == "always" and rollout.ranks > 1
                 and self.refit.transport != "grpc",
             "refit.transport=ipc needs a trainer of one rank, which does not take turns":
-                self.refit.transport == "ipc" and (trainer.ranks > 1 or rollout.takes_turns),
+                self.refit.transport == "ipc" and (trainer.ranks > 1 or rollout.time_shared),
             "trainer.router_replay cannot apply to an agent's episodes":
                 trainer.router_replay and self.agent.name,
             "trainer.router_replay needs the embedded engine, or vLLM without pipeline_parallel":
@@ -289,7 +291,7 @@ class Config(Section):
                 grpo.prompts_per_step % self.algorithm.minibatches,
             "trainer.min_lr needs trainer.decay, and cannot be above trainer.lr":
                 trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
-            "the lora settings need lora.rank": not self.lora.rank and self.lora != Lora(),
+            "the lora settings need lora.rank": not self.lora.rank and self.lora != LoraConfig(),
             "lora.rank needs trainer.backend=transformers":
                 self.lora.rank and trainer.needs_megatron,
         })  # fmt: skip

@@ -35,7 +35,7 @@ Line = Annotated[Name, AfterValidator(_checked_line)]
 Hours = Annotated[Positive, Field(le=8760), BeforeValidator(_checked_hours)]
 
 
-class Slurm(Section):
+class SlurmConfig(Section):
     partition: Line | None = None
     """Default: the cluster's."""
     account: Line | None = None

@@ -1,6 +1,5 @@
 """The trainer's settings."""
 
-import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -15,11 +14,12 @@ from paceline.config.base import (
     Section,
     refuse_if,
 )
+from paceline.config.parallel import ParallelConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Trainer(Section):
+class TrainerConfig(Section):
     backend: Literal["auto", "transformers", "megatron"] = "auto"
     """`auto` takes Megatron-Core on a GPU, if it is installed and knows the model."""
     lr: NonNegative = 1e-6
@@ -50,7 +50,7 @@ class Trainer(Section):
     """Stages into which Megatron splits the layers."""
     expert_parallel: Count = 1
     """GPUs over which Megatron spreads the experts."""
-    ranks: Count = Field(default_factory=lambda given: fewest_ranks(**given))
+    ranks: Count = Field(default_factory=lambda given: ParallelConfig.of(given).world_size)
     """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
     torchrun's count, or the fewest that those sizes need."""
     recompute: bool = False
@@ -61,8 +61,12 @@ class Trainer(Section):
     """Of the scores of Qwen3-MoE's router. Without `router_replay` it must be float32."""
 
     @property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig.of(vars(self))
+
+    @property
     def splits_model(self) -> bool:
-        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel > 1
+        return self.parallel.world_size > 1
 
     @property
     def needs_megatron(self) -> bool:
@@ -70,7 +74,7 @@ class Trainer(Section):
 
     @model_validator(mode="after")
     def _every_setting_can_apply(self) -> Self:
-        fewest = fewest_ranks(**vars(self))
+        fewest = self.parallel.world_size
         refuse_if({
             f"ranks ({self.ranks}) must be a multiple of {fewest}, for these parallel sizes":
                 self.ranks % fewest,
@@ -81,10 +85,3 @@ class Trainer(Section):
                 self.router_dtype != "float32" and not self.router_replay,
         })  # fmt: skip
         return self
-
-
-def fewest_ranks(
-    tensor_parallel: int = 1, pipeline_parallel: int = 1, expert_parallel: int = 1, **_: object
-) -> int:
-    """Experts are spread over the same GPUs that split attention."""
-    return math.lcm(tensor_parallel, expert_parallel) * pipeline_parallel

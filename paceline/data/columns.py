@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from paceline.config import schema
+from paceline.config.schema import PLACEHOLDER, DataConfig
 from paceline.data.chats import checked_message, checked_tools
 
 Row = dict[str, Any]
@@ -21,12 +21,12 @@ def folded(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, settings: schema.Data, required: Collection[str]) -> None:
+    def __init__(self, settings: DataConfig, required: Collection[str]) -> None:
         """`required` are the columns that the reward cannot do without."""
         self._settings, self._required = settings, required
         self._prompts = (settings.prompt_column,) if settings.prompt_column else PROMPT_COLUMNS
         self._answers = (settings.answer_column,) if settings.answer_column else ANSWER_COLUMNS
-        self._placeholders = schema.PLACEHOLDER.findall(settings.template or "")
+        self._placeholders = PLACEHOLDER.findall(settings.template or "")
         self._needs_prompt = not settings.template or "prompt" in self._placeholders
         self._found = functools.lru_cache(1024)(self._find)
 
@@ -116,7 +116,7 @@ class Columns:
             values = row | {"prompt": prompt}
             if empty := [name for name in self._placeholders if values[name] is None]:
                 raise ValueError(f"the field {empty[0]!r} is empty, and data.template needs it")
-            return schema.PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
+            return PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
 
         if isinstance(chat := row["prompt"], str):
             return fill(chat)

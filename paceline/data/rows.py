@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from paceline.config import schema
+from paceline.config.schema import DataConfig, Sources, listed
 from paceline.data.chats import without_padded_parts
 from paceline.data.columns import Columns, Row
 from paceline.data.limits import plain
@@ -53,26 +53,26 @@ class Rows(Sequence[Row]):
         return self._columns | marshal.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-def each_row(sources: schema.Sources, *arguments: Any) -> Iterator[Row]:
+def each_row(sources: Sources, *arguments: Any) -> Iterator[Row]:
     """Yields the rows that `read_rows` would hold, without keeping them."""
     return map(without_padded_parts, _checked_rows(sources, *arguments))
 
 
-def read_rows(sources: schema.Sources, *arguments: Any, limit: int | None = None) -> Rows:
+def read_rows(sources: Sources, *arguments: Any, limit: int | None = None) -> Rows:
     """Takes the arguments of `_checked_rows`."""
     rows = itertools.islice(_checked_rows(sources, *arguments), limit)
-    return Rows(", ".join(schema.listed(sources)), rows)
+    return Rows(", ".join(listed(sources)), rows)
 
 
 def _checked_rows(
-    sources: schema.Sources,
-    settings: schema.Data,
+    sources: Sources,
+    settings: DataConfig,
     required: Collection[str] = (),
     split: str = "train",
 ) -> Iterator[Row]:
     """`required` are the columns that the reward needs. `split` is for a hub source without one."""
     columns = Columns(settings, required)
-    for source in (file for pattern in schema.listed(sources) for file in expand(pattern)):
+    for source in (file for pattern in listed(sources) for file in expand(pattern)):
         number, folder = 0, os.path.dirname(os.path.abspath(source))
         for number, record in records(source, columns, settings.encoding, split):
             try:

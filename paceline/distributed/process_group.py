@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.nccl import prepare_nccl
-from paceline.distributed.rank_info import START_SECONDS, Place
+from paceline.distributed.rank_info import START_SECONDS, RankInfo
 from paceline.errors import PacelineError, first_line
 from paceline.net.address import is_loopback, join_address, local_host_towards, reachable_host
 
@@ -62,7 +62,7 @@ def dial(host: str, port: int) -> dist.Store:
         raise PacelineError(f"no rendezvous at {address}: {first_line(error)}") from None
 
 
-def join(store: dist.Store, place: Place, network: Network) -> None:
+def join(store: dist.Store, place: RankInfo, network: Network) -> None:
     network.prepare(place.rank, place.local_rank)
     os.environ.update(place.env)
     if gpus := torch.cuda.device_count():
@@ -80,7 +80,7 @@ def join(store: dist.Store, place: Place, network: Network) -> None:
     )
 
 
-def _interface_towards(place: Place) -> str | None:
+def _interface_towards(place: RankInfo) -> str | None:
     if is_loopback(place.host):
         return "lo"
     own = local_host_towards(join_address(place.host, place.port))

@@ -15,7 +15,7 @@ STORE_FD = "PACELINE_STORE_FD"
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
@@ -39,7 +39,7 @@ class Place:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, **tie)
 
 
-def given_place(ranks: int = 0) -> Place | None:
+def rank_from_environment(ranks: int = 0) -> RankInfo | None:
     """From torchrun, or from an srun of exactly `ranks` tasks."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -53,4 +53,4 @@ def given_place(ranks: int = 0) -> Place | None:
         return None
     if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT", "").isdecimal()):
         raise PacelineError("set MASTER_ADDR and MASTER_PORT to a free port on rank 0's machine")
-    return Place(rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+    return RankInfo(rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]))

@@ -10,7 +10,7 @@ _LENGTH = struct.Struct("<Q")
 _MAX_BYTES = 16 << 30
 
 
-class Link:
+class SocketChannel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._sending = connection, threading.Lock()
         connection.settimeout(None)

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from paceline.distributed import process_group
-from paceline.distributed.rank_info import START_SECONDS, STORE_FD, Place
-from paceline.distributed.socket_channel import Link
+from paceline.distributed.rank_info import START_SECONDS, STORE_FD, RankInfo
+from paceline.distributed.socket_channel import SocketChannel
 from paceline.errors import PacelineError, describe
 
 
@@ -30,7 +30,7 @@ class Calls:
     """They run beside the others, and an error goes only to whoever asked."""
 
 
-def follow(place: Place, take_job: Callable[[dict[str, Any]], Calls]) -> NoReturn:
+def follow(place: RankInfo, take_job: Callable[[dict[str, Any]], Calls]) -> NoReturn:
     """Ends the process when rank 0 says so, or is gone."""
     for number in signal.SIGTERM, signal.SIGINT:  # Rank 0 needs this one for its checkpoint.
         signal.signal(number, signal.SIG_IGN)
@@ -40,9 +40,9 @@ def follow(place: Place, take_job: Callable[[dict[str, Any]], Calls]) -> NoRetur
         if store_fd
         else process_group.dial(place.host, place.port)
     )
-    connection = socket.create_connection((place.host, _team(store)[0]), START_SECONDS)
+    connection = socket.create_connection((place.host, _workers(store)[0]), START_SECONDS)
     connection.sendall(b"%8d" % place.rank)
-    link, inbox = Link(connection), queue.SimpleQueue[Any]()
+    link, inbox = SocketChannel(connection), queue.SimpleQueue[Any]()
     network, job = link.receive()
     calls: concurrent.futures.Future[Calls] = concurrent.futures.Future()
     threading.Thread(target=_listen, args=[link, inbox, calls], daemon=True).start()
@@ -64,7 +64,7 @@ def follow(place: Place, take_job: Callable[[dict[str, Any]], Calls]) -> NoRetur
 
 
 def _listen(
-    link: Link, inbox: queue.SimpleQueue[Any], calls: concurrent.futures.Future[Calls]
+    link: SocketChannel, inbox: queue.SimpleQueue[Any], calls: concurrent.futures.Future[Calls]
 ) -> None:
     """On a thread of its own, as the main one may be stuck in a collective with a dead rank."""
 
@@ -88,11 +88,13 @@ def _listen(
 
 def run_node(host: str, port: int, node: int) -> None:
     """Starts the ranks of a machine other than the first, and waits for their end."""
-    _, size, nodes = _team(process_group.dial(host, port))
+    _, size, nodes = _workers(process_group.dial(host, port))
     if not 0 < node < nodes:
         raise PacelineError(f"--node-rank must be from 1 to {nodes - 1}")
     each = size // nodes
-    ranks = [Place(node * each + local, size, local, host, port).start() for local in range(each)]
+    ranks = [
+        RankInfo(node * each + local, size, local, host, port).start() for local in range(each)
+    ]
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first node drains, and then ends them.
     while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
         time.sleep(0.2)
@@ -100,7 +102,7 @@ def run_node(host: str, port: int, node: int) -> None:
         raise PacelineError("a rank failed or was lost: see the first node's log")
 
 
-def _team(store: dist.Store) -> list[int]:
+def _workers(store: dist.Store) -> list[int]:
     """Rank 0's port, and how many ranks and nodes there are."""
     try:
         return list(map(int, store.get("team").split()))

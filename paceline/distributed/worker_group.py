@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from paceline.distributed import process_group
 from paceline.distributed.nccl import BACKLOG, host_store
-from paceline.distributed.rank_info import START_SECONDS, Place
-from paceline.distributed.socket_channel import Link
+from paceline.distributed.rank_info import START_SECONDS, RankInfo
+from paceline.distributed.socket_channel import SocketChannel
 from paceline.errors import PacelineError
 from paceline.net.address import is_loopback, listen, split_address
 from paceline.net.auth import is_insecure
@@ -27,13 +27,13 @@ from paceline.net.peers import is_own_user
 Future = concurrent.futures.Future
 
 
-class Team:
+class WorkerGroup:
     """Without `start`, it is rank 0 alone."""
 
     def __init__(self) -> None:
         self.failed: Future[None] = Future()
         """Gets the error of the first rank to fail. The team is then gone."""
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, SocketChannel] = {}
         self._awaited: dict[int, Future[Any]] = {}
         self._numbers = itertools.count(1)
 
@@ -50,7 +50,7 @@ class Team:
         shares_gpus: bool = False,
         nodes: int = 1,
         rendezvous: str | None = None,
-        given: Place | None = None,
+        given: RankInfo | None = None,
     ) -> None:
         """Each other rank gets `job`. Under torchrun or srun, `given` is this one's place."""
         network = process_group.Network(uuid.uuid4().hex, on_loopback, shares_gpus, nodes > 1)
@@ -62,7 +62,7 @@ class Team:
         if dist.is_initialized():
             raise PacelineError("a model on several GPUs needs a process of its own")
         host, port = split_address(rendezvous or "127.0.0.1:0")
-        place = given or Place(0, size, 0, host, port)
+        place = given or RankInfo(0, size, 0, host, port)
         # The name of rank 0's machine may stand for loopback there, and nowhere else.
         own = place.host if is_loopback(place.host) else "::" if ":" in place.host else "0.0.0.0"
         # Any user could write to torch's TCP store, so ranks that all start here meet in a file.
@@ -80,7 +80,7 @@ class Team:
         for rank, link in self._links.items():
             link.send([asdict(network), job])
             threading.Thread(target=self._hear, args=[rank, link], daemon=True).start()
-        with self.blaming():
+        with self.surface_worker_errors():
             process_group.join(store, place, network)
 
     def tell(self, call: str, *arguments: Any) -> None:
@@ -107,7 +107,7 @@ class Team:
         return (asked if asked.done() else self.failed).result()
 
     @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
+    def surface_worker_errors(self) -> Iterator[None]:
         """A collective fails here too when a rank has failed, whose error then says more."""
         try:
             yield
@@ -137,7 +137,7 @@ class Team:
                     continue
                 connection.settimeout(5)
                 if (rank := int(connection.recv(8, socket.MSG_WAITALL))) in missing:
-                    self._links[rank] = Link(connection)
+                    self._links[rank] = SocketChannel(connection)
 
     def _send(self, rank: int, message: Any) -> None:
         try:
@@ -145,7 +145,7 @@ class Team:
         except OSError:
             self.answer(self.failed)
 
-    def _hear(self, rank: int, link: Link) -> None:
+    def _hear(self, rank: int, link: SocketChannel) -> None:
         try:
             while True:
                 number, error, result = link.receive()
@@ -174,7 +174,7 @@ def _is_another_user(connection: socket.socket) -> bool:
     return is_here and not is_insecure() and not is_own_user(peer, local)
 
 
-def _rendezvous(own_host: str, place: Place) -> tuple[dist.Store, Place]:
+def _rendezvous(own_host: str, place: RankInfo) -> tuple[dist.Store, RankInfo]:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun is its host.
         return process_group.dial(place.host, place.port), place
     try:

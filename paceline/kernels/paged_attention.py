@@ -43,11 +43,11 @@ def in_triton(
     """The same, reading nothing on the host, so that a CUDA graph can hold it."""
     q, (_, page, kv_heads, size) = q.contiguous(), k.shape
     out, group = torch.zeros_like(q), q.shape[1] // kv_heads
-    lanes = triton.next_power_of_2(group)
-    tokens = max(1, (16 if most_queries == 1 else 64) // lanes)  # tl.dot needs 16 rows.
+    dp_size = triton.next_power_of_2(group)
+    tokens = max(1, (16 if most_queries == 1 else 64) // dp_size)  # tl.dot needs 16 rows.
     _attend[len(lengths), kv_heads, triton.cdiv(most_queries, tokens)](
         q, k, v, out, offsets, lengths, table, table.stride(0), scale,
-        kv_heads, group, size, page, tokens, lanes, max(16, triton.next_power_of_2(size)),
+        kv_heads, group, size, page, tokens, dp_size, max(16, triton.next_power_of_2(size)),
     )  # fmt: skip
     return out
 
@@ -64,9 +64,9 @@ def _attend(  # type: ignore[no-untyped-def]
     start = tl.load(offsets + sequence)
     count, length = tl.load(offsets + sequence + 1) - start, tl.load(lengths + sequence)
     rows, columns, slots = tl.arange(0, TOKENS * LANES), tl.arange(0, WIDTH), tl.arange(0, PAGE)
-    token, lane = first + rows // LANES, rows % LANES
-    is_real = ((token < count) & (lane < GROUP))[:, None] & (columns < SIZE)[None, :]
-    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane
+    token, dp_rank = first + rows // LANES, rows % LANES
+    is_real = ((token < count) & (dp_rank < GROUP))[:, None] & (columns < SIZE)[None, :]
+    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + dp_rank
     places = head[:, None] * SIZE + columns[None, :]
     queries = tl.load(q + places, is_real, 0.0)
 

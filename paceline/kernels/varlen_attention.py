@@ -18,14 +18,14 @@ from paceline.torch_utils.devices import to_device
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionMetadata:
     positions: Tensor
     """[tokens]: each token's position in its own sequence."""
     key_index: Tensor
     """[keys]: for each segment in turn, the tokens that it attends to."""
     query_lengths: list[int]
     key_lengths: list[int]
-    query_offsets: Tensor
+    cu_seqlens_q: Tensor
     key_offsets: Tensor
 
     @classmethod
@@ -43,7 +43,7 @@ class Layout:
             key_index=to_device(np.concatenate(keys), device),
             query_lengths=query_lengths,
             key_lengths=key_lengths,
-            query_offsets=to_device(np.cumsum([0, *query_lengths]), device).int(),
+            cu_seqlens_q=to_device(np.cumsum([0, *query_lengths]), device).int(),
             key_offsets=to_device(np.cumsum([0, *key_lengths]), device).int(),
         )
 
@@ -60,7 +60,7 @@ class Layout:
         if _flash_takes(q):
             # Where a segment has more keys than queries, flash aligns the mask to the last key.
             return torch.ops.aten._flash_attention_forward(
-                q, k, v, self.query_offsets, self.key_offsets,
+                q, k, v, self.cu_seqlens_q, self.key_offsets,
                 max(self.query_lengths), max(self.key_lengths),
                 dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
                 window_size_left=window - 1 if window else None,

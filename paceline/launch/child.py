@@ -66,7 +66,7 @@ class Child:
         status = self.status or 0
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
 
-    def last_words(self) -> str:
+    def failure_report(self) -> str:
         """Why it ended: its own error line if it has one, else the end of its log."""
         text = "\n" + self._all.read().rstrip()
         _, found, error = text.rpartition("\nerror: ")

@@ -58,7 +58,7 @@ class Launcher:
         for number in stop_signals():
             signal.signal(number, self._count_signal)
         placement = Placement.of(self._config, gpu_sizes(), self._trains)
-        if placement.takes_turns and not self._config.rollout.takes_turns:
+        if placement.time_shared and not self._config.rollout.time_shared:
             self._display.say("The trainer and the replicas take turns, as both would not fit.")
             arguments = [*arguments, "rollout.colocate=turns"]
         old_address, env = self._address_stamp(), environment(self._config, placement.trainer)
@@ -78,7 +78,7 @@ class Launcher:
         if self._trainer.status == STOPPED or (self._signals and (self._trainer.status or 0) < 0):
             raise Stopped
         if self._trainer.status:
-            raise PacelineError(self._trainer.last_words())
+            raise PacelineError(self._trainer.failure_report())
 
     def _count_signal(self, number: int, _: Any) -> None:
         # A closing terminal sends SIGHUP twice, which must not pass for "skip the checkpoint".
@@ -95,7 +95,7 @@ class Launcher:
         self._stub = trainer_pb2_grpc.TrainerServiceStub(connect_blocking(address))
         for index, gpus in enumerate(placement.replicas):
             name, env = f"replica-{index}", environment(self._config, gpus)
-            shared = ["--shared-gpu"] * placement.is_crowded(index)
+            shared = ["--shared-gpu"] * placement.shares_gpu(index)
             arguments = ["rollout", "--trainer", address, "--name", name, *shared]
             self._replicas.append(Child(name, arguments, env, self._folder.log(name)))
 
@@ -142,7 +142,7 @@ class Launcher:
             replica.kill()  # What it started may still be there.
             self._last_seen.pop(replica.name, None)
             if replica.name not in self._has_served:  # It would only fail in the same way again.
-                raise PacelineError(replica.last_words())
+                raise PacelineError(replica.failure_report())
             if replica.restarts < limit:
                 self._display.say(
                     f"warning: {replica.name} {replica.ending()}; "
@@ -152,7 +152,7 @@ class Launcher:
                 continue
             self._replicas.remove(replica)
             if all(other.status == 0 for other in self._replicas):  # Those were drained.
-                raise PacelineError(f"no restarts are left; {replica.last_words()}")
+                raise PacelineError(f"no restarts are left; {replica.failure_report()}")
             self._display.say(f"warning: {replica.name} {replica.ending()}, with no restarts left")
 
     def _stop_trainer(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paceline.checks import machine
 from paceline.config import Config
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.hub import check_model
 from paceline.models.memory import estimate
 from paceline.models.validate import longest
@@ -16,7 +16,7 @@ class Placement:
     trainer: list[str]
     """Its GPUs."""
     replicas: list[list[str]]
-    takes_turns: bool
+    time_shared: bool
 
     @classmethod
     def of(cls, config: Config, gpus: dict[str, int], trains: bool = True) -> "Placement":
@@ -30,18 +30,18 @@ class Placement:
             [pool[(index * each + rank) % len(pool)] for rank in range(each)]
             for index in range(rollout.replicas)
         ]
-        takes_turns = rollout.takes_turns
+        time_shared = rollout.time_shared
         if trainer and pool is names and rollout.colocate == "auto" and all(gpus.values()):
             model = check_model(config.model.name)
-            memory = estimate(config, Shape.of(model), longest(config, model))
+            memory = estimate(config, ModelDims.of(model), longest(config, model))
             guests = sum(trainer[0] in own for own in replicas)
-            takes_turns = memory.trainer + guests * memory.replica > min(gpus.values())
-        return cls(trainer, replicas, takes_turns and trains)
+            time_shared = memory.trainer + guests * memory.replica > min(gpus.values())
+        return cls(trainer, replicas, time_shared and trains)
 
-    def is_crowded(self, index: int) -> bool:
+    def shares_gpu(self, index: int) -> bool:
         """Whether anything else uses one of this replica's GPUs while it does."""
         others = [*self.replicas[:index], *self.replicas[index + 1 :]]
-        others += [] if self.takes_turns else [self.trainer]
+        others += [] if self.time_shared else [self.trainer]
         return any(gpu in other for gpu in self.replicas[index] for other in others)
 
 

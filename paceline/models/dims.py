@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelDims:
     """Exact for Llama and Qwen, and near enough for other decoders."""
 
     layers: int
@@ -18,7 +18,7 @@ class Shape:
     vocabulary: int
     is_tied: bool
     experts: int
-    experts_a_token: int
+    num_experts_per_tok: int
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
@@ -39,7 +39,7 @@ class Shape:
             vocabulary=size("vocab_size"),
             is_tied=bool(config.get("tie_word_embeddings")),
             experts=size("num_experts", "num_local_experts"),
-            experts_a_token=size("num_experts_per_tok"),
+            num_experts_per_tok=size("num_experts_per_tok"),
         )
 
     @property

@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 from paceline.errors import PacelineError, first_line
 from paceline.models.initial import InitialWeights
 from paceline.models.spec import ModelSpec
-from paceline.models.vision import Sight
+from paceline.models.vision import MultiModalInputs
 
 PACKABLE = frozenset({
     "gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2",
@@ -118,12 +118,16 @@ def _options(spec: ModelSpec) -> dict[str, Any]:
 
 
 def hidden_states(
-    model: Any, tokens: Tensor, positions: Tensor, batch: Attention, sight: Sight | None = None
+    model: Any,
+    tokens: Tensor,
+    positions: Tensor,
+    batch: Attention,
+    multimodal_inputs: MultiModalInputs | None = None,
 ) -> Tensor:
     """[tokens, hidden] for a flat batch. Only for packable models."""
     decoder = getattr(model.base_model, "language_model", model.base_model)
     inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-    inputs = sight.inputs(model, tokens, positions) if sight else inputs
+    inputs = multimodal_inputs.inputs(model, tokens, positions) if multimodal_inputs else inputs
     return decoder(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from paceline.config import schema
+from paceline.config.schema import LoraConfig
 from paceline.models.hf import named_weights
 
 
 class Adapters:
-    def __init__(self, model: Any, settings: schema.Lora, layers: list[str]) -> None:
+    def __init__(self, model: Any, settings: LoraConfig, layers: list[str]) -> None:
         """Puts adapters into the named layers of `model`, and freezes the rest of it."""
         import peft
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from paceline.config import Config, schema
-from paceline.models.dims import Shape
+from paceline.config import Config
+from paceline.config.rollout import RolloutConfig
+from paceline.config.trainer import TrainerConfig
+from paceline.models.dims import ModelDims
 
 GIB = 1 << 30
 SPARE_KV_TOKENS = 512
@@ -24,7 +26,7 @@ class Memory:
     """With the smallest KV cache that works."""
 
 
-def estimate(config: Config, shape: Shape, length: int) -> Memory:
+def estimate(config: Config, shape: ModelDims, length: int) -> Memory:
     size = 4 if config.model.dtype == "float32" else 2
     trainer, rollout = config.trainer, config.rollout
     held = _held(shape, trainer) if trainer.splits_model else shape.parameters
@@ -35,7 +37,7 @@ def estimate(config: Config, shape: Shape, length: int) -> Memory:
     else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
         state = (size + 4 + size * bool(config.algorithm.kl)) * held
         state += 12 * shape.parameters // trainer.ranks
-    widths = 6 * shape.hidden + 3 * shape.ffn * (shape.experts_a_token or 1)
+    widths = 6 * shape.hidden + 3 * shape.ffn * (shape.num_experts_per_tok or 1)
     widths += 2 * (shape.heads + 2 * shape.kv_heads) * shape.head_size
     # A first stage has as many micro-batches under way as there are stages, so they cancel out.
     kept = shape.layers * shape.hidden + widths if trainer.recompute else shape.layers * widths
@@ -46,14 +48,14 @@ def estimate(config: Config, shape: Shape, length: int) -> Memory:
     return Memory(state + activations + _OVERHEAD, replica_bytes(rollout, shape, size) + cache)
 
 
-def replica_bytes(rollout: schema.Rollout, shape: Shape, value_size: int) -> int:
+def replica_bytes(rollout: RolloutConfig, shape: ModelDims, value_size: int) -> int:
     """On one GPU, without the KV cache and the stage."""
     if rollout.needs_megatron:
         return value_size * _held(shape, rollout) + _OVERHEAD
     return value_size * shape.parameters // rollout.ranks + _OVERHEAD
 
 
-def _held(shape: Shape, split: schema.Trainer | schema.Rollout) -> int:
+def _held(shape: ModelDims, split: TrainerConfig | RolloutConfig) -> int:
     """The parameters on one of Megatron's ranks."""
     dense = shape.dense_parameters // split.tensor_parallel
     return (dense + shape.expert_parameters // split.expert_parallel) // split.pipeline_parallel

@@ -9,10 +9,11 @@ from typing import Any, Self
 import torch
 import transformers
 
-from paceline.config import Config, schema
+from paceline.config import Config
+from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError, first_line
 from paceline.images import FAMILIES
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.hub import check_model
 from paceline.models.quantization import quantization_of
 from paceline.models.validate import DEFAULT_PROMPT_ROOM
@@ -38,7 +39,7 @@ class ModelSpec:
         return cls.of(folder, run.model, device, run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM)
 
     @classmethod
-    def of(cls, folder: Path, model: schema.Model, device: torch.device, length: int) -> Self:
+    def of(cls, folder: Path, model: ModelConfig, device: torch.device, length: int) -> Self:
         """`length` is the most that `model.max_length` defaults to."""
         quantization = quantization_of(check_model(str(folder.absolute())))
         try:
@@ -65,8 +66,8 @@ class ModelSpec:
         return self.config.get_text_config().vocab_size
 
     @property
-    def shape(self) -> Shape:
-        return Shape.of(self.config.to_dict())
+    def dims(self) -> ModelDims:
+        return ModelDims.of(self.config.to_dict())
 
     def resolve(self, run: Config) -> Config:
         """`run` with nothing about the model left for a replica to decide."""
@@ -77,7 +78,7 @@ class ModelSpec:
         update["chat_template"] = None  # It travels inside the tokenizer's files.
         resolved: dict[str, Any] = {"model": run.model.model_copy(update=update)}
         # Receiving beside a replica's own collectives can deadlock NCCL, and turns leave no room.
-        if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.takes_turns):
+        if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.time_shared):
             resolved["refit"] = run.refit.model_copy(update={"stage": "never"})
         return run.model_copy(update=resolved)
 
@@ -132,7 +133,7 @@ def _load_tokenizer(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
 
 
-def _max_length(config: Any, model: schema.Model, default: int) -> int:
+def _max_length(config: Any, model: ModelConfig, default: int) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
     if model.max_length is None:
         return min(limit, default)

@@ -1,9 +1,11 @@
 """Whether a run's settings fit its model. Imports no torch."""
 
-from paceline.config import Config, schema
+from paceline.config import Config
 from paceline.config.base import refuse_if
+from paceline.config.rollout import RolloutConfig
+from paceline.config.trainer import TrainerConfig
 from paceline.errors import PacelineError
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.memory import GIB, SPARE_KV_TOKENS
 
 DEFAULT_PROMPT_ROOM = 8192
@@ -12,15 +14,15 @@ _MAX_EXPERTS_BYTES = 96 << 20  # A group's must fit into one message.
 
 def check_fit(config: Config, model_config: dict[str, object]) -> None:
     """From config.json alone. Each service checks its own side again, with the model loaded."""
-    shape, length = Shape.of(model_config), longest(config, model_config)
+    shape, length = ModelDims.of(model_config), longest(config, model_config)
     check_trainer(config, shape, length)
     check_replica(config.rollout, shape, length, 4 if config.model.dtype == "float32" else 2)
 
 
-def check_trainer(config: Config, shape: Shape, length: int) -> None:
+def check_trainer(config: Config, shape: ModelDims, length: int) -> None:
     """`length` is that of the longest sequence."""
     trainer, samples = config.trainer, max(config.grpo.group_size, config.eval.samples)
-    replayed = samples * length * shape.layers * shape.experts_a_token
+    replayed = samples * length * shape.layers * shape.num_experts_per_tok
     refuse_if(_indivisible("trainer", trainer, shape, True) | {
         "trainer.router_replay needs a model with experts, and 256 at most":
             trainer.router_replay and not 0 < shape.experts <= 256,
@@ -30,7 +32,7 @@ def check_trainer(config: Config, shape: Shape, length: int) -> None:
     }, PacelineError)  # fmt: skip
 
 
-def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size: int) -> None:
+def check_replica(rollout: RolloutConfig, shape: ModelDims, length: int, value_size: int) -> None:
     """`value_size` is the bytes of one number in the cache."""
     per_token = value_size * shape.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
     cached = int((rollout.kv_cache_gib or 0) * GIB / max(per_token, 1))
@@ -52,7 +54,7 @@ def check_replica(rollout: schema.Rollout, shape: Shape, length: int, value_size
 
 
 def _indivisible(
-    section: str, settings: schema.Trainer | schema.Rollout, shape: Shape, is_megatron: bool
+    section: str, settings: TrainerConfig | RolloutConfig, shape: ModelDims, is_megatron: bool
 ) -> dict[str, bool]:
     tensor, pipeline = settings.tensor_parallel, settings.pipeline_parallel
     # vLLM repeats KV heads where there are too few, and takes uneven stages.

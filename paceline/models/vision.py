@@ -58,7 +58,7 @@ class Vision:
         bounds = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
         return Image.open(source, lambda *size: smart_resize(*size, self.side, *bounds))
 
-    def cells(self, image: Image) -> int:
+    def num_image_tokens(self, image: Image) -> int:
         return (image.height // self.side) * (image.width // self.side)
 
     def expand(self, tokens: list[int], images: Sequence[Image]) -> list[int]:
@@ -70,7 +70,7 @@ class Vision:
             )
         if sum(image.height * image.width for image in images) > MAX_PROMPT_PIXELS:
             raise ImageError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
-        counts = map(self.cells, images)
+        counts = map(self.num_image_tokens, images)
         return [t for t in tokens for _ in range(next(counts) if t == self.token else 1)]
 
     def check(self, tokens: Tokens, images: Sequence[Image]) -> None:
@@ -84,29 +84,29 @@ class Vision:
             for h, w in sizes
         ):
             raise ImageError("there are too many images, or one has a size that the model lacks")
-        if is_cell.sum() != sum(map(self.cells, images)) or not all(
-            is_cell[start : start + self.cells(image)].all()
+        if is_cell.sum() != sum(map(self.num_image_tokens, images)) or not all(
+            is_cell[start : start + self.num_image_tokens(image)].all()
             for start, image in self.places(tokens, images)
         ):
             raise ImageError("the prompt's image tokens do not match its images")
 
     def places(self, tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[int, Image]]:
         """Each image, after the index of its first token."""
-        cells, seen = np.flatnonzero(np.equal(tokens, self.token)), 0
+        num_image_tokens, seen = np.flatnonzero(np.equal(tokens, self.token)), 0
         for image in images:
-            yield int(cells[seen]), image
-            seen += self.cells(image)
+            yield int(num_image_tokens[seen]), image
+            seen += self.num_image_tokens(image)
 
-    def shifts(self, tokens: Tokens, images: Sequence[Image]) -> np.ndarray:
+    def mrope_deltas(self, tokens: Tokens, images: Sequence[Image]) -> np.ndarray:
         """[3, tokens + 1]: what to add to each token's index for its time, row and column.
         The last holds for all that follows the prompt."""
-        shifts = np.zeros((3, len(tokens) + 1), np.int64)
+        mrope_deltas = np.zeros((3, len(tokens) + 1), np.int64)
         for start, image in self.places(tokens, images):
             grid = np.indices((1, image.height // self.side, image.width // self.side))
-            count = self.cells(image)
-            shifts[:, start : start + count] += grid.reshape(3, -1) - np.arange(count)
-            shifts[:, start + count :] += max(grid.shape[2:]) - count
-        return shifts
+            count = self.num_image_tokens(image)
+            mrope_deltas[:, start : start + count] += grid.reshape(3, -1) - np.arange(count)
+            mrope_deltas[:, start + count :] += max(grid.shape[2:]) - count
+        return mrope_deltas
 
     def patches(self, images: Sequence[Image]) -> tuple[Tensor, Tensor]:
         """The vision tower's input: pixel values, and each image's grid of patches."""
@@ -116,37 +116,46 @@ class Vision:
         )
         return found["pixel_values"], found["image_grid_thw"]
 
-    def sight(self, segments: Sequence[tuple[Tokens, Sequence[Image], int, int]]) -> "Sight":
+    def multimodal_inputs(
+        self, segments: Sequence[tuple[Tokens, Sequence[Image], int, int]]
+    ) -> "MultiModalInputs":
         """Of a flat batch. A segment is a prompt, its images, and the positions from which and up
         to which its sequence is read. It holds all of those images, or none."""
-        shifts, is_cell, images = [], [], list[Image]()
+        mrope_deltas, is_cell, images = [], [], list[Image]()
         for tokens, own, start, stop in segments:
             read = np.arange(start, stop).clip(max=len(tokens))
-            shifts.append(self.shifts(tokens, own)[:, read])
+            mrope_deltas.append(self.mrope_deltas(tokens, own)[:, read])
             # A model may sample the image token too, and it is then text like any other.
             is_cell.append(np.append(np.equal(tokens, self.token) & bool(own), False)[read])
             images += () if start else own
         images = images or [Image.raw(self.side, self.side, bytes(3 * self.side**2))]
-        moved, cells = (torch.tensor(np.concatenate(parts, -1)) for parts in (shifts, is_cell))
-        return Sight(moved, cells, *self.patches(images))
+        moved, num_image_tokens = (
+            torch.tensor(np.concatenate(parts, -1)) for parts in (mrope_deltas, is_cell)
+        )
+        return MultiModalInputs(moved, num_image_tokens, *self.patches(images))
 
 
 @dataclass(frozen=True)
-class Sight:
+class MultiModalInputs:
     """With no image, a blank one goes through the tower, so that all ranks use every weight."""
 
-    shifts: Tensor
+    mrope_deltas: Tensor
     is_cell: Tensor
     pixels: Tensor
     grids: Tensor
 
     def inputs(self, model: Any, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
         """For the language model."""
-        shifts, is_cell, pixels, grids = (part.to(tokens.device) for part in vars(self).values())
+        mrope_deltas, is_cell, pixels, grids = (
+            part.to(tokens.device) for part in vars(self).values()
+        )
         seen, count = model.base_model.get_image_features(pixels, grids), int(self.is_cell.sum())
         embedded = model.get_input_embeddings()(tokens)
         embedded = embedded.index_put([is_cell], torch.cat(seen.pooler_output)[:count])
-        inputs = {"inputs_embeds": embedded[None], "position_ids": (positions + shifts)[:, None]}
+        inputs = {
+            "inputs_embeds": embedded[None],
+            "position_ids": (positions + mrope_deltas)[:, None],
+        }
         if layers := getattr(seen, "deepstack_features", None):  # Qwen3-VL adds them further up.
             inputs["deepstack_visual_embeds"] = [_joined(layer)[:count] for layer in layers]
             inputs["visual_pos_masks"] = is_cell[None]

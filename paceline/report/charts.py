@@ -77,7 +77,7 @@ def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
         return {"kind": kind, "x": left, "width": width, "title": f"{title}, {ended - began:.2f} s"}
 
     trainer = [bar(name, began, ended, f"step {n}: {name}") for n, name, began, ended in spans]
-    lanes = [("trainer", [[one for one in trainer if one["width"] >= 0.03]])]
+    dp_size = [("trainer", [[one for one in trainer if one["width"] >= 0.03]])]
     groups = sorted((g for row in shown for g in row["groups"]), key=lambda g: g["began"])
     names = sorted({group["replica"] for group in groups}, key=lambda name: (len(name), name))
     drawn = [group for group in groups if group["replica"] in names[:MAX_LANES]]
@@ -93,6 +93,6 @@ def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
             title = f"prompt {group['prompt_id']}, up to {max(group['lengths'], default=0)} tokens"
             kind = "eval" if group["held_out"] else "sample"
             tracks[track].append(bar(kind, group["began"], group["ended"], title))
-        lanes.append((name, tracks))
+        dp_size.append((name, tracks))
     steps = shown[0]["step"], shown[-1]["step"]
-    return {"x": x, "lanes": lanes, "steps": steps, "left_out": len(groups) - len(drawn)}
+    return {"x": x, "lanes": dp_size, "steps": steps, "left_out": len(groups) - len(drawn)}

@@ -6,14 +6,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.config.schema import Grpo
+from paceline.config.schema import GrpoConfig
 from paceline.config.yaml_io import load_yaml
 from paceline.errors import PacelineError
 from paceline.report.verdict import Pace
 from paceline.run_folder import RunFolder, each_row_backwards
 from paceline.simulation.decoding import Spell, with_decode_rates
 from paceline.simulation.fit import Visit, busy_seconds, with_delays, with_score
-from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
+from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
 
 Row = dict[str, Any]
 
@@ -48,7 +48,7 @@ def recent_rows(folder: RunFolder) -> Recent:
         raise PacelineError(f"the run's settings are damaged: {error}") from None
 
 
-def measure(recent: Recent, grpo: Grpo) -> Pace | None:
+def measure(recent: Recent, grpo: GrpoConfig) -> Pace | None:
     """None if no step ran with the pipeline full."""
     steady = _steady(recent.rows, grpo.batches_ahead)
     steps = {row["step"] for row in steady}
@@ -74,7 +74,7 @@ def measure(recent: Recent, grpo: Grpo) -> Pace | None:
         sampling=busy_seconds(counted) / len(steady),
         replicas=steady[0]["replicas"],
         steps=len(steady),
-        inputs=Inputs(groups, replica, _trainer(steady, recent, tokens, grpo)),
+        inputs=SimulationInputs(groups, replica, _trainer(steady, recent, tokens, grpo)),
     )
 
 
@@ -96,14 +96,14 @@ def _spell(group: Row) -> Spell:
     return Spell(group["ended"], *group.get("decoding", (0, 0, 0)))
 
 
-def _limits(steady: list[Row], settings: Row, grpo: Grpo) -> ReplicaRates:
+def _limits(steady: list[Row], settings: Row, grpo: GrpoConfig) -> ReplicaRates:
     capacity = statistics.mode(group["capacity"] for row in steady for group in row["groups"])
     scorers = settings["agent" if settings["agent"]["name"] else "scoring"]["workers"]
     # The trainer gives a replica twice as many groups as run at once.
     return ReplicaRates(capacity * grpo.group_size // 2, capacity, scorers)
 
 
-def _trainer(steady: list[Row], recent: Recent, tokens: float, grpo: Grpo) -> TrainerRates:
+def _trainer(steady: list[Row], recent: Recent, tokens: float, grpo: GrpoConfig) -> TrainerRates:
     """`tokens` are a step's."""
 
     def mean(key: str) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from paceline.config.schema import Grpo
+from paceline.config.schema import GrpoConfig
 from paceline.errors import PacelineError, describe, first_line
 from paceline.report.charts import Series, line_chart, timeline_chart
 from paceline.report.pace import Row, measure, recent_rows
@@ -47,7 +47,7 @@ def _facts(folder: RunFolder) -> dict[str, Any]:
         raise PacelineError(f"{folder.root} holds no run: it has no metrics.jsonl")
     recent = recent_rows(folder)
     settings = recent.settings
-    grpo, model = Grpo.model_validate(settings["grpo"]), PurePath(settings["model"]["name"])
+    grpo, model = GrpoConfig.model_validate(settings["grpo"]), PurePath(settings["model"]["name"])
     pace = measure(recent, grpo)
     samples = [_samples(read(folder.rollouts)) for read in (each_row, each_row_backwards)]
     return {

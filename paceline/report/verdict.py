@@ -5,8 +5,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from paceline.config.schema import Grpo
-from paceline.simulation.inputs import Inputs
+from paceline.config.schema import GrpoConfig
+from paceline.simulation.inputs import SimulationInputs
 from paceline.simulation.run import simulate
 
 Side = Literal["trainer", "replicas", "neither"]
@@ -33,7 +33,7 @@ class Pace:
     replicas: int
     steps: int
     """How many were measured."""
-    inputs: Inputs
+    inputs: SimulationInputs
     """To simulate the same run with another fleet or lag."""
 
     @property
@@ -65,7 +65,7 @@ class Verdict:
         }[self.bottleneck]
 
 
-def judge(pace: Pace, grpo: Grpo) -> Verdict:
+def judge(pace: Pace, grpo: GrpoConfig) -> Verdict:
     """Simulates other fleets and lags, with several replicas on devices of their own."""
     have, fleets = pace.replicas, _Fleets(pace.inputs, grpo)
     enough, miss = fleets.enough(have), fleets.step(have) / pace.step - 1
@@ -97,7 +97,7 @@ def judge(pace: Pace, grpo: Grpo) -> Verdict:
 class _Fleets:
     """One run, on fleets of any size."""
 
-    def __init__(self, inputs: Inputs, grpo: Grpo) -> None:
+    def __init__(self, inputs: SimulationInputs, grpo: GrpoConfig) -> None:
         self.inputs, self.grpo = inputs, grpo
         steps = min(max(_GROUPS // grpo.prompts_per_step, _MIN_STEPS), _MAX_STEPS)
         self.step = functools.cache(lambda size: simulate(inputs, grpo, size, steps).step)

@@ -6,7 +6,7 @@ import inspect
 import traceback
 from dataclasses import dataclass
 
-from paceline.config import schema
+from paceline.config.schema import AgentConfig
 from paceline.data import Row
 from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here
@@ -15,7 +15,7 @@ from paceline.rewards.veto import as_reward
 
 
 @dataclass(frozen=True)
-class Ending:
+class EpisodeResult:
     reward: float | None = None
     """Finite, a veto, or None."""
     error: str = ""
@@ -26,7 +26,7 @@ class Agent:
     required_columns = ()
     ambiguous_columns = ()
 
-    def __init__(self, settings: schema.Agent) -> None:
+    def __init__(self, settings: AgentConfig) -> None:
         assert settings.name
         self._function, code = load_function(settings.name, "agent.name")
         self.code, self.sha256 = [code], code.sha256
@@ -40,17 +40,17 @@ class Agent:
                 f"agent.name: {settings.name} must be async, and take a row and a base URL"
             ) from None
 
-    def __call__(self, row: Row, urls: list[str]) -> list[Ending]:
-        async def together() -> list[Ending]:
+    def __call__(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
+        async def together() -> list[EpisodeResult]:
             return await asyncio.gather(*(self._play(copy.deepcopy(row), url) for url in urls))
 
         return self._runner.run(together())
 
-    async def _play(self, row: Row, url: str) -> Ending:
+    async def _play(self, row: Row, url: str) -> EpisodeResult:
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 with forks_end_here():
                     reward = await self._function(row, url)
-            return Ending(as_reward(reward))
+            return EpisodeResult(as_reward(reward))
         except (Exception, SystemExit):
-            return Ending(error=traceback.format_exc()[-8000:], is_late=deadline.expired())
+            return EpisodeResult(error=traceback.format_exc()[-8000:], is_late=deadline.expired())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from paceline.config import schema
+from paceline.config.schema import RewardConfig
 from paceline.data import Row
 from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here
@@ -46,7 +46,7 @@ class Sampled:
     """Whether the rendered prompt ends with an opening thinking tag."""
 
 
-def metric_names(rewards: Sequence[schema.Reward]) -> list[str]:
+def metric_names(rewards: Sequence[RewardConfig]) -> list[str]:
     """Returns each function's name in the metrics. One that is taken gets `_2`, `_3` and so on."""
     names: list[str] = []
     for name in map(_name, rewards):
@@ -64,7 +64,7 @@ def ambiguous_column(name: str) -> str:
 
 
 class RewardFunction:
-    def __init__(self, settings: schema.Reward, system_prompt: str | None = None) -> None:
+    def __init__(self, settings: RewardConfig, system_prompt: str | None = None) -> None:
         """`system_prompt` is put before each prompt that is given as a chat and has none."""
         if ":" not in (spec := _spec(settings)):
             raise PacelineError(
@@ -198,12 +198,12 @@ class RewardFunction:
         return scores
 
 
-def _spec(settings: schema.Reward) -> str:
+def _spec(settings: RewardConfig) -> str:
     spec = BUILT_IN.get(settings.name, settings.name)
     return f"{spec}:compute_score" if spec.endswith(".py") else spec
 
 
-def _name(settings: schema.Reward) -> str:
+def _name(settings: RewardConfig) -> str:
     return settings.name if settings.name in BUILT_IN else _spec(settings).rpartition(":")[2]
 
 

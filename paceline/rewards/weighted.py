@@ -7,7 +7,7 @@ import math
 from collections.abc import Coroutine, Sequence
 from typing import Any, NoReturn
 
-from paceline.config import schema
+from paceline.config.schema import RewardConfig
 from paceline.errors import describe
 from paceline.rewards.function import RewardFunction, Sampled, Scores, metric_names
 from paceline.rewards.shapes import ShapeError, suggests_other_shape
@@ -21,7 +21,7 @@ The reward is finite, a veto, or None."""
 class WeightedReward:
     def __init__(
         self,
-        rewards: Sequence[schema.Reward],
+        rewards: Sequence[RewardConfig],
         shape: str = "auto",
         system_prompt: str | None = None,
     ) -> None:

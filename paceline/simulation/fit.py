@@ -16,7 +16,7 @@ import numpy as np
 
 from paceline.simulation.clock import Clock
 from paceline.simulation.inputs import ReplicaRates, Spans, Work
-from paceline.simulation.replica import Job, Replica
+from paceline.simulation.replica import Job, SimulatedReplica
 
 MAX_COMPLETIONS = 4096
 """In one replay of the search."""
@@ -44,7 +44,7 @@ def replay(
 ) -> dict[Visit, float]:
     """The seconds that each would have taken."""
     clock, seconds = Clock(), dict[Visit, float]()
-    replicas = defaultdict[str, Replica](lambda: Replica(clock, rates))
+    replicas = defaultdict[str, SimulatedReplica](lambda: SimulatedReplica(clock, rates))
 
     def note(visit: Visit, _: Job) -> None:
         seconds[visit] = clock.now - visit.began

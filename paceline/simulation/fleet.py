@@ -6,16 +6,20 @@ from collections.abc import Callable
 
 from paceline.lag_scheduler import Ticket
 from paceline.simulation.clock import Clock, Pool
-from paceline.simulation.inputs import Inputs, Work
-from paceline.simulation.replica import Job, Replica
+from paceline.simulation.inputs import SimulationInputs, Work
+from paceline.simulation.replica import Job, SimulatedReplica
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(
-        self, clock: Clock, inputs: Inputs, size: int, on_group: Callable[[Ticket, Job], None]
+        self,
+        clock: Clock,
+        inputs: SimulationInputs,
+        size: int,
+        on_group: Callable[[Ticket, Job], None],
     ) -> None:
         self._clock, self._rates, self._on_group = clock, inputs.trainer, on_group
-        self._replicas = [Replica(clock, inputs.replica) for _ in range(size)]
+        self._replicas = [SimulatedReplica(clock, inputs.replica) for _ in range(size)]
         self._loads, self._capacity = [0] * size, inputs.replica.capacity
         self._waiting: deque[tuple[Ticket, Work]] = deque()
         self._event_loop = Pool(clock, 1)

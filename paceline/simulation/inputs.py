@@ -67,7 +67,7 @@ class TrainerRates:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class SimulationInputs:
     groups: tuple[Work, ...]
     """Taken in turn, over and over."""
     replica: ReplicaRates

@@ -23,7 +23,7 @@ class Job:
     """Over its sampled tokens."""
 
 
-class Replica:
+class SimulatedReplica:
     """All running completions gain a token a step, so one count of steps tracks them all."""
 
     def __init__(self, clock: Clock, rates: ReplicaRates) -> None:

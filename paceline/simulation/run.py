@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from paceline.config.schema import Grpo
-from paceline.lag_scheduler import Scheduler, Ticket
+from paceline.config.schema import GrpoConfig
+from paceline.lag_scheduler import LagScheduler, Ticket
 from paceline.simulation.clock import Clock
-from paceline.simulation.fleet import Fleet
-from paceline.simulation.inputs import Inputs
+from paceline.simulation.fleet import SimulatedFleet
+from paceline.simulation.inputs import SimulationInputs
 from paceline.simulation.replica import Job
 
 
@@ -27,7 +27,7 @@ class Outcome:
     """The mean over its tokens."""
 
 
-def simulate(inputs: Inputs, grpo: Grpo, replicas: int, steps: int) -> Outcome:
+def simulate(inputs: SimulationInputs, grpo: GrpoConfig, replicas: int, steps: int) -> Outcome:
     """Measures `steps` steps, between those that fill the pipeline and those that drain it."""
     warm_up = 1 + grpo.batches_ahead
     run = _Run(inputs, grpo, replicas, warm_up + steps + grpo.batches_ahead)
@@ -37,16 +37,18 @@ def simulate(inputs: Inputs, grpo: Grpo, replicas: int, steps: int) -> Outcome:
 
 
 class _Run:
-    def __init__(self, inputs: Inputs, grpo: Grpo, replicas: int, steps: int) -> None:
+    def __init__(
+        self, inputs: SimulationInputs, grpo: GrpoConfig, replicas: int, steps: int
+    ) -> None:
         self._clock, self._rates = Clock(), inputs.trainer
         self._work = itertools.cycle(inputs.groups)
-        self._scheduler = Scheduler(
+        self._scheduler = LagScheduler(
             batch=grpo.prompts_per_step, max_lag=grpo.max_lag, lead=grpo.batches_ahead, steps=steps
         )
-        self.fleet = Fleet(self._clock, inputs, replicas, self._on_group)
+        self.fleet = SimulatedFleet(self._clock, inputs, replicas, self._on_group)
         self.steps: list[tuple[float, float, float]] = []
         """Each one's seconds, seconds of waiting, and mean lag."""
-        self._landed: deque[tuple[Ticket, Job]] = deque()
+        self._completed: deque[tuple[Ticket, Job]] = deque()
         self._finished: dict[Ticket, Job] = {}
         self._waiting_since: float | None = None
         self._loop = self._train(steps)
@@ -73,8 +75,8 @@ class _Run:
         batch, packed = list[Job](), 0
         size, each = self._rates.micro_batch_tokens, self._rates.learn_each
         while not self._scheduler.batch_is_full:
-            while self._landed:
-                self._land(*self._landed.popleft())
+            while self._completed:
+                self._land(*self._completed.popleft())
             if ticket := self._scheduler.take():
                 batch.append(self._finished.pop(ticket))
                 full, packed = divmod(packed + batch[-1].work.tokens, size)
@@ -102,7 +104,7 @@ class _Run:
             self._scheduler.finish(ticket, job.first_version)
 
     def _on_group(self, ticket: Ticket, job: Job) -> None:
-        self._landed.append((ticket, job))
+        self._completed.append((ticket, job))
         if self._waiting_since is not None:
             self._waited += self._clock.now - self._waiting_since
             self._resume()

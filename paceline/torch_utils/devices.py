@@ -55,7 +55,7 @@ def side_stream(device: torch.device, purpose: str) -> contextlib.AbstractContex
 
 
 @contextlib.contextmanager
-def growing_segments() -> Iterator[None]:
+def expandable_segments() -> Iterator[None]:
     """For tensors whose sizes keep changing: torch would otherwise cache blocks for each size.
 
     It is not left on, as such memory has no CUDA IPC handle. The user's own settings win.

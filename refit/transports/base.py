@@ -20,7 +20,7 @@ def bucket_sizes(size: int, bucket_size: int) -> list[int]:
     return [min(bucket_size, size - start) for start in range(0, size, bucket_size)]
 
 
-class Data(Protocol):
+class ByteSource(Protocol):
     """A run of bytes, as a flat tensor is. Each piece may have to be waited for."""
 
     def __len__(self) -> int: ...

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.torch_utils.devices import side_stream, synchronize
-from refit.transports.base import Data, bucket_sizes
+from refit.transports.base import ByteSource, bucket_sizes
 
 BUFFERS = 2
 _POLL_SECONDS = 0.0005
 
 
-class Group:
+class Communicator:
     """Rank 0 sends and the others receive. Every wait has a deadline and ends at `abort`.
 
     Collectives touch only the group's own two buckets. gloo cannot be interrupted, so a peer that
@@ -58,7 +58,7 @@ class Group:
     def abort(self) -> None:
         self._aborted.set()
 
-    def send(self, payload: Data, bucket_size: int) -> None:
+    def send(self, payload: ByteSource, bucket_size: int) -> None:
         with side_stream(self._device, "broadcast"), self._aborting():
             flying: deque[Any] = deque()
             for index, bucket in enumerate(payload.split(bucket_size)):

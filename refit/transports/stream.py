@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.torch_utils.devices import side_stream
-from refit.transports.base import Data, bucket_sizes
+from refit.transports.base import ByteSource, bucket_sizes
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
 _GULP_SIZE = 64 * CHUNK_SIZE
@@ -20,15 +20,15 @@ _BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
 Write = Callable[[bytes], Awaitable[None]]
 
 
-async def send(payload: Data, write: Write) -> None:
+async def send(payload: ByteSource, write: Write) -> None:
     # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
-    gulps = map(_to_host, payload.split(_GULP_SIZE))
-    while (data := await asyncio.to_thread(next, gulps, None)) is not None:
+    blocks = map(_to_host, payload.split(_GULP_SIZE))
+    while (data := await asyncio.to_thread(next, blocks, None)) is not None:
         for chunk in data.split(CHUNK_SIZE):
             await write(chunk.numpy().tobytes())
 
 
-def giving_way(write: Write, is_busy: Callable[[], bool]) -> Write:
+def throttled(write: Write, is_busy: Callable[[], bool]) -> Write:
     """Streaming keeps the interpreter from the learner, so a busy one gets most of the time."""
     began = time.monotonic()
 

@@ -69,7 +69,7 @@ class GenerateService:
             "max_tokens": max(1, min(run.max_new_tokens, room)),
             "temperature": run.temperature,
             "top_p": run.top_p,
-            "top_k": run.most_kept,
+            "top_k": run.effective_top_k,
             "seed": None,
         }
         options |= {name: getattr(request, name) for name in options if request.HasField(name)}  # type: ignore[arg-type]

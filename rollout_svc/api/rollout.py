@@ -21,9 +21,9 @@ from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc import metrics
 from rollout_svc.engines.base import Request
-from rollout_svc.engines.runner import Runner, WrongVersionError
+from rollout_svc.engines.runner import EngineRunner, WrongVersionError
 from rollout_svc.envs.agent import Episodes
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, Scorer
+from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
 from rollout_svc.inference.generator import Generator
 from rollout_svc.inference.text import whole_texts
 
@@ -34,9 +34,9 @@ _TAG_TOKENS = 64  # Enough for the longest thinking tag, even at one token a byt
 
 @dataclass
 class RolloutService:
-    runner: Runner
+    runner: EngineRunner
     spec: ModelSpec
-    scorer: Scorer
+    reward_pool: RewardPool
     episodes: Episodes = field(default_factory=Episodes)
     progress_seconds: float = PROGRESS_SECONDS
     groups: Limit = field(default_factory=lambda: Limit(MAX_GROUPS, "groups"))
@@ -59,7 +59,7 @@ class RolloutService:
                 mark, before = self.runner.progress(request), mark
                 is_scoring = all(sample.finish_reason for sample in request.samples)
                 # Scoring and episodes have deadlines of their own.
-                if mark != before or is_scoring or self.scorer.agent.name:
+                if mark != before or is_scoring or self.reward_pool.agent.name:
                     progress = pb.Progress(tokens=request.sampled)
                     await context.write(pb.RolloutResponse(progress=progress))
             await context.write(pb.RolloutResponse(group=work.result()))
@@ -117,10 +117,10 @@ class RolloutService:
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
         began = time.monotonic()
-        if self.scorer.agent.name:
+        if self.reward_pool.agent.name:
             self.runner.check(oldest)
             generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
-            completions, error = await self.episodes.play(self.scorer, generator, request, row)
+            completions, error = await self.episodes.play(self.reward_pool, generator, request, row)
         else:
             completions, error = await self._sample_and_score(request, oldest, row)
         metrics.GROUP_SECONDS.observe(time.monotonic() - began)
@@ -130,7 +130,7 @@ class RolloutService:
             completions=[completion.to_proto() for completion in self._ranked(completions)],
             reward_error=str(error or ""),
             reward_error_is_fatal=isinstance(error, FatalRewardError),
-            decoding=self.runner.tally.take(),
+            decoding=self.runner.stats.take(),
         )
 
     async def _sample_and_score(
@@ -145,7 +145,7 @@ class RolloutService:
         )
         thinks, error = bool(open_thinking_tag(ending)), None
         try:
-            scores = await self.scorer.score(row, texts, ids, oldest.number, truncated, thinks)
+            scores = await self.reward_pool.score(row, texts, ids, oldest.number, truncated, thinks)
         except RewardError as failure:
             scores, error = [(None, {})] * len(samples), failure
         parts = zip(samples, texts, scores, strict=True)
@@ -153,7 +153,10 @@ class RolloutService:
 
     def _ranked(self, completions: list[Completion]) -> list[Completion]:
         """Returns the completions with finite rewards, and with what pass@k must know of them."""
-        rewards, first = with_vetoes_last([c.reward for c in completions]), self.scorer.first_reward
+        rewards, first = (
+            with_vetoes_last([c.reward for c in completions]),
+            self.reward_pool.first_reward,
+        )
         return [
             dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO, first_reward=first)
             for c, reward in zip(completions, rewards, strict=True)

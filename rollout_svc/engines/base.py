@@ -1,4 +1,4 @@
-"""An engine decodes. It is synchronous and lives on one thread, which `Runner` owns."""
+"""An engine decodes. It is synchronous and lives on one thread, which `EngineRunner` owns."""
 
 import functools
 import random
@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from paceline.config import schema
+from paceline.config.rollout import RolloutConfig
 from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -33,7 +33,7 @@ class Sample:
     finish_reason: str = ""
 
     @functools.cached_property
-    def dice(self) -> random.Random:
+    def rng(self) -> random.Random:
         return random.Random(self.seed)
 
     def append(self, token: int, logprob: float) -> bool:
@@ -85,7 +85,7 @@ class Engine(Protocol):
     def step(self) -> list[Sample]:
         """Decodes a little. Returns the samples that finished."""
 
-    def settle(self) -> list[Sample]:
+    def drain(self) -> list[Sample]:
         """Collects steps still under way, so that every later token is from after this call."""
 
     def load(self, weights: Weights) -> None:
@@ -99,13 +99,13 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineConfig:
     """What an engine is built from."""
 
-    settings: schema.Rollout
+    settings: RolloutConfig
     spec: ModelSpec
     device: torch.device
-    is_crowded: bool = False
+    shares_gpu: bool = False
     """Other processes use the same GPU at the same time."""
     reports_experts: bool = False
     rendezvous: str | None = None

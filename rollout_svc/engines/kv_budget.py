@@ -5,23 +5,23 @@ import logging
 from paceline.models.memory import GIB, SPARE_KV_TOKENS, replica_bytes
 from paceline.torch_utils.devices import total_memory
 from refit.receiver import has_room_to_stage
-from rollout_svc.engines.base import Setup
+from rollout_svc.engines.base import EngineConfig
 
 log = logging.getLogger(__name__)
 
 
-def kv_cache_bytes(setup: Setup, max_running: int) -> int:
+def kv_cache_bytes(setup: EngineConfig, max_running: int) -> int:
     """On each GPU."""
     settings, spec, total = setup.settings, setup.spec, total_memory(setup.device)
-    values = spec.shape.kv_values(settings.tensor_parallel, settings.pipeline_parallel)
+    values = spec.dims.kv_values(settings.tensor_parallel, settings.pipeline_parallel)
     longest = values * spec.dtype.itemsize * (spec.max_length + SPARE_KV_TOKENS)
-    if setup.is_crowded or setup.device.type == "cpu":
+    if setup.shares_gpu or setup.device.type == "cpu":
         room = total // 10
     else:
         # A trainer that has stepped aside still holds its CUDA context and NCCL's buffers.
-        room = int((0.8 if settings.takes_turns else 0.9) * total)
-        room -= replica_bytes(settings, spec.shape, spec.dtype.itemsize)
-        stage = spec.shape.parameters * spec.dtype.itemsize
+        room = int((0.8 if settings.time_shared else 0.9) * total)
+        room -= replica_bytes(settings, spec.dims, spec.dtype.itemsize)
+        stage = spec.dims.parameters * spec.dtype.itemsize
         room -= stage if has_room_to_stage(stage, setup.device) else 0
     size = int((settings.kv_cache_gib or 0) * GIB) or max(longest, min(room, max_running * longest))
     log.info("The KV cache takes %.2f GiB", size / GIB)

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.worker import Calls
-from paceline.distributed.worker_group import Team
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.images import Image
 from paceline.models.hf import weight_shapes
 from paceline.models.weights import Weights
-from rollout_svc.engines.base import Engine, Request, Sample, Setup
+from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample
 
 _WHOLE, _TORN = -1, -2  # In place of a tensor's number, they end a load.
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
@@ -21,8 +21,8 @@ _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
 class Leader:
     """An `Engine`, on rank 0."""
 
-    def __init__(self, own: Engine, team: Team, setup: Setup) -> None:
-        self.own, self._team, self._device = own, team, setup.device
+    def __init__(self, own: Engine, workers: WorkerGroup, setup: EngineConfig) -> None:
+        self.own, self._workers, self._device = own, workers, setup.device
         self.max_running = own.max_running
         self._tensors = {name: number for number, name in enumerate(weight_shapes(setup.spec))}
         self._numbers = itertools.count()
@@ -32,24 +32,24 @@ class Leader:
         self._requests[request] = number = next(self._numbers)
         fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
         fields["images"] = [(image.height, image.width, image.rgb) for image in request.images]
-        self._team.tell("add", number, fields | {"stop_ids": [*request.stop_ids]})
+        self._workers.tell("add", number, fields | {"stop_ids": [*request.stop_ids]})
         self.own.add(request)
 
     def cancel(self, request: Request) -> None:
-        self._team.tell("cancel", self._requests.pop(request))
+        self._workers.tell("cancel", self._requests.pop(request))
         self.own.cancel(request)
 
     def step(self) -> list[Sample]:
         return self._forgetting(self._everywhere("step"))
 
-    def settle(self) -> list[Sample]:
-        return self._forgetting(self._everywhere("settle"))
+    def drain(self) -> list[Sample]:
+        return self._forgetting(self._everywhere("drain"))
 
     def sleep(self) -> None:
-        asked = self._team.ask_all("sleep")
+        asked = self._workers.ask_all("sleep")
         self.own.sleep()
         for answer in asked:
-            self._team.answer(answer)
+            self._workers.answer(answer)
 
     def wake(self) -> None:
         self._everywhere("wake")
@@ -68,8 +68,8 @@ class Leader:
             is_open = False
             self._announce(_WHOLE)
 
-        self._team.tell("load")
-        with self._team.blaming():
+        self._workers.tell("load")
+        with self._workers.surface_worker_errors():
             try:
                 self.own.load(relayed())
             finally:
@@ -80,8 +80,8 @@ class Leader:
         dist.broadcast(torch.tensor([number, dtype], device=self._device), 0)
 
     def _everywhere(self, call: str) -> Any:
-        self._team.tell(call)
-        with self._team.blaming():
+        self._workers.tell(call)
+        with self._workers.surface_worker_errors():
             return getattr(self.own, call)()
 
     def _forgetting(self, samples: list[Sample]) -> list[Sample]:
@@ -95,14 +95,14 @@ class _Torn(Exception):
 
 
 class Follower:
-    def __init__(self, own: Engine, setup: Setup) -> None:
+    def __init__(self, own: Engine, setup: EngineConfig) -> None:
         self._own, self._device = own, setup.device
         self._shapes = list(weight_shapes(setup.spec).items())
         self._requests: dict[int, Request] = {}
 
     def calls(self) -> Calls:
         own = self._own
-        calls = self.add, self.cancel, self.step, self.settle, self.load, own.sleep, own.wake
+        calls = self.add, self.cancel, self.step, self.drain, self.load, own.sleep, own.wake
         return Calls({call.__name__: call for call in calls})
 
     def add(self, number: int, fields: dict[str, Any]) -> None:
@@ -117,8 +117,8 @@ class Follower:
     def step(self) -> None:
         self._forget(self._own.step())
 
-    def settle(self) -> None:
-        self._forget(self._own.settle())
+    def drain(self) -> None:
+        self._forget(self._own.drain())
 
     def load(self) -> None:
         try:

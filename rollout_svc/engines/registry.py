@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from paceline.config import schema
+from paceline.config.rollout import RolloutConfig
+from paceline.config.schema import MAX_IMAGE_TOKENS, ModelConfig
 from paceline.distributed.worker import Calls
-from paceline.distributed.worker_group import Team
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.models.megatron.weight_map import why_unsupported
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_replica
 from paceline.torch_utils.devices import default_device
-from rollout_svc.engines.base import Engine, Setup
+from rollout_svc.engines.base import Engine, EngineConfig
 from rollout_svc.engines.lockstep import Follower, Leader
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,8 @@ _KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe
 _BLACKWELL = 10  # Its compute capability.
 
 
-def make_engine(setup: Setup, team: Team) -> Engine:
-    """Its weights are unset. `team` gets the engine's other ranks."""
+def make_engine(setup: EngineConfig, workers: WorkerGroup) -> Engine:
+    """Its weights are unset. `workers` gets the engine's other ranks."""
     name, reason = _choose(setup)
     settings, spec = setup.settings.model_copy(update={"engine": name}), setup.spec
     setup = replace(setup, settings=settings)
@@ -38,20 +39,20 @@ def make_engine(setup: Setup, team: Team) -> Engine:
         "settings": settings.model_dump_json(),
         "files": spec.files() if settings.ranks > 1 else {},
         "model": {"dtype": str(spec.dtype).removeprefix("torch."), "max_length": spec.max_length},
-        "is_crowded": setup.is_crowded,
+        "shares_gpu": setup.shares_gpu,
         "reports_experts": setup.reports_experts,
     }
-    team.start(
+    workers.start(
         settings.ranks,
         job,
         on_loopback=setup.on_loopback,
-        shares_gpus=setup.is_crowded or settings.takes_turns,
+        shares_gpus=setup.shares_gpu or settings.time_shared,
         nodes=settings.nodes,
         rendezvous=setup.rendezvous,
     )
-    with team.blaming():
+    with workers.surface_worker_errors():
         engine = _build(setup)
-    return Leader(engine, team, setup) if team.size > 1 else engine
+    return Leader(engine, workers, setup) if workers.size > 1 else engine
 
 
 def engine_calls(
@@ -62,13 +63,13 @@ def engine_calls(
         for name, content in files.items():
             Path(folder, Path(name).name).write_bytes(content)
         # The files have the limit on images in them already.
-        own = schema.Model(name=folder, max_image_tokens=schema.MAX_IMAGE_TOKENS, **model)
+        own = ModelConfig(name=folder, max_image_tokens=MAX_IMAGE_TOKENS, **model)
         spec = ModelSpec.of(Path(folder), own, device := default_device(), 0)
-        setup = Setup(schema.Rollout.model_validate_json(settings), spec, device, **rest)
+        setup = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
         return Follower(_build(setup), setup).calls()
 
 
-def _build(setup: Setup) -> Engine:
+def _build(setup: EngineConfig) -> Engine:
     if setup.settings.engine == "vllm":
         from rollout_svc.engines.vllm.engine import VllmEngine
 
@@ -86,7 +87,7 @@ def _build(setup: Setup) -> Engine:
     return TransformersEngine(setup)
 
 
-def _choose(setup: Setup) -> tuple[str, str]:
+def _choose(setup: EngineConfig) -> tuple[str, str]:
     settings, kind = setup.settings, setup.spec.config.model_type
     if settings.engine != "auto":
         return settings.engine, "configured"
@@ -101,9 +102,9 @@ def _choose(setup: Setup) -> tuple[str, str]:
     return "vllm", "it is installed and there is a GPU"
 
 
-def _check(setup: Setup) -> None:
+def _check(setup: EngineConfig) -> None:
     settings, spec = setup.settings, setup.spec
-    check_replica(settings, spec.shape, spec.max_length, spec.dtype.itemsize)
+    check_replica(settings, spec.dims, spec.max_length, spec.dtype.itemsize)
     if settings.engine == "megatron" and (lacking := why_unsupported(spec.config)):
         raise PacelineError(
             f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"

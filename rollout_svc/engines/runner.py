@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.distributed.worker_group import Team
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
 from paceline.types import Version
-from rollout_svc.engines.base import Engine, Request, Sample, Setup
+from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample
 from rollout_svc.engines.registry import make_engine
-from rollout_svc.engines.stats import Tally
+from rollout_svc.engines.stats import EngineStats
 
 Future = concurrent.futures.Future
 
@@ -26,25 +26,25 @@ class WrongVersionError(PacelineError):
     """The weights here are not ones that the request accepts."""
 
 
-class Runner:
+class EngineRunner:
     """Its methods may be called from any thread."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineConfig) -> None:
         self.started: Future[Engine] = Future()
         self.crashed: Future[None] = Future()
         """Gets the error that ended the thread."""
-        self.tally = Tally()
+        self.stats = EngineStats()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._live: dict[Request, Future[list[Sample]]] = {}  # Oldest first.
         self._unanswered: set[Future[list[Sample]]] = set()
         self._watchers: dict[Request, Callable[[], Any]] = {}
         self.version: Version | None = None
         self._is_whole = False
-        self._can_sleep, self._is_asleep = setup.settings.takes_turns, False
+        self._can_sleep, self._is_asleep = setup.settings.time_shared, False
         self._sleepers: list[Future[None]] = []
-        self._team = Team()
+        self._workers = WorkerGroup()
         # When a rank is lost, the thread may be stuck in a collective with it.
-        self._team.failed.add_done_callback(lambda failed: self._crash(failed.exception()))
+        self._workers.failed.add_done_callback(lambda failed: self._crash(failed.exception()))
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
         threading.Thread(target=self._run, args=[setup], name="engine", daemon=True).start()
 
@@ -84,7 +84,7 @@ class Runner:
     def close(self) -> None:
         """Ends the thread. Whoever still waits gets an error."""
         self._crash(PacelineError("the model is closed"))
-        self._team.close()
+        self._workers.close()
 
     def progress(self, request: Request) -> int:
         """Changes while `request` moves, or older ones that it may be queued behind."""
@@ -113,9 +113,9 @@ class Runner:
         concurrent.futures.wait([future, self.crashed], None, concurrent.futures.FIRST_COMPLETED)
         return (future if future.done() else self.crashed).result()
 
-    def _run(self, setup: Setup) -> None:
+    def _run(self, setup: EngineConfig) -> None:
         try:
-            self._engine = make_engine(setup, self._team)
+            self._engine = make_engine(setup, self._workers)
             _resolve(self.started, self._engine)
             while not self.crashed.done():
                 if self._live and self._is_whole and self._commands.empty():
@@ -123,7 +123,7 @@ class Runner:
                 elif self._sleepers and not self._live:
                     self._fall_asleep()
                 else:
-                    self._obey()
+                    self._process_commands()
         except BaseException as error:
             self._crash(error)
 
@@ -131,12 +131,12 @@ class Runner:
         began, before = time.monotonic(), sum(request.sampled for request in self._live)
         finished = engine.step()
         tokens = sum(request.sampled for request in self._live) - before
-        self.tally.add_step(tokens, time.monotonic() - began)
+        self.stats.add_step(tokens, time.monotonic() - began)
         self._finish(finished)
         for on_step in self._watchers.values():
             on_step()
 
-    def _obey(self) -> None:
+    def _process_commands(self) -> None:
         """Prompts come in bursts. An idle engine lets one end, and then prefills them together."""
         was_idle = not self._live
         self._commands.get()()
@@ -187,7 +187,7 @@ class Runner:
             self._engine.cancel(request)
 
     def _swap(self, weights: Weights, version: Version, future: Future[float]) -> None:
-        self._finish(self._awake().settle())
+        self._finish(self._awake().drain())
         began = time.monotonic()
         for request, waiter in list(self._live.items()):
             if self.version and self.version.incarnation == version.incarnation:

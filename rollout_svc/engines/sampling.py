@@ -22,8 +22,8 @@ def draw(logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
     for _, run in itertools.groupby(samples, _narrowing):
         alike = list(run)
         _narrow(logits[start : (start := start + len(alike))], alike)
-    dice = [sample.dice.random() if sample.request.temperature else -1 for sample in samples]
-    return pick(logits, dice)
+    uniforms = [sample.rng.random() if sample.request.temperature else -1 for sample in samples]
+    return pick(logits, uniforms)
 
 
 def append(samples: Sequence[Sample], tokens: Tensor, logprobs: Tensor) -> list[Sample]:
@@ -32,19 +32,19 @@ def append(samples: Sequence[Sample], tokens: Tensor, logprobs: Tensor) -> list[
     return [sample for sample, token, logprob in drawn if sample.append(token, logprob)]
 
 
-def pick(logits: Tensor, dice: list[float]) -> tuple[Tensor, Tensor]:
-    """By inverse CDF, which is far cheaper than torch.multinomial. Negative dice are greedy.
+def pick(logits: Tensor, uniforms: list[float]) -> tuple[Tensor, Tensor]:
+    """By inverse CDF, which is far cheaper than torch.multinomial. A negative number is greedy.
 
     It finds a block of ids and then the id in it, so no running sum spans the vocabulary.
     """
-    logprobs, rows = logits.log_softmax(1), torch.arange(len(dice), device=logits.device)
+    logprobs, rows = logits.log_softmax(1), torch.arange(len(uniforms), device=logits.device)
     shares, spare = logprobs.exp(), -logits.shape[1] % _BLOCK
     blocks = (F.pad(shares, (0, spare)) if spare else shares).unflatten(1, (-1, _BLOCK))
-    points = to_device(np.array(dice, np.float64), logits.device)[:, None]
+    points = to_device(np.array(uniforms, np.float64), logits.device)[:, None]
     block, within = _locate(blocks.sum(2), points)
     tokens = block * _BLOCK + _locate(blocks[rows, block[:, 0]], within)[0]
     tokens.clamp_(max=logits.shape[1] - 1)
-    if min(dice) < 0:
+    if min(uniforms) < 0:
         tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 

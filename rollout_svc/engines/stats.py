@@ -5,7 +5,7 @@ import threading
 from paceline.v1 import rollout_pb2 as pb
 
 
-class Tally:
+class EngineStats:
     def __init__(self) -> None:
         self._lock, self._steps, self._tokens, self._seconds = threading.Lock(), 0, 0, 0.0
 

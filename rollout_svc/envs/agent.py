@@ -11,10 +11,10 @@ from paceline.data import Row
 from paceline.images import Image
 from paceline.models.chat import ToolsError
 from paceline.net import http
-from paceline.rewards.agent import Ending
+from paceline.rewards.agent import EpisodeResult
 from paceline.types import Completion, Turn
 from rollout_svc.engines.base import Request
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, Scorer
+from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
 from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
@@ -36,7 +36,7 @@ class Episode(Backend):
         self.refusal = ""
         """Why the model could not be offered the agent's tools."""
 
-    def look(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
+    def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
         raise ApiError(400, "an agent's episode cannot hold images", param="messages")
 
     def prepare(
@@ -121,10 +121,10 @@ class Episodes:
         await self._stack.aclose()
 
     async def play(
-        self, scorer: Scorer, generator: Generator, run: Request, row: Row
+        self, reward_pool: RewardPool, generator: Generator, run: Request, row: Row
     ) -> tuple[list[Completion], RewardError | None]:
         """One episode for each seed. Returns those that called the model, and the first error."""
-        settings = scorer.agent
+        settings = reward_pool.agent
         if not self._url:
             listener, self._url = http.listen("127.0.0.1", 0)
             app = App(self._find, None, _NO_QUEUE_LIMIT)
@@ -135,9 +135,11 @@ class Episodes:
         }
         self._open |= episodes
         try:
-            endings = await scorer.play(row, [f"{self._url}{prefix}/v1" for prefix in episodes])
+            endings = await reward_pool.play(
+                row, [f"{self._url}{prefix}/v1" for prefix in episodes]
+            )
         except RewardError as error:
-            endings = [Ending(error=str(error))] * len(episodes)
+            endings = [EpisodeResult(error=str(error))] * len(episodes)
         finally:
             for prefix in episodes:
                 del self._open[prefix]

@@ -18,7 +18,7 @@ from paceline.net import rpc
 from paceline.net.auth import WITHOUT_SECRETS
 from paceline.plugins.kept_code import Code
 from paceline.processes import kill_tree, tied_to_this_process
-from paceline.rewards.agent import Ending
+from paceline.rewards.agent import EpisodeResult
 from paceline.rewards.function import Sampled, metric_names
 from paceline.rewards.weighted import Score
 
@@ -82,7 +82,7 @@ class _Worker:
         return reply
 
 
-class Scorer:
+class RewardPool:
     def __init__(self, config: Config, sha256: str, kept: Sequence[Code] = ()) -> None:
         """Every worker runs the `kept` code, or without that the code that the first one read."""
         self._config, self._sha256, self._kept = config, sha256, list(kept)
@@ -110,9 +110,9 @@ class Scorer:
         group = Sampled(row, texts, ids, step, steps, truncated, begins_in_thinking)
         return await self._ask(vars(group))
 
-    async def play(self, row: Row, urls: list[str]) -> list[Ending]:
+    async def play(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
         """Runs the agent once for each base URL."""
-        return [Ending(**ending) for ending in await self._ask({"row": row, "urls": urls})]
+        return [EpisodeResult(**ending) for ending in await self._ask({"row": row, "urls": urls})]
 
     async def _ask(self, question: dict[str, Any]) -> Any:
         async with self._room:

@@ -10,7 +10,7 @@ import signal
 import traceback
 from typing import Any
 
-from paceline.checks.preflight import load_judge
+from paceline.checks.preflight import load_reward
 from paceline.config import Config
 from paceline.errors import describe
 from paceline.plugins.forks import forks_end_here
@@ -56,7 +56,7 @@ def main() -> None:
     try:
         settings, kept = pipes.read()
         KEPT.inherit(kept)
-        reward = load_judge(Config.model_validate(settings))
+        reward = load_reward(Config.model_validate(settings))
     except Exception as error:
         pipes.reply({"error": describe(error)})
         return

@@ -16,8 +16,8 @@ from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.types import Ids, Version
 from rollout_svc.engines.base import Request, Sample
-from rollout_svc.engines.runner import Runner
-from rollout_svc.inference.text import Cutter, Detokenizer
+from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.inference.text import Detokenizer, StopChecker
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS = 16, 256, 20
 
@@ -76,7 +76,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Generator:
-    runner: Runner
+    runner: EngineRunner
     spec: ModelSpec
     stop_ids: Collection[int]
     oldest: Version | None = None
@@ -114,7 +114,7 @@ class Generator:
             await asyncio.to_thread(lambda: [image.rgb for image in images])
         (sample,), moved, seen = request.samples, asyncio.Event(), 0
         text = Detokenizer(self.spec.tokenizer, prompt, self.stop_ids)
-        cutter = Cutter(sampling.stop)
+        stop_checker = StopChecker(sampling.stop)
         wake = functools.partial(_wake, asyncio.get_running_loop(), moved)
         future = self.runner.submit(request, self.oldest, wake)
         future.add_done_callback(wake)
@@ -124,7 +124,7 @@ class Generator:
                 moved.clear()
                 if future.done():
                     future.result()
-                if (piece := self._piece(sample, seen, text, cutter)).tokens:
+                if (piece := self._piece(sample, seen, text, stop_checker)).tokens:
                     yield piece
                 if piece.finish_reason:
                     return
@@ -132,14 +132,22 @@ class Generator:
         finally:
             future.cancel()
 
-    def _piece(self, sample: Sample, start: int, text: Detokenizer, cutter: Cutter) -> Output:
+    def _piece(
+        self, sample: Sample, start: int, text: Detokenizer, stop_checker: StopChecker
+    ) -> Output:
         """The tokens from `start` on, up to the one that completes a stop string."""
         passed, end, reason = "", start, None
         for token in sample.tokens[start : len(sample.logprobs)]:
             end += 1
             is_stop, is_full = token in self.stop_ids, end == sample.request.max_new_tokens
-            passed += cutter.add(text.add(token, is_stop or is_full), is_stop or is_full)
-            if reason := "stop" if is_stop or cutter.is_cut else "length" if is_full else None:
+            passed += stop_checker.add(text.add(token, is_stop or is_full), is_stop or is_full)
+            if (
+                reason := "stop"
+                if is_stop or stop_checker.is_cut
+                else "length"
+                if is_full
+                else None
+            ):
                 break
         return Output(
             text=passed,

@@ -9,8 +9,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from paceline.config import schema
 from paceline.config.load import flattened, validated
+from paceline.config.rollout import RolloutConfig
+from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError, describe
 from paceline.images import ImageError, Source
 from paceline.models import chat, hf
@@ -18,8 +19,8 @@ from paceline.models.hub import check_model, model_folder
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import default_device
 from paceline.types import Version
-from rollout_svc.engines.base import Setup
-from rollout_svc.engines.runner import Runner
+from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.runner import EngineRunner
 from rollout_svc.inference.generator import Generator, Output, Sampling
 
 T = TypeVar("T")
@@ -54,14 +55,14 @@ class AsyncModel:
         given |= {"chat_template": chat_template and str(chat_template)}
         given |= {"max_image_tokens": max_image_tokens}
         anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
-        model = validated(schema.Model, anchored)
+        model = validated(ModelConfig, anchored)
         given = {"engine": engine, "max_running": max_batch, "nodes": nodes}
         given |= {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
-        settings = validated(schema.Rollout, given | {"expert_parallel": expert_parallel})
+        settings = validated(RolloutConfig, given | {"expert_parallel": expert_parallel})
         check_model(model.name)
         device = default_device()
         spec = ModelSpec.of(model_folder(model.name), model, device, DEFAULT_MAX_LENGTH)
-        runner = Runner(Setup(settings, spec, device, rendezvous=rendezvous))
+        runner = EngineRunner(EngineConfig(settings, spec, device, rendezvous=rendezvous))
         try:
             runner.started.result()  # vLLM changes torch's default dtype while it builds.
             weights = hf.named_weights(hf.load_model(spec, torch.device("cpu")))

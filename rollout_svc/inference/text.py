@@ -47,7 +47,7 @@ class Detokenizer:
         return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
 
-class Cutter:
+class StopChecker:
     """Passes text through, up to the first of some strings."""
 
     def __init__(self, marks: Sequence[str]) -> None:

@@ -118,7 +118,7 @@ class App:
         try:
             images: tuple[Image, ...] = ()
             if isinstance(request, ChatRequest) and request.has_images:
-                images = await asyncio.to_thread(backend.look, request, self._allowed)
+                images = await asyncio.to_thread(backend.load_images, request, self._allowed)
             prompts, sampling = backend.prepare(request, images)
             length, is_thinking = sum(map(len, prompts)), backend.is_thinking(request, prompts[0])
             reply = Reply(request, backend.name, backend.tokenizer, length, is_thinking)

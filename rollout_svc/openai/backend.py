@@ -20,15 +20,17 @@ class Backend:
     def __init__(self, generator: Generator, name: str) -> None:
         self.generator, self.name, self.tokenizer = generator, name, generator.spec.tokenizer
 
-    def look(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
+    def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
         """The request's images, decoded. Blocks."""
         vision, limit = self.generator.spec.vision, self.generator.spec.max_length
         if not vision:
             raise ImageError("this model takes no images")
         sources = separate(_messages(request))[1]
         images = tuple(vision.open(allowed.admit(source)) for source in sources)
-        if (cells := sum(map(vision.cells, images))) >= limit:
-            raise TooLongError(f"the images take {cells} tokens, but the context holds {limit}")
+        if (num_image_tokens := sum(map(vision.num_image_tokens, images))) >= limit:
+            raise TooLongError(
+                f"the images take {num_image_tokens} tokens, but the context holds {limit}"
+            )
         return tuple(Image.raw(image.height, image.width, image.rgb) for image in images)
 
     def prepare(

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.lag_scheduler import Scheduler
+from paceline.lag_scheduler import LagScheduler
 from trainer_svc.rollouts.ledger import Ledger
 
 
 def simulate(*, batch, max_lag, lead, steps, rows, delay, fails=lambda: False, refit=lambda: 0):
     """Runs scheduler and ledger against a made-up clock. Yields (epoch, row, outcome, lag)."""
-    scheduler = Scheduler(batch=batch, max_lag=max_lag, lead=lead, steps=steps)
+    scheduler = LagScheduler(batch=batch, max_lag=max_lag, lead=lead, steps=steps)
     ledger, flying, prompts, now = Ledger(rows, seed=0, shuffle=True), [], {}, 0.0
     served_from = [0.0]
     while scheduler.version < steps:
@@ -90,7 +90,7 @@ def admit_all(scheduler):
 
 
 def test_at_version_5_and_lag_2_only_versions_3_to_5_are_trained():
-    scheduler = Scheduler(batch=1, max_lag=2, lead=2, steps=99, version=3)
+    scheduler = LagScheduler(batch=1, max_lag=2, lead=2, steps=99, version=3)
     tickets = admit_all(scheduler)
     for version in 3, 4:
         scheduler.finish(tickets[0], version)
@@ -108,7 +108,7 @@ def test_at_version_5_and_lag_2_only_versions_3_to_5_are_trained():
 
 
 def test_a_slow_group_is_overtaken_while_a_later_step_can_still_hold_it():
-    scheduler = Scheduler(batch=1, max_lag=3, lead=1, steps=99)
+    scheduler = LagScheduler(batch=1, max_lag=3, lead=1, steps=99)
     slow, *quick = admit_all(scheduler)
     for _ in range(3):
         scheduler.finish(quick[0], scheduler.version)
@@ -122,7 +122,7 @@ def test_a_slow_group_is_overtaken_while_a_later_step_can_still_hold_it():
 
 
 def test_a_resumed_and_paused_trainer_admits_only_its_lead():
-    assert len(admit_all(Scheduler(batch=4, max_lag=1, lead=1, steps=999, version=100))) == 8
+    assert len(admit_all(LagScheduler(batch=4, max_lag=1, lead=1, steps=999, version=100))) == 8
 
 
 def test_submitted_prompts_go_first_and_a_resume_draws_each_unsettled_one_once():

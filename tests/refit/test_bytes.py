@@ -11,7 +11,7 @@ from refit import delta
 from refit.checksum import checksum, digest
 from refit.pack import pack, unpack, views
 from refit.plan import Plan
-from refit.store import Shard
+from refit.store import LocalSnapshotStore
 from tests.support.models import DEVICE, configure, random_model
 from tests.support.receivers import CPU, assert_identical, awkward_weights
 
@@ -131,7 +131,7 @@ def test_shards_join_into_the_whole_with_its_checksum_and_its_delta(monkeypatch,
     monkeypatch.setattr("refit.store.MAX_DELTA_FRACTION", 2)
     (plan, old), (_, new) = packed(awkward_weights(0)), packed(awkward_weights(1))
     spans = [plan.shard(rank, ranks) for rank in range(ranks)]
-    shards = [Shard(plan, CPU, span=span) for span in spans]
+    shards = [LocalSnapshotStore(plan, CPU, span=span) for span in spans]
     for slot, whole in enumerate([old, new]):
         sums = b"".join(shard.fill(slot, awkward_weights(slot).items) for shard in shards)
         assert digest(sums) == checksum(plan, whole)

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from paceline.config import schema
+from paceline.config.schema import RefitConfig
 from paceline.errors import PacelineError
 from refit import sender as sender_module
 from refit.service import Source
@@ -125,7 +125,7 @@ async def test_a_delta_on_a_rotten_base_falls_back_to_the_whole_version(rig):
 
 async def test_a_new_trainers_version_is_no_delta_on_the_old_trainers(rig):
     (sink,) = await group_of(rig, "only")
-    sink.service.follow(Source("second", "127.0.0.1", "127.0.0.1", schema.Refit()))
+    sink.service.follow(Source("second", "127.0.0.1", "127.0.0.1", RefitConfig()))
     await rig.publish(nudged(rig.weights, 0))
     await until(lambda: rig.gave_up)
     assert "follows another trainer" in rig.gave_up["only"]
@@ -177,7 +177,7 @@ async def test_a_joiners_stream_gives_way_to_a_busy_learner_and_is_never_starved
         monkeypatch.setattr(stream, name, value)
     await group_of(rig, "member", route="grpc")
     is_busy = True
-    rig.sender.is_busy = lambda: is_busy
+    rig.sender._is_busy = lambda: is_busy
     joiner = await rig.add("joiner")
     await until(lambda: joiner.routes)
     await rig.publish()

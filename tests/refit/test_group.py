@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from refit.transports.collective import Group
+from refit.transports.collective import Communicator
 
 
 def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives_on(monkeypatch):
@@ -33,8 +33,10 @@ def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives
         return Stuck()
 
     for form in form_and_be_aborted, lambda *_: Stuck():
-        monkeypatch.setattr(Group, "_form", form)
-        group = Group("own", lambda: None, 0, 2, torch.device("cpu"), "127.0.0.1", timeout=0.2)
+        monkeypatch.setattr(Communicator, "_form", form)
+        group = Communicator(
+            "own", lambda: None, 0, 2, torch.device("cpu"), "127.0.0.1", timeout=0.2
+        )
         with pytest.raises(PacelineError) as kept:
             group.send(torch.zeros(8, dtype=torch.uint8), 4)
         assert destroyers.get(timeout=10) == "own", kept

@@ -42,9 +42,9 @@ def settings(**sections):
     )
 
 
-def packs(groups, budget=10_000, **sections):
+def micro_batches(groups, budget=10_000, **sections):
     packer = Packer(settings(trainer={"micro_batch_tokens": budget}, **sections))
-    return [*(pack for one in groups for pack in packer.add(one)), *packer.flush()]
+    return [*(micro_batch for one in groups for micro_batch in packer.add(one)), *packer.flush()]
 
 
 async def arriving(groups):

@@ -74,10 +74,15 @@ async def mismatch(loop, prompts, version):
     """token_mult_prob_error between the fleet, at `version` or later, and the learner."""
     groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
     packer = Packer(loop.config)
-    packs = [*(pack for group in groups for pack in packer.add(group)), *packer.flush()]
-    for pack, found in zip(packs, await loop.on_learner(loop.learner.logprobs, packs), strict=True):
-        pack.start_logprobs = found
-    batch = Batch(version + 1, groups, [packs])
+    micro_batches = [
+        *(micro_batch for group in groups for micro_batch in packer.add(group)),
+        *packer.flush(),
+    ]
+    for micro_batch, found in zip(
+        micro_batches, await loop.on_learner(loop.learner.logprobs, micro_batches), strict=True
+    ):
+        micro_batch.start_logprobs = found
+    batch = Batch(version + 1, groups, [micro_batches])
     return batch.metrics()["mismatch/token_mult_prob_error"]
 
 

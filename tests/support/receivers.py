@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paceline.config import schema
+from paceline.config.schema import RefitConfig
 from paceline.distributed.nccl import prepare_nccl
 from paceline.models.saving import host_copy
 from paceline.net.channels import connect
@@ -20,7 +20,7 @@ from refit.plan import Plan
 from refit.receiver import Receiver
 from refit.sender import Peer, Sender
 from refit.service import RefitService, Source
-from refit.store import Shard
+from refit.store import LocalSnapshotStore
 
 CPU = torch.device("cpu")
 
@@ -80,7 +80,7 @@ class Sink:
         self.meddle = lambda buckets: buckets
         shapes = shapes or {name: tuple(t.shape) for name, t in awkward_weights(0).items()}
         self.service = RefitService(Receiver(shapes, self.swap, device), device)
-        self.service.follow(Source("run", "127.0.0.1", "127.0.0.1", schema.Refit(**settings)))
+        self.service.follow(Source("run", "127.0.0.1", "127.0.0.1", RefitConfig(**settings)))
         real_open = self.service._open
 
         def open_transport(source, start, context):
@@ -120,7 +120,11 @@ class Rig:
         self.weights, self.version, self.gave_up = awkward_weights(0, device), -1, {}
         self.plan = Plan.of(self.weights.items(), 1024)
         self.sender = Sender(
-            incarnation, self.plan, device, schema.Refit(**settings), Shard(self.plan, device, home)
+            incarnation,
+            self.plan,
+            device,
+            RefitConfig(**settings),
+            LocalSnapshotStore(self.plan, device, home),
         )
         self.peers, self.sinks = {}, []
 

@@ -1,4 +1,4 @@
-"""An engine behind a real `Runner`, and Transformers as its reference."""
+"""An engine behind a real `EngineRunner`, and Transformers as its reference."""
 
 import concurrent.futures
 import functools
@@ -7,8 +7,8 @@ import torch
 
 from paceline.models.hf import named_weights
 from paceline.types import Version
-from rollout_svc.engines.base import Request, Setup
-from rollout_svc.engines.runner import Runner
+from rollout_svc.engines.base import EngineConfig, Request
+from rollout_svc.engines.runner import EngineRunner
 from tests.support.models import DEVICE, EOS, configure, plain_logprobs, random_model
 from tests.support.project import wait_until
 
@@ -23,7 +23,9 @@ class Rig:
         config, self.spec = configure(
             folder, model=model, rollout={"engine": engine, "max_running": 16} | rollout
         )
-        self.runner = Runner(Setup(config.rollout, self.spec, DEVICE, True, reports_experts))
+        self.runner = EngineRunner(
+            EngineConfig(config.rollout, self.spec, DEVICE, True, reports_experts)
+        )
         self.engine, self.version = self.runner.started.result(400), -1
         # Made once: vLLM's steps draw from torch's generator, so a second copy could differ.
         self.model = functools.cache(lambda seed: make(kind, seed).to(self.spec.dtype).float())

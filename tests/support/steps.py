@@ -12,8 +12,8 @@ from paceline.models.saving import host_copy
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
 from trainer_svc.learners.registry import make_learner
-from trainer_svc.train_step import Updates
-from trainer_svc.workers.learner_group import Ranks, start_team
+from trainer_svc.train_step import TrainStep
+from trainer_svc.workers.learner_group import LearnerGroup, start_workers
 
 TEMPERATURE, LONGEST = 0.7, 10
 REWARDS = [[0.35, 0.95, 0.35, 0.0], [1.0, 0.0, 0.0, 1.0]]
@@ -35,7 +35,7 @@ def sampled(noise):
 
 def saved(learner):
     """All of its state, by way of a checkpoint's files if it has ranks."""
-    if not isinstance(learner, Ranks):
+    if not isinstance(learner, LearnerGroup):
         return host_copy(learner.state())
     with tempfile.TemporaryDirectory() as folder:
         learner.capture()(Path(folder))
@@ -71,7 +71,9 @@ def updates_for(folder, trainer=None, **sections):
         trainer=usual | {"micro_batch_tokens": 16} | (trainer or {}),
         **sections,
     )
-    return Updates(config, Ranks.alone(make_learner(config, spec, DEVICE)), asyncio.to_thread)
+    return TrainStep(
+        config, LearnerGroup.alone(make_learner(config, spec, DEVICE)), asyncio.to_thread
+    )
 
 
 async def step(updates, groups, number=1):
@@ -103,4 +105,4 @@ def start_ranks(folder, trainer, **sections):
     config, spec = configure(
         folder, trainer=usual | trainer, sampling={"temperature": TEMPERATURE}, **sections
     )
-    return Ranks.start(config, spec, DEVICE, start_team(config, spec, DEVICE))
+    return LearnerGroup.start(config, spec, DEVICE, start_workers(config, spec, DEVICE))

@@ -7,7 +7,7 @@ from pathlib import Path
 from paceline import storage
 from paceline.cli import main
 from refit import receiver
-from refit.transports.collective import Group
+from refit.transports.collective import Communicator
 
 
 def spring(moment):
@@ -38,7 +38,7 @@ def trapped_fill(flat, buckets, fill=receiver._fill):
 
 if __name__ == "__main__":
     receiver._fill = trapped_fill
-    before(Group, "_finish", "broadcasting")
-    before(Group, "_form", "forming")
+    before(Communicator, "_finish", "broadcasting")
+    before(Communicator, "_form", "forming")
     before(storage, "sync", "checkpointing")
     main()

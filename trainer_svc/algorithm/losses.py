@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.config.algorithm import Algorithm
+from paceline.config.algorithm import AlgorithmConfig
 from paceline.errors import PacelineError
 from paceline.losses import Loss, Tokens
 
 _MAX_LOG_RATIO = 20.0  # Keeps exp() finite, and with it every gradient.
 
 
-def share(config: Config, length: int) -> tuple[float, int]:
+def loss_weight(config: Config, length: int) -> tuple[float, int]:
     """For a completion: the factor on each token's loss, and what it adds to the divisor."""
     return {
         "token": (1.0, length),
@@ -21,7 +21,7 @@ def share(config: Config, length: int) -> tuple[float, int]:
     }[config.algorithm.average]
 
 
-def token_losses(settings: Algorithm, tokens: Tokens, own_loss: Loss | None = None) -> Tensor:
+def token_losses(settings: AlgorithmConfig, tokens: Tokens, own_loss: Loss | None = None) -> Tensor:
     """[tokens]."""
     losses = own_loss(tokens) if own_loss else _policy_losses(settings, tokens)
     if getattr(losses, "shape", None) != tokens.logprobs.shape or not losses.requires_grad:
@@ -36,7 +36,7 @@ def token_losses(settings: Algorithm, tokens: Tokens, own_loss: Loss | None = No
     return losses
 
 
-def _policy_losses(settings: Algorithm, tokens: Tokens) -> Tensor:
+def _policy_losses(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
     log_ratio, advantages = tokens.logprobs - tokens.old_logprobs, tokens.advantages
     if settings.ratio == "sequence":
         log_ratio = tokens.completion_mean(log_ratio)
@@ -49,7 +49,7 @@ def _policy_losses(settings: Algorithm, tokens: Tokens) -> Tensor:
     return -torch.minimum(ratio * advantages, clipped * advantages)
 
 
-def _importance_weights(settings: Algorithm, tokens: Tokens) -> Tensor:
+def _importance_weights(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
     """How much likelier the trainer found each token, as the step began, than its sampler did."""
     gap = tokens.old_logprobs - tokens.sampler_logprobs
     if settings.correction_level == "sequence":

@@ -62,9 +62,9 @@ class ControlService:
     def state(self) -> "trainer_pb2.RunState.ValueType":
         if not (loop := self.loop):
             return trainer_pb2.RUN_STATE_STARTING
-        if loop.stop.is_set() or loop.gate.is_closed:
+        if loop.stop.is_set() or loop.step_lock.is_closed:
             return trainer_pb2.RUN_STATE_ENDING
-        if loop.gate.unpaused.is_set():
+        if loop.step_lock.unpaused.is_set():
             return trainer_pb2.RUN_STATE_RUNNING
         return trainer_pb2.RUN_STATE_PAUSED
 
@@ -86,14 +86,14 @@ class ControlService:
 
     async def Pause(self, _: pb.PauseRequest, context: Any) -> pb.PauseResponse:
         async with self._answering(context) as loop:
-            loop.gate.unpaused.clear()
-            async with loop.gate.between_steps():
+            loop.step_lock.unpaused.clear()
+            async with loop.step_lock.between_steps():
                 log.info("Paused after step %d", loop.metrics["step"])
                 return pb.PauseResponse(step=loop.metrics["step"])
 
     async def Resume(self, _: pb.ResumeRequest, context: Any) -> pb.ResumeResponse:
-        async with self._answering(context) as loop, loop.gate.between_steps():
-            loop.gate.unpaused.set()
+        async with self._answering(context) as loop, loop.step_lock.between_steps():
+            loop.step_lock.unpaused.set()
             log.info("Resumed")
             return pb.ResumeResponse()
 
@@ -150,7 +150,7 @@ class ControlService:
                 await context.abort(code, str(error)[:2000])
 
     async def _checkpoint(self, loop: "Loop") -> int:
-        async with loop.gate.between_steps():
+        async with loop.step_lock.between_steps():
             if not (step := loop.metrics["step"]):
                 raise CallError(StatusCode.FAILED_PRECONDITION, "no step has finished yet")
             await loop.checkpoint()
@@ -159,7 +159,7 @@ class ControlService:
 
     async def _submit(self, loop: "Loop", rows: list[Row]) -> range:
         # Only a step uses up slots, so those counted here are still there after the write.
-        async with loop.gate.between_steps():
+        async with loop.step_lock.between_steps():
             ledger = loop.rollouts.ledger
             if (room := loop.rollouts.scheduler.slots_left - ledger.waiting) < len(rows):
                 raise CallError(

@@ -13,7 +13,7 @@ from trainer_svc.fleet.router import Fleet
 MAX_SECONDS = 3600
 
 
-class Forwarder:
+class GenerateProxy:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._limit = fleet, Limit(MAX_GENERATIONS, "generations")
 

@@ -19,7 +19,7 @@ from trainer_svc.api.control import ControlService
 from trainer_svc.fleet.router import Fleet
 
 if TYPE_CHECKING:
-    from trainer_svc.fleet.membership import Members
+    from trainer_svc.fleet.membership import Membership
 
 MAX_REPLICAS = 1024
 MAX_NAME_LENGTH = 128
@@ -34,11 +34,11 @@ class TrainerService:
         self.fleet = Fleet()
         self.control = ControlService(self.fleet)
         self._opened = asyncio.Event()
-        self._members: Members | None = None
+        self._members: Membership | None = None
         self._registering = Limit(MAX_REPLICAS, "waiting replicas")
         self._joined = Limit(MAX_REPLICAS, "replicas")
 
-    def open(self, members: "Members", welcome: pb.RegisterResponse, gpu: str) -> None:
+    def open(self, members: "Membership", welcome: pb.RegisterResponse, gpu: str) -> None:
         """Until now, Register calls have waited."""
         self._members, self._welcome, self._gpus = members, welcome, {gpu}
         self._opened.set()

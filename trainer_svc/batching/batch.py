@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paceline.types import Completion, Group
-from trainer_svc.batching.packing import Pack
+from trainer_svc.batching.packing import MicroBatch
 
 
 @dataclass
 class Batch:
     step: int
     groups: list[Group] = field(default_factory=list)
-    minibatches: list[list[Pack]] = field(default_factory=list)
+    minibatches: list[list[MicroBatch]] = field(default_factory=list)
     summed_loss: float = 0.0
     """Of the first minibatch, whose gradient is accumulated as its groups arrive."""
 
@@ -46,11 +46,20 @@ class Batch:
 
     def _mismatch(self) -> dict[str, float]:
         """Trainer against sampler: overall, for each lag, and for completions begun at lag 0."""
-        packs = [p for packs in self.minibatches for p in packs if p.start_logprobs is not None]
-        if not packs:
+        micro_batches = [
+            p
+            for micro_batches in self.minibatches
+            for p in micro_batches
+            if p.start_logprobs is not None
+        ]
+        if not micro_batches:
             return {}
-        trained = [completion for pack in packs for completion in pack.completions]
-        ours = np.concatenate([np.asarray(pack.start_logprobs, float) for pack in packs])
+        trained = [
+            completion for micro_batch in micro_batches for completion in micro_batch.completions
+        ]
+        ours = np.concatenate(
+            [np.asarray(micro_batch.start_logprobs, float) for micro_batch in micro_batches]
+        )
         gap = ours - np.concatenate([completion.logprobs for completion in trained])
         lags = self.step - 1 - np.concatenate([completion.versions for completion in trained])
         fresh = [np.full(len(c.tokens), c.versions[0] == self.step - 1) for c in trained]

@@ -13,11 +13,11 @@ from paceline.images import Image
 from paceline.types import Completion, Floats, Group, Ids, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc.algorithm.advantages import group_advantages, shaped_rewards
-from trainer_svc.batching.prefix_tree import Branch, Tree
+from trainer_svc.batching.prefix_tree import Branch, PrefixTree
 
 
 @dataclass
-class Pack:
+class MicroBatch:
     """One micro-batch. Its *targets* are the tokens of its completions, in order."""
 
     parts: dict[Prompt, list[Completion]] = field(default_factory=dict)
@@ -33,9 +33,12 @@ class Pack:
     def blank(cls) -> Self:
         """Adds nothing. It is for a rank that has no pack, but must join the others' passes."""
         one = np.zeros(1, np.int32)
-        pack, completion = cls(weight=0), Completion(one, np.zeros(1, np.float32), one, "", 0, "")
-        pack.add(Prompt(0, 0, one, {}), completion, 0)
-        return pack
+        micro_batch, completion = (
+            cls(weight=0),
+            Completion(one, np.zeros(1, np.float32), one, "", 0, ""),
+        )
+        micro_batch.add(Prompt(0, 0, one, {}), completion, 0)
+        return micro_batch
 
     def to_wire(self) -> Any:
         """For another rank."""
@@ -87,9 +90,9 @@ class Pack:
         ]
 
     @cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> PrefixTree:
         """Once the pack is full."""
-        return Tree.of(self.branches())
+        return PrefixTree.of(self.branches())
 
     def targets(self) -> Ids:
         return np.concatenate([completion.tokens for completion in self.completions])
@@ -114,9 +117,13 @@ class Pack:
 
 class Packer:
     def __init__(self, config: Config) -> None:
-        self._config, self._budget, self._pack = config, config.trainer.micro_batch_tokens, Pack()
+        self._config, self._budget, self._micro_batch = (
+            config,
+            config.trainer.micro_batch_tokens,
+            MicroBatch(),
+        )
 
-    def add(self, group: Group) -> Iterator[Pack]:
+    def add(self, group: Group) -> Iterator[MicroBatch]:
         """Yields the packs that this group fills. A sequence over the budget goes alone."""
         settings = self._config.algorithm
         rewards = shaped_rewards(self._config, group.completions)
@@ -124,11 +131,14 @@ class Packer:
         for completion, advantage in zip(group.completions, advantages, strict=True):
             is_masked = settings.mask_truncated and completion.finish_reason == "length"
             if completion.reward is not None and not is_masked:
-                if self._pack.size + self._pack.cost(group.prompt, completion) > self._budget:
+                if (
+                    self._micro_batch.size + self._micro_batch.cost(group.prompt, completion)
+                    > self._budget
+                ):
                     yield from self.flush()
-                self._pack.add(group.prompt, completion, advantage)
+                self._micro_batch.add(group.prompt, completion, advantage)
 
-    def flush(self) -> Iterator[Pack]:
-        pack, self._pack = self._pack, Pack()
-        if pack.parts:
-            yield pack
+    def flush(self) -> Iterator[MicroBatch]:
+        micro_batch, self._micro_batch = self._micro_batch, MicroBatch()
+        if micro_batch.parts:
+            yield micro_batch

@@ -26,37 +26,39 @@ class Branch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     inputs: Ids
     paths: list[Ids]
     """For each branch, where its tokens lie in `inputs`. As `Layout.of` takes them."""
-    predictors: Ids
+    logit_indices: Ids
     """For each target, the input whose hidden state predicts it."""
-    grown: list[tuple[Branch, int]]
+    segments: list[tuple[Branch, int]]
     """The branches in the order of `inputs`, each with the count of tokens that it found there."""
 
     @classmethod
     def of(cls, branches: list[Branch]) -> Self:
         # Once sorted, no earlier branch has more in common with one than its neighbour has.
         order = sorted(enumerate(branches), key=lambda b: (b[1].owner, b[1].tokens.tobytes()))
-        grown, paths, path, size = list[tuple[Branch, int]](), {}, np.empty(0, np.int32), 0
+        segments, paths, path, size = list[tuple[Branch, int]](), {}, np.empty(0, np.int32), 0
         for number, branch in order:
-            shared = _in_common(grown[-1][0], branch) if grown else 0
+            shared = _in_common(segments[-1][0], branch) if segments else 0
             own = np.arange(size, size + len(branch.tokens) - shared, dtype=np.int32)
             paths[number] = path = np.concatenate([path[:shared], own])
-            grown.append((branch, shared))
+            segments.append((branch, shared))
             size += len(own)
-        inputs = np.concatenate([branch.tokens[shared:] for branch, shared in grown])
-        predictors = np.concatenate([paths[n][branch.places] for n, branch in enumerate(branches)])
-        return cls(inputs, list(paths.values()), predictors, grown)
+        inputs = np.concatenate([branch.tokens[shared:] for branch, shared in segments])
+        logit_indices = np.concatenate(
+            [paths[n][branch.places] for n, branch in enumerate(branches)]
+        )
+        return cls(inputs, list(paths.values()), logit_indices, segments)
 
     def experts(self) -> NDArray[np.uint8] | None:
         """[inputs, layers x experts a token], as the sampler chose them. None without replay."""
-        if not all(branch.experts for branch, _ in self.grown):
+        if not all(branch.experts for branch, _ in self.segments):
             return None
         return np.concatenate([
             np.frombuffer(branch.experts, np.uint8).reshape(len(branch.tokens), -1)[shared:]
-            for branch, shared in self.grown
+            for branch, shared in self.segments
         ])  # fmt: skip
 
 

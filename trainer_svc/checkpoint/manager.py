@@ -16,7 +16,7 @@ from paceline import storage
 from paceline.errors import PacelineError, describe
 from paceline.models.saving import save_index
 from paceline.run_folder import RunFolder
-from trainer_svc.workers.learner_group import Ranks
+from trainer_svc.workers.learner_group import LearnerGroup
 from trainer_svc.workers.learner_worker import Written
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ Captured = Callable[[Path], list[Written]]
 
 
 @dataclass(frozen=True)
-class Progress:
+class CheckpointMetadata:
     """All of a checkpoint but its tensors."""
 
     step: int
@@ -44,12 +44,12 @@ class Progress:
     """The run's settings, so that a checkpoint can be exported wherever it is moved."""
 
 
-class Checkpoints:
+class CheckpointManager:
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, keep
         self._writing: asyncio.Future[None] | None = None
 
-    def newest(self) -> Progress | None:
+    def newest(self) -> CheckpointMetadata | None:
         """The newest checkpoint that is whole. Newer, damaged ones are set aside."""
         damaged = []
         for path in reversed(self._folder.steps_saved()):
@@ -67,11 +67,11 @@ class Checkpoints:
             raise PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
         return None
 
-    def restore(self, step: int, learner: Ranks) -> None:
+    def restore(self, step: int, learner: LearnerGroup) -> None:
         """On the learner's thread."""
         learner.restore(self._path(step))
 
-    def write(self, progress: Progress, captured: Captured) -> None:
+    def write(self, progress: CheckpointMetadata, captured: Captured) -> None:
         """Returns at once. Call `flush` before the next capture."""
         self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, captured))
 
@@ -84,7 +84,7 @@ class Checkpoints:
         if self._writing:
             await self._writing
 
-    def _write(self, progress: Progress, captured: Captured) -> None:
+    def _write(self, progress: CheckpointMetadata, captured: Captured) -> None:
         for leftover in self._folder.checkpoints.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with storage.atomic_folder(self._path(progress.step)) as partial:
@@ -110,7 +110,7 @@ class Checkpoints:
         return self._folder.checkpoints / f"step_{step}"
 
 
-def verified(path: Path) -> Progress:
+def verified(path: Path) -> CheckpointMetadata:
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:
         raise PacelineError(
@@ -121,7 +121,7 @@ def verified(path: Path) -> Progress:
     for name, expected in body.pop("files").items():
         if storage.crc(path / name) != expected:
             raise ValueError(f"{name} fails its checksum")
-    return Progress(**body)
+    return CheckpointMetadata(**body)
 
 
 def _crc_of(body: dict[str, Any]) -> int:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paceline.checks.preflight import Inputs
+from paceline.checks.preflight import RunInputs
 from paceline.config import Config
 from paceline.data import Rows
 from paceline.errors import PacelineError
@@ -16,7 +16,7 @@ from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
 from paceline.run_folder import RunFolder, each_row_backwards
-from trainer_svc.checkpoint.manager import Progress
+from trainer_svc.checkpoint.manager import CheckpointMetadata
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MAY_CHANGE = {
 }
 
 
-def run_identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, Any]:
+def run_identity(config: Config, inputs: RunInputs, spec: ModelSpec) -> dict[str, Any]:
     """Returns what a checkpoint records of its run's inputs, for a resume to compare."""
     shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
     identity = {
@@ -45,7 +45,9 @@ def run_identity(config: Config, inputs: Inputs, spec: ModelSpec) -> dict[str, A
     return identity
 
 
-def check_resumable(config: Config, resumed: Progress | None, identity: dict[str, Any]) -> None:
+def check_resumable(
+    config: Config, resumed: CheckpointMetadata | None, identity: dict[str, Any]
+) -> None:
     """Raises unless the run can go on from `resumed`, which is None if there is no checkpoint."""
     folder = RunFolder(config.run.dir)
     if not resumed:
@@ -64,7 +66,7 @@ def check_resumable(config: Config, resumed: Progress | None, identity: dict[str
         log.warning("Changed since the checkpoint of step %d: %s", resumed.step, "; ".join(changes))
 
 
-def check_lora_base(checkpoint: Progress, model: str, fingerprint: str) -> None:
+def check_lora_base(checkpoint: CheckpointMetadata, model: str, fingerprint: str) -> None:
     """Raises unless `model`, with this fingerprint, is what the checkpoint's adapters belong to."""
     initial = checkpoint.config["model"]["name"]
     if not (expected := checkpoint.identity.get(_LORA_BASE)):

@@ -13,7 +13,7 @@ from paceline.config import Config
 from paceline.errors import describe
 from paceline.net import rpc
 from paceline.v1 import rollout_pb2
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.01
 _SLEEP_SECONDS = 600
 
 
-class Turns:
+class ColocationLock:
     def __init__(
         self,
         config: Config,
@@ -61,7 +61,7 @@ class Turns:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _put_to_sleep(replica: Replica) -> None:
+async def _put_to_sleep(replica: ReplicaHandle) -> None:
     try:
         await rpc.answer(replica.stub.Sleep(rollout_pb2.SleepRequest(), timeout=_SLEEP_SECONDS))
     except rpc.CALL_FAILURES as error:

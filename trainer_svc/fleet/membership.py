@@ -16,7 +16,7 @@ from paceline.net.server import MAX_GROUPS
 from paceline.v1 import generate_pb2_grpc, refit_pb2_grpc, rollout_pb2_grpc
 from paceline.v1 import trainer_pb2 as pb
 from refit.sender import Peer, Sender
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.05
 _REMINDER_SECONDS = 60
 
 
-class Members:
+class Membership:
     def __init__(self, config: Config, digests: dict[str, str], fleet: Fleet) -> None:
         self._config, self._digests, self._fleet = config, digests, fleet
         self._dismissed = False
@@ -84,7 +84,7 @@ class Members:
         if self._config.run.deterministic and hello.max_running and self._fleet.workers:
             raise PacelineError("a deterministic run takes one replica at a time")
 
-    def _replica(self, hello: pb.Hello, channel: grpc.aio.Channel) -> Replica:
+    def _replica(self, hello: pb.Hello, channel: grpc.aio.Channel) -> ReplicaHandle:
         names = itertools.chain([hello.name], (f"{hello.name}+{n}" for n in itertools.count(1)))
         name = next(name for name in names if name not in self._fleet.replicas)
         # Twice what runs at once: most completions of a group end long before its last.
@@ -94,12 +94,12 @@ class Members:
         capacity = 1 if self._config.run.deterministic else capacity
         capacity = capacity if hello.max_running else 0
         generator = generate_pb2_grpc.GenerateServiceStub(channel)
-        return Replica(name, hello.address, stub, capacity, generator=generator)
+        return ReplicaHandle(name, hello.address, stub, capacity, generator=generator)
 
-    def _may_leave(self, replica: Replica) -> bool:
+    def _may_leave(self, replica: ReplicaHandle) -> bool:
         return self._dismissed or (replica.draining and not replica.load)
 
-    async def _listen(self, replica: Replica, context: Any) -> None:
+    async def _listen(self, replica: ReplicaHandle, context: Any) -> None:
         while not self._may_leave(replica):
             await context.write(pb.JoinResponse())
             async with rpc.deadline(self._config.rollout.lease, "heartbeat"):
@@ -107,7 +107,7 @@ class Members:
             replica.draining |= heartbeat.draining
         await context.write(pb.JoinResponse(leave=True))
 
-    async def _keep_refitted(self, replica: Replica, hello: pb.Hello, channel: Any) -> None:
+    async def _keep_refitted(self, replica: ReplicaHandle, hello: pb.Hello, channel: Any) -> None:
         """Ends only by raising that this replica cannot be refitted."""
         sender, gave_up = await asyncio.shield(self.sender), asyncio.Future[str]()
         try:

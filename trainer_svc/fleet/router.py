@@ -13,7 +13,7 @@ SPREAD_SECONDS = 0.5
 
 
 @dataclass(eq=False)
-class Replica:
+class ReplicaHandle:
     name: str
     address: str
     stub: Any
@@ -36,13 +36,13 @@ class Replica:
 class _Waiter:
     min_version: int
     serial: int
-    avoid: Collection[Replica] = field(compare=False)
-    assigned: asyncio.Future[Replica] = field(compare=False)
+    avoid: Collection[ReplicaHandle] = field(compare=False)
+    assigned: asyncio.Future[ReplicaHandle] = field(compare=False)
 
 
 class Fleet:
     def __init__(self) -> None:
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[str, ReplicaHandle] = {}
         self.newest = 0
         """No replica can hold a later version."""
         self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]]
@@ -53,22 +53,22 @@ class Fleet:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def workers(self) -> list[Replica]:
+    def workers(self) -> list[ReplicaHandle]:
         return [replica for replica in self.replicas.values() if replica.capacity]
 
     @property
-    def serving(self) -> list[Replica]:
+    def serving(self) -> list[ReplicaHandle]:
         return [r for r in self.workers if r.version is not None and not r.draining]
 
-    def add(self, replica: Replica) -> None:
+    def add(self, replica: ReplicaHandle) -> None:
         self.replicas[replica.name] = replica
 
-    def remove(self, replica: Replica) -> None:
+    def remove(self, replica: ReplicaHandle) -> None:
         replica.is_gone = True
         del self.replicas[replica.name]
         self._assign()
 
-    def committed(self, replica: Replica, version: int, checksum: str) -> None:
+    def committed(self, replica: ReplicaHandle, version: int, checksum: str) -> None:
         replica.version, replica.checksum = version, checksum
         self.newest = max(self.newest, version)
         if all(other.version == version for other in self.replicas.values() if other.open_for >= 0):
@@ -78,8 +78,8 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def slot(
-        self, min_version: int, avoid: Collection[Replica] = ()
-    ) -> AsyncIterator[Replica]:
+        self, min_version: int, avoid: Collection[ReplicaHandle] = ()
+    ) -> AsyncIterator[ReplicaHandle]:
         """The least loaded replica that holds `min_version` or later, once there is one.
 
         This wait alone has no deadline: with no replica, the run waits for one.

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from paceline.config import schema
+from paceline.config.trainer import TrainerConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SLOTS = ("weights", *MOMENTS)
@@ -14,7 +14,7 @@ SLOTS = ("weights", *MOMENTS)
 
 class AdamW(torch.optim.AdamW):
     def __init__(
-        self, masters: dict[str, Tensor], shapes: Mapping[str, Tensor], settings: schema.Trainer
+        self, masters: dict[str, Tensor], shapes: Mapping[str, Tensor], settings: TrainerConfig
     ) -> None:
         """`masters` may be flat shards. `shapes` has a tensor with the true axes of each."""
         matrices = [master for name, master in masters.items() if shapes[name].ndim > 1]
@@ -29,12 +29,12 @@ class AdamW(torch.optim.AdamW):
             self.state[master] = {moment: torch.zeros_like(master) for moment in MOMENTS}
             self.state[master]["step"] = master.new_zeros(())
 
-    def prepare(self, summed_norm: float, divisor: int, lr: float | None) -> float:
+    def prepare(self, summed_norm: float, loss_denominator: int, lr: float | None) -> float:
         """Turns summed gradients into their clipped mean. Returns the unclipped norm."""
         for group in self.param_groups:
             group["lr"] = self.defaults["lr"] if lr is None else lr
-        norm = summed_norm / max(divisor, 1)
-        scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(divisor, 1)
+        norm = summed_norm / max(loss_denominator, 1)
+        scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(loss_denominator, 1)
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
         return norm
 

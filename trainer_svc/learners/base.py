@@ -10,13 +10,13 @@ from torch import Tensor
 from paceline.models.saving import Read
 from paceline.models.weights import Weights
 from paceline.types import Floats
-from trainer_svc.batching.packing import Pack
+from trainer_svc.batching.packing import MicroBatch
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardOutput:
     """What one forward pass found, for each target of its pack."""
 
     logprobs: Floats
@@ -26,19 +26,19 @@ class Pass:
 class Learner(Protocol):
     """One rank's part. With several ranks, all make the same calls, with as many packs each."""
 
-    lane: int
-    """Ranks of one lane take the same packs. Lanes are data-parallel."""
+    dp_rank: int
+    """Ranks with the same data-parallel rank take the same micro-batches."""
     is_sharded: bool
     """Whether `weights` needs every rank."""
 
-    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
         """Adds the gradient of the summed loss. Only a last pipeline stage has results."""
 
-    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
+    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
         """Of each pack's targets. Leaves the gradient alone."""
 
-    def step(self, divisor: int, lr: float | None = None) -> float:
-        """Reduces the gradient, divides it by `divisor`, which counts all ranks, clips and updates.
+    def step(self, loss_denominator: int, lr: float | None = None) -> float:
+        """Reduces the gradient, divides it by all ranks' `loss_denominator`, clips and updates.
 
         Returns its norm. If that is not finite, weights and optimizer stay as they were.
         """

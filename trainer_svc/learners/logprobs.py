@@ -19,9 +19,9 @@ from paceline.kernels.varlen_attention import gather
 from paceline.losses import Tokens, load_loss
 from paceline.models.memory import GPU_LOGITS
 from paceline.torch_utils.devices import fused_on_gpu, to_device
-from trainer_svc.algorithm.losses import share, token_losses
-from trainer_svc.batching.packing import Pack
-from trainer_svc.learners.base import Pass
+from trainer_svc.algorithm.losses import loss_weight, token_losses
+from trainer_svc.batching.packing import MicroBatch
+from trainer_svc.learners.base import ForwardOutput
 
 LOGITS_PER_CHUNK = {"cuda": GPU_LOGITS, "cpu": 1 << 25}
 
@@ -42,38 +42,51 @@ class Objective:
         self._own_loss = load_loss(self._settings.loss) if self._settings.loss else None
         self._needs_entropy = bool(self._settings.entropy or self._own_loss)
 
-    def loss(self, pack: Pack, picks: Tensor, reference: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The pack's summed loss, and what `as_pass` takes. `reference` holds picks too."""
+    def loss(
+        self, micro_batch: MicroBatch, picks: Tensor, reference: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the summed loss, and what `as_forward_output` takes."""
         logprobs, *entropy = picks.unbind(1)
 
         def tensor(array: np.ndarray) -> Tensor:
             return to_device(array, logprobs.device)
 
-        old = sampler = tensor(pack.sampler_logprobs())
+        old = sampler = tensor(micro_batch.sampler_logprobs())
         if self._settings.correction != "ratio":
-            old = logprobs.detach() if pack.start_logprobs is None else tensor(pack.start_logprobs)
+            old = (
+                logprobs.detach()
+                if micro_batch.start_logprobs is None
+                else tensor(micro_batch.start_logprobs)
+            )
         tokens = Tokens(
             logprobs=logprobs,
             old_logprobs=old,
             sampler_logprobs=sampler,
-            advantages=tensor(pack.per_target(pack.advantages)),
-            completion=tensor(pack.per_target(range(len(pack.advantages)), np.int32)),
+            advantages=tensor(micro_batch.per_target(micro_batch.advantages)),
+            completion=tensor(micro_batch.per_target(range(len(micro_batch.advantages)), np.int32)),
             entropy=entropy[0] if entropy else None,
             reference_logprobs=None if reference is None else reference[:, 0],
         )
-        scales = [pack.weight * share(self._config, len(c.tokens))[0] for c in pack.completions]
+        scales = [
+            micro_batch.weight * loss_weight(self._config, len(c.tokens))[0]
+            for c in micro_batch.completions
+        ]
         losses = token_losses(self._settings, tokens, self._own_loss)
-        losses = losses * tensor(pack.per_target(scales))
+        losses = losses * tensor(micro_batch.per_target(scales))
         return losses.sum(), torch.stack([logprobs, losses]).detach()
 
     def picks_from_hidden(
-        self, hidden: Tensor, head: Tensor, pack: Pack, shard: VocabularyShard | None = None
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        micro_batch: MicroBatch,
+        shard: VocabularyShard | None = None,
     ) -> Tensor:
         """From hidden: [inputs, hidden] and head: [vocabulary or a shard of it, hidden].
 
         Logits exist for one chunk at a time, and are computed again in the backward pass.
         """
-        hidden = gather(hidden, to_device(pack.tree.predictors, hidden.device))
+        hidden = gather(hidden, to_device(micro_batch.tree.logit_indices, hidden.device))
         chunks = math.ceil(len(hidden) * len(head) / LOGITS_PER_CHUNK[hidden.device.type])
 
         def reduce(hidden: Tensor, *labels: Tensor) -> Tensor:
@@ -82,7 +95,7 @@ class Objective:
                 return self._summarise_shard(logits, shard, *labels)
             return self.picks_from_logits(logits, *labels)
 
-        labels = self.labels(pack, hidden.device)
+        labels = self.labels(micro_batch, hidden.device)
         if chunks == 1:
             reduced = reduce(hidden, *labels)
         else:
@@ -91,9 +104,13 @@ class Objective:
             reduced = torch.cat([checkpoint(reduce, *piece, **options) for piece in pieces])
         return _join_summaries(shard.join(reduced), self._needs_entropy) if shard else reduced
 
-    def labels(self, pack: Pack, device: torch.device) -> list[Tensor]:
+    def labels(self, micro_batch: MicroBatch, device: torch.device) -> list[Tensor]:
         """The targets, and the ids that each was drawn from if those were not all."""
-        return [to_device(a, device) for a in (pack.targets(), pack.kept()) if a is not None]
+        return [
+            to_device(a, device)
+            for a in (micro_batch.targets(), micro_batch.kept())
+            if a is not None
+        ]
 
     def picks_from_logits(
         self, logits: Tensor, targets: Tensor, kept: Tensor | None = None
@@ -120,8 +137,8 @@ class Objective:
         return logits.new_full((), self._config.sampling.temperature, dtype=torch.float32)
 
 
-def as_pass(found: Tensor) -> Pass:
-    return Pass(*found.cpu().numpy())
+def as_forward_output(found: Tensor) -> ForwardOutput:
+    return ForwardOutput(*found.cpu().numpy())
 
 
 @fused_on_gpu

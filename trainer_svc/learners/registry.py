@@ -30,7 +30,7 @@ def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learn
 
 def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
     """Its name, and the reason. Raises if the settings do not fit the model."""
-    check_trainer(config, spec.shape, spec.max_length)
+    check_trainer(config, spec.dims, spec.max_length)
     if config.trainer.router_replay and not has_routers(spec.config):
         raise PacelineError(f"trainer.router_replay is for Qwen3-MoE, not {spec.config.model_type}")
     lacking = why_unsupported(spec.config)

@@ -19,7 +19,7 @@ QUIET_STEPS = 100
 _FRESH = "mismatch/token_mult_prob_error/fresh"
 
 
-class Health:
+class Alerts:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._rows: deque[dict[str, Any]] = deque(maxlen=WINDOW)

@@ -23,7 +23,7 @@ Metrics = dict[str, Any]
 _WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
 
 
-class Records:
+class RunRecorder:
     def __init__(self, folder: RunFolder, step: int | None) -> None:
         """Cuts the files back to `step`, or to nothing."""
         self._folder = folder

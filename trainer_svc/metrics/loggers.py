@@ -19,7 +19,7 @@ MAX_ROWS_BEHIND = 10_000
 CLOSE_SECONDS = 20
 
 
-class Sink(Protocol):
+class MetricLogger(Protocol):
     def write(self, step: int, values: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
@@ -28,7 +28,7 @@ class Sink(Protocol):
 class Feeder:
     """Opens, feeds and closes one sink on a thread of its own."""
 
-    def __init__(self, name: str, open_sink: Callable[[], Sink]) -> None:
+    def __init__(self, name: str, open_sink: Callable[[], MetricLogger]) -> None:
         self._name, self._has_failed = name, False
         self._rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=[open_sink], daemon=True)
@@ -46,7 +46,7 @@ class Feeder:
         if self._thread.is_alive():
             self._give_up("it did not finish in time")
 
-    def _run(self, open_sink: Callable[[], Sink]) -> None:
+    def _run(self, open_sink: Callable[[], MetricLogger]) -> None:
         try:
             sink = open_sink()
             while row := self._rows.get():
@@ -62,7 +62,7 @@ class Feeder:
         self._has_failed = True
 
 
-class Sinks:
+class MetricLoggers:
     def __init__(self, config: Config, step: int | None) -> None:
         """`step` is the last one that metrics.jsonl holds already."""
         folder, self._feeders = RunFolder(config.run.dir), list[Feeder]()

@@ -17,7 +17,7 @@ _SUMS = {
 }
 
 
-class Meters(Collector):
+class TrainerCollector(Collector):
     def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._status, self._sums = status, dict.fromkeys(_SUMS, 0.0)
         self._latest: dict[str, Any] = {}

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from paceline.types import Group
-from trainer_svc.fleet.router import Replica
+from trainer_svc.fleet.router import ReplicaHandle
 
 Phase = Literal["wait", "learn", "refit", "save", "eval"]
 
@@ -39,7 +39,7 @@ class Timeline:
         self.begin("learn")
         self._gathered = self._since_origin(time.monotonic())
 
-    def add_group(self, group: Group, replica: Replica, began: float, held_out: bool) -> None:
+    def add_group(self, group: Group, replica: ReplicaHandle, began: float, held_out: bool) -> None:
         """`replica` took the prompt at `began`, on the monotonic clock, and has just answered."""
         self._groups.append({
             "replica": replica.name,

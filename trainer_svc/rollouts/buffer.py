@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator
 
 from paceline.errors import PacelineError
-from paceline.lag_scheduler import Scheduler, Ticket
+from paceline.lag_scheduler import LagScheduler, Ticket
 from paceline.types import Group, Prompt
-from trainer_svc.rollouts.client import PromptFailedError, Sampler
+from trainer_svc.rollouts.client import PromptFailedError, RolloutClient
 from trainer_svc.rollouts.ledger import Ledger, Outcome
 from trainer_svc.rollouts.prompts import Prompts
 from trainer_svc.rollouts.submissions import Submissions
@@ -19,13 +19,13 @@ MAX_FAILED_PROMPTS_A_STEP = 16
 ADMITTED_AT_ONCE = 16
 
 
-class Rollouts:
+class RolloutBuffer:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: LagScheduler,
         ledger: Ledger,
         prompts: Prompts,
-        sampler: Sampler,
+        sampler: RolloutClient,
         refills: int = 0,
     ) -> None:
         """`refills` is how many flat groups one step may replace."""
@@ -34,8 +34,8 @@ class Rollouts:
         """What the current step has replaced."""
         self.scheduler, self.prompts, self._sampler = scheduler, prompts, sampler
         self.submissions: Submissions | None = None
-        self._flying: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
-        self._landed: asyncio.Queue[asyncio.Task[Group] | Exception] = asyncio.Queue()
+        self._in_flight: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
+        self._completed: asyncio.Queue[asyncio.Task[Group] | Exception] = asyncio.Queue()
         self._later: asyncio.Handle | None = None
         self._finished: dict[Ticket, Group] = {}
         self._failures = 0
@@ -54,21 +54,21 @@ class Rollouts:
                 return
             ticket, prompt = self.scheduler.admit(), self._draw()
             task = asyncio.create_task(self._sampler.sample(prompt, ticket.min_version))
-            task.add_done_callback(self._landed.put_nowait)
-            self._flying[task] = ticket, prompt
+            task.add_done_callback(self._completed.put_nowait)
+            self._in_flight[task] = ticket, prompt
         self._later = asyncio.get_running_loop().call_soon(self._admit_more)
 
     async def batch(self) -> AsyncIterator[Group]:
         """The groups of the current step, as they become available."""
         self.waited, self.filtered = 0.0, []
         while not self.scheduler.batch_is_full:
-            while not self._landed.empty():
-                self._land(self._landed.get_nowait())
+            while not self._completed.empty():
+                self._land(self._completed.get_nowait())
             if ticket := self.scheduler.take():
                 yield self._finished.pop(ticket)
             else:
                 began = time.monotonic()
-                self._land(await self._landed.get())
+                self._land(await self._completed.get())
                 self.waited += time.monotonic() - began
 
     def advance(self, trained: list[Group]) -> None:
@@ -81,7 +81,7 @@ class Rollouts:
     def close(self) -> None:
         if self._later:
             self._later.cancel()
-        for task in self._flying:
+        for task in self._in_flight:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Seen, so asyncio need not report it.
 
@@ -94,7 +94,7 @@ class Rollouts:
         try:
             self.admit()
         except Exception as error:
-            self._landed.put_nowait(error)
+            self._completed.put_nowait(error)
 
     def _draw(self) -> Prompt:
         while True:  # Prompts.check has found one that fits.
@@ -110,7 +110,7 @@ class Rollouts:
     def _land(self, task: asyncio.Task[Group] | Exception) -> None:
         if isinstance(task, Exception):
             raise task
-        ticket, prompt = self._flying.pop(task)
+        ticket, prompt = self._in_flight.pop(task)
         try:
             group = task.result()
         except PromptFailedError as error:

@@ -16,9 +16,9 @@ from paceline.models.spec import ModelSpec
 from paceline.net import rpc
 from paceline.types import Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 from trainer_svc.rollouts.reward_outage import RewardRetrier
-from trainer_svc.rollouts.validation import Rules
+from trainer_svc.rollouts.validation import CompletionValidator
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ class PromptFailedError(PacelineError):
     """Every attempt at one prompt failed."""
 
 
-class Sampler:
+class RolloutClient:
     def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
-        replayed = spec.shape if config.trainer.router_replay else None
-        self._rules = Rules(spec.vocab_size, spec.max_length, config.agent, replayed)
+        replayed = spec.dims if config.trainer.router_replay else None
+        self._rules = CompletionValidator(spec.vocab_size, spec.max_length, config.agent, replayed)
         self._retrier = RewardRetrier(config.scoring.patience)
-        self.on_group: Callable[[Group, Replica, float, bool], None] = lambda *_: None
+        self.on_group: Callable[[Group, ReplicaHandle, float, bool], None] = lambda *_: None
         """Gets each group, its replica, when that began it, and whether it is held out."""
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
@@ -48,7 +48,7 @@ class Sampler:
 
     async def _attempt(self, request: pb.RolloutRequest, prompt: Prompt, held_out: bool) -> Group:
         """Returns the group of the first replica that answers soundly, whether it scored or not."""
-        tried = list[Replica]()
+        tried = list[ReplicaHandle]()
         while True:
             async with self._fleet.slot(request.min_version, avoid=tried) as replica:
                 try:
@@ -81,11 +81,13 @@ class Sampler:
             row_json=json.dumps(prompt.row),
             incarnation=self._incarnation,
             min_version=min_version,
-            top_k=config.sampling.most_kept,
+            top_k=config.sampling.effective_top_k,
             top_p=config.sampling.top_p,
         )
 
-    async def _ask(self, replica: Replica, request: pb.RolloutRequest, prompt: Prompt) -> Group:
+    async def _ask(
+        self, replica: ReplicaHandle, request: pb.RolloutRequest, prompt: Prompt
+    ) -> Group:
         # Waiting for the connection gives a dead replica time to be evicted, and not tried again.
         call: Any = replica.stub.Rollout(request, wait_for_ready=True)
         try:

@@ -4,13 +4,13 @@ import asyncio
 import math
 import statistics
 
-from paceline.config import schema
+from paceline.config.schema import EvalConfig
 from paceline.types import Completion, Group, Prompt
 from trainer_svc.batching.batch import mean_scores
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.rollouts.client import RolloutClient
 
 
-async def sample_all(sampler: Sampler, prompts: list[Prompt], version: int) -> list[Group]:
+async def sample_all(sampler: RolloutClient, prompts: list[Prompt], version: int) -> list[Group]:
     """Every token comes from `version`, as long as no newer one is published meanwhile."""
     tasks = [asyncio.create_task(sampler.sample(p, version, held_out=True)) for p in prompts]
     try:
@@ -20,7 +20,7 @@ async def sample_all(sampler: Sampler, prompts: list[Prompt], version: int) -> l
             task.cancel()
 
 
-def summary(groups: list[Group], settings: schema.Eval) -> dict[str, float]:
+def summary(groups: list[Group], settings: EvalConfig) -> dict[str, float]:
     """An unscored completion is left out of the mean, and has not passed."""
     completions = [completion for group in groups for completion in group.completions]
     rewards = [reward for group in groups for reward in group.rewards]
@@ -40,7 +40,7 @@ def summary(groups: list[Group], settings: schema.Eval) -> dict[str, float]:
     }
 
 
-def _has_passed(completion: Completion, settings: schema.Eval) -> bool:
+def _has_passed(completion: Completion, settings: EvalConfig) -> bool:
     name = settings.pass_on or completion.first_reward
     is_total = settings.pass_on == "total" or not name
     score = completion.reward if is_total else completion.scores.get(name)

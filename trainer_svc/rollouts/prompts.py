@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline import images
-from paceline.config import schema
+from paceline.config.schema import DataConfig
 from paceline.data import Row, Rows
 from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError, describe
@@ -24,7 +24,7 @@ class Prompts:
 
     rows: Rows
     spec: ModelSpec
-    settings: schema.Data
+    settings: DataConfig
 
     def check(self) -> None:
         """Fails now on what would otherwise fail once the model has loaded."""

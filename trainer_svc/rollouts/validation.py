@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.config import schema
+from paceline.config.schema import AgentConfig
 from paceline.errors import PacelineError
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.types import Completion
 from paceline.v1 import rollout_pb2 as pb
 
@@ -16,11 +16,11 @@ MAX_TIES = 256  # An engine may also keep ids that tie with the last of the top 
 
 
 @dataclass(frozen=True)
-class Rules:
+class CompletionValidator:
     vocab_size: int
     max_length: int
-    agent: schema.Agent
-    replayed: Shape | None = None
+    agent: AgentConfig
+    replayed: ModelDims | None = None
     """The model's, under router replay."""
 
     def check(self, completion: Completion, request: pb.RolloutRequest, newest: int) -> None:
@@ -49,10 +49,10 @@ class Rules:
 
     def _check_experts(self, experts: bytes, tokens_read: int) -> None:
         shape = self.replayed
-        if len(experts) != (tokens_read * shape.layers * shape.experts_a_token if shape else 0):
+        if len(experts) != (tokens_read * shape.layers * shape.num_experts_per_tok if shape else 0):
             raise PacelineError("the experts do not match the tokens")
         if shape:
-            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, shape.experts_a_token))
+            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, shape.num_experts_per_tok))
             if int(table.max()) >= shape.experts or not np.diff(table).all():
                 raise PacelineError("a token has an unknown expert, or one twice")
 

@@ -8,65 +8,72 @@ import numpy as np
 import torch
 
 from paceline.config import Config
-from paceline.distributed.rank_info import given_place
-from paceline.distributed.worker_group import Team
+from paceline.distributed.rank_info import rank_from_environment
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.net.address import is_loopback, split_address
 from paceline.types import Floats
 from refit.plan import Plan
-from refit.store import Shard, Store
-from trainer_svc.batching.packing import Pack
-from trainer_svc.learners.base import Learner, Pass
+from refit.store import LocalSnapshotStore, SnapshotStore
+from trainer_svc.batching.packing import MicroBatch
+from trainer_svc.learners.base import ForwardOutput, Learner
 from trainer_svc.learners.registry import choose_learner
-from trainer_svc.workers.learner_worker import Rank, Written
-from trainer_svc.workers.sharded_snapshots import Spread
+from trainer_svc.workers.learner_worker import LearnerWorker, Written
+from trainer_svc.workers.sharded_snapshots import ShardedSnapshotStore
 
-PACKS_A_STAGE = 4
+MICRO_BATCHES_PER_STAGE = 4
 """A pipeline fills and empties once a call, so it gets this many packs for each later stage."""
 
 
-class Ranks:
+class LearnerGroup:
     """Lives on rank 0's learner thread. Its methods are a Learner's, for the whole trainer."""
 
-    def __init__(self, own: Rank, team: Team, stages: int = 1) -> None:
-        self._own, self.team = own, team
-        self._lanes: list[int] = self._everywhere("lane")
-        self.appetite = len(set(self._lanes)) * (1 + PACKS_A_STAGE * (stages - 1))
+    def __init__(self, own: LearnerWorker, workers: WorkerGroup, stages: int = 1) -> None:
+        self._own, self.workers = own, workers
+        self._dp_ranks: list[int] = self._everywhere("dp_rank")
+        self.num_microbatches = len(set(self._dp_ranks)) * (
+            1 + MICRO_BATCHES_PER_STAGE * (stages - 1)
+        )
         """How many packs keep every rank busy."""
 
     @classmethod
     def alone(cls, learner: Learner) -> Self:
-        return cls(Rank(learner), Team())
+        return cls(LearnerWorker(learner), WorkerGroup())
 
     @classmethod
-    def start(cls, config: Config, spec: ModelSpec, device: torch.device, team: Team) -> Self:
-        with team.blaming():
-            own = Rank.build(config, spec, device)
-        return cls(own, team, config.trainer.pipeline_parallel)
+    def start(
+        cls, config: Config, spec: ModelSpec, device: torch.device, workers: WorkerGroup
+    ) -> Self:
+        with workers.surface_worker_errors():
+            own = LearnerWorker.build(config, spec, device)
+        return cls(own, workers, config.trainer.pipeline_parallel)
 
-    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
-        return [Pass(*map(_floats, found)) for found in self._deal("accumulate", packs)]
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
+        return [
+            ForwardOutput(*map(_floats, found))
+            for found in self._scatter("accumulate", micro_batches)
+        ]
 
-    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
-        return [_floats(found) for found in self._deal("logprobs", packs)]
+    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        return [_floats(found) for found in self._scatter("logprobs", micro_batches)]
 
-    def step(self, divisor: int, lr: float | None = None) -> float:
-        return self._everywhere("step", divisor, lr)[0]
+    def step(self, loss_denominator: int, lr: float | None = None) -> float:
+        return self._everywhere("step", loss_denominator, lr)[0]
 
     def weights(self) -> Weights:
         """Must be read to its end."""
         if self._own.learner.is_sharded:
-            self.team.tell("lend_weights")
-        with self.team.blaming():
+            self.workers.tell("join_weights_gather")
+        with self.workers.surface_worker_errors():
             yield from self._own.learner.weights()
 
-    def store(self, plan: Plan, device: torch.device, home: torch.device | None) -> Store:
+    def store(self, plan: Plan, device: torch.device, home: torch.device | None) -> SnapshotStore:
         """For the sender's snapshots."""
         if not self._own.learner.is_sharded:
-            return Shard(plan, device, home)
+            return LocalSnapshotStore(plan, device, home)
         self._everywhere("make_shard", plan.to_proto().SerializeToString(), bool(home))
-        return Spread(plan, self._own, self.team)
+        return ShardedSnapshotStore(plan, self._own, self.workers)
 
     def capture(self) -> Callable[[Path], list[Written]]:
         """Each rank copies its share of the state. Any thread may then have them written."""
@@ -81,32 +88,46 @@ class Ranks:
         self._everywhere("offload")
 
     def _everywhere(self, call: str, *arguments: Any) -> list[Any]:
-        asked = self.team.ask_all(call, *arguments)
-        with self.team.blaming():
-            return [getattr(self._own, call)(*arguments), *map(self.team.answer, asked)]
+        asked = self.workers.ask_all(call, *arguments)
+        with self.workers.surface_worker_errors():
+            return [getattr(self._own, call)(*arguments), *map(self.workers.answer, asked)]
 
-    def _deal(self, call: str, packs: Sequence[Pack]) -> list[Any]:
-        lanes = len(set(self._lanes))
-        padded = [*packs, *(Pack.blank() for _ in range(-len(packs) % lanes))]
-        hands = [padded[lane::lanes] for lane in range(lanes)]
-        wired = {lane: [pack.to_wire() for pack in hands[lane]] for lane in set(self._lanes[1:])}
-        asked = [self.team.ask(r, call, wired[lane]) for r, lane in enumerate(self._lanes) if r]
-        with self.team.blaming():
-            answers = [getattr(self._own, call)(hands[0]), *map(self.team.answer, asked)]
-        found = {lane: answer for lane, answer in zip(self._lanes, answers, strict=True) if answer}
-        return [found[index % lanes][index // lanes] for index in range(len(packs))]
+    def _scatter(self, call: str, micro_batches: Sequence[MicroBatch]) -> list[Any]:
+        dp_size = len(set(self._dp_ranks))
+        padded = [
+            *micro_batches,
+            *(MicroBatch.blank() for _ in range(-len(micro_batches) % dp_size)),
+        ]
+        shards = [padded[dp_rank::dp_size] for dp_rank in range(dp_size)]
+        wired = {
+            dp_rank: [micro_batch.to_wire() for micro_batch in shards[dp_rank]]
+            for dp_rank in set(self._dp_ranks[1:])
+        }
+        asked = [
+            self.workers.ask(r, call, wired[dp_rank])
+            for r, dp_rank in enumerate(self._dp_ranks)
+            if r
+        ]
+        with self.workers.surface_worker_errors():
+            answers = [getattr(self._own, call)(shards[0]), *map(self.workers.answer, asked)]
+        found = {
+            dp_rank: answer
+            for dp_rank, answer in zip(self._dp_ranks, answers, strict=True)
+            if answer
+        }
+        return [found[index % dp_size][index // dp_size] for index in range(len(micro_batches))]
 
 
-def start_team(config: Config, spec: ModelSpec, device: torch.device) -> Team:
+def start_workers(config: Config, spec: ModelSpec, device: torch.device) -> WorkerGroup:
     choose_learner(config, spec, device)  # It may refuse, and no rank need start for that.
-    team = Team()
-    team.start(
+    workers = WorkerGroup()
+    workers.start(
         config.trainer.ranks,
         {"role": "learner", "settings": config.model_dump_json()},
         on_loopback=is_loopback(split_address(config.trainer.listen)[0]),
-        given=given_place(config.trainer.ranks),
+        given=rank_from_environment(config.trainer.ranks),
     )
-    return team
+    return workers
 
 
 def _floats(data: Any) -> Floats:

@@ -16,13 +16,13 @@ from paceline.models.hub import model_folder
 from paceline.models.saving import host_copy, save_tensors, tensor_reader
 from paceline.models.spec import ModelSpec
 from paceline.plugins import kept_code
-from paceline.torch_utils.devices import default_device, growing_segments
+from paceline.torch_utils.devices import default_device, expandable_segments
 from paceline.torch_utils.offload import Offloader
 from paceline.types import Floats
 from paceline.v1 import refit_pb2
 from refit.plan import Plan
-from refit.store import Shard
-from trainer_svc.batching.packing import Pack
+from refit.store import LocalSnapshotStore
+from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import Learner
 from trainer_svc.learners.registry import make_learner
 
@@ -30,7 +30,7 @@ Written = tuple[dict[str, str], dict[str, int]]
 """The file of each tensor, and the CRC of each file."""
 
 
-class Rank:
+class LearnerWorker:
     def __init__(self, learner: Learner, rank: int = 0, ranks: int = 1) -> None:
         self._learner, self._rank, self._ranks = learner, rank, ranks
         self._offloader = Offloader(lambda: learner.tensors())
@@ -48,23 +48,23 @@ class Rank:
         self._offloader.restore()
         return self._learner
 
-    def lane(self) -> int:
-        return self._learner.lane
+    def dp_rank(self) -> int:
+        return self._learner.dp_rank
 
-    def accumulate(self, packs: Sequence[Pack]) -> list[tuple[Floats, Floats]]:
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[tuple[Floats, Floats]]:
         learner = self.learner  # Offloaded weights come back first, into ordinary memory.
-        with growing_segments():  # Or torch's cache would crowd out a replica on this GPU.
-            return [(found.logprobs, found.losses) for found in learner.accumulate(packs)]
+        with expandable_segments():  # Or torch's cache would crowd out a replica on this GPU.
+            return [(found.logprobs, found.losses) for found in learner.accumulate(micro_batches)]
 
-    def logprobs(self, packs: Sequence[Pack]) -> list[bytes]:
+    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[bytes]:
         learner = self.learner
-        with growing_segments():
-            return [found.tobytes() for found in learner.logprobs(packs)]
+        with expandable_segments():
+            return [found.tobytes() for found in learner.logprobs(micro_batches)]
 
-    def step(self, divisor: int, lr: float | None) -> float:
-        return self.learner.step(divisor, lr)
+    def step(self, loss_denominator: int, lr: float | None) -> float:
+        return self.learner.step(loss_denominator, lr)
 
-    def lend_weights(self) -> None:
+    def join_weights_gather(self) -> None:
         deque(self.learner.weights(), 0)
 
     def offload(self) -> None:
@@ -73,7 +73,7 @@ class Rank:
     def make_shard(self, message: bytes, on_host: bool) -> None:
         plan = Plan.from_proto(refit_pb2.Plan.FromString(bytes(message)))
         home, span = torch.device("cpu") if on_host else None, plan.shard(self._rank, self._ranks)
-        self.shard = Shard(plan, default_device(), home, span)
+        self.shard = LocalSnapshotStore(plan, default_device(), home, span)
 
     def fill(self, slot: int) -> bytes:
         return self.shard.fill(slot, self.learner.weights)
@@ -116,12 +116,23 @@ def learner_calls(settings: str) -> Calls:
     config, device = Config.model_validate_json(settings), default_device()
     kept_code.KEPT.inherit(kept_code.load(config.run.dir))
     spec = ModelSpec.load(model_folder(config.model.name), config, device)
-    rank = Rank.build(config, spec, device)
-    plain = rank.lane, rank.step, rank.lend_weights, rank.offload, rank.make_shard, rank.fill
+    rank = LearnerWorker.build(config, spec, device)
+    plain = (
+        rank.dp_rank,
+        rank.step,
+        rank.join_weights_gather,
+        rank.offload,
+        rank.make_shard,
+        rank.fill,
+    )
     return Calls(
         in_order={
-            "accumulate": lambda packs: rank.accumulate([*map(Pack.from_wire, packs)]),
-            "logprobs": lambda packs: rank.logprobs([*map(Pack.from_wire, packs)]),
+            "accumulate": lambda micro_batches: rank.accumulate(
+                [*map(MicroBatch.from_wire, micro_batches)]
+            ),
+            "logprobs": lambda micro_batches: rank.logprobs(
+                [*map(MicroBatch.from_wire, micro_batches)]
+            ),
             **{call.__name__: call for call in (*plain, rank.capture, rank.restore)},
         },
         aside={"read": rank.read, "delta": rank.delta, "write": rank.write},

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from paceline.distributed.worker_group import Team
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 
 
@@ -16,16 +16,16 @@ class LearnerThread:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "learner")
         self._working: set[asyncio.Future[Any]] = set()
         self._failed: asyncio.Future[None] = asyncio.Future()
-        self._team, self._are_out_of_step = Team(), False
+        self._workers, self._are_out_of_step = WorkerGroup(), False
         self.turn: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext
         """Is held while the learner needs its GPUs."""
 
     def is_busy(self) -> bool:
         return bool(self._working)
 
-    def watch(self, team: Team) -> None:
+    def watch(self, workers: WorkerGroup) -> None:
         """When a rank fails, the thread may be stuck in a collective, and none must wait for it."""
-        self._team, self._failed = team, asyncio.wrap_future(team.failed)
+        self._workers, self._failed = workers, asyncio.wrap_future(workers.failed)
         self._failed.add_done_callback(lambda failed: failed.exception())
 
     async def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,5 +46,5 @@ class LearnerThread:
             return function(*arguments)
         except BaseException:
             # The other ranks may wait in a collective, which the next call's would be mistaken for.
-            self._are_out_of_step = self._team.size > 1
+            self._are_out_of_step = self._workers.size > 1
             raise

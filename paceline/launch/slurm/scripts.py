@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from paceline.config import Config
-from paceline.config.slurm import Slurm
+from paceline.config.slurm import SlurmConfig
 from paceline.errors import PacelineError
 from paceline.launch.slurm.layout import Layout, Place
 from paceline.launch.slurm.token import token_file
@@ -60,7 +60,9 @@ def joining(path: Path, config: Config) -> str:
     )
 
 
-def inference(slurm: Slurm, command: Sequence[str], ranks: int, nodes: int, **values: Any) -> str:
+def inference(
+    slurm: SlurmConfig, command: Sequence[str], ranks: int, nodes: int, **values: Any
+) -> str:
     """`paceline generate` or `paceline serve`."""
     layout = Layout(slurm.gpus_per_node)
     return _render(
@@ -76,7 +78,7 @@ def inference(slurm: Slurm, command: Sequence[str], ranks: int, nodes: int, **va
     )
 
 
-def _fleet_options(slurm: Slurm) -> list[str]:
+def _fleet_options(slurm: SlurmConfig) -> list[str]:
     requeue = "--requeue" if slurm.max_requeues else "--no-requeue"
     # Without --no-kill, one failed node would end the job.
     return [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
@@ -84,7 +86,7 @@ def _fleet_options(slurm: Slurm) -> list[str]:
 
 def _render(
     template: str,
-    slurm: Slurm,
+    slurm: SlurmConfig,
     layout: Layout,
     *,
     name: str,
@@ -112,7 +114,7 @@ def _render(
     )
 
 
-def _resources(slurm: Slurm, layout: Layout, name: str) -> list[str]:
+def _resources(slurm: SlurmConfig, layout: Layout, name: str) -> list[str]:
     values = {
         "job-name": "paceline-" + re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100],
         "partition": slurm.partition,
@@ -130,7 +132,7 @@ def _resources(slurm: Slurm, layout: Layout, name: str) -> list[str]:
     return options
 
 
-def _launch(slurm: Slurm, folders: list[Path]) -> tuple[list[str], list[str]]:
+def _launch(slurm: SlurmConfig, folders: list[Path]) -> tuple[list[str], list[str]]:
     """The words that run Paceline on a node, and what srun needs for that."""
     if not slurm.container:
         return [sys.executable, "-P", "-u", "-m", "paceline"], []

@@ -11,7 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from paceline.config import schema
+from paceline.config.rollout import RolloutConfig
+from paceline.config.trainer import TrainerConfig
 from paceline.extras import is_installed
 from paceline.models.megatron import layers
 from paceline.models.megatron.weight_map import Piece, Split, padded_vocabulary, pieces
@@ -19,7 +20,7 @@ from paceline.models.spec import ModelSpec
 
 
 def build_model(
-    spec: ModelSpec, device: torch.device, sizes: schema.Trainer | schema.Rollout, **options: Any
+    spec: ModelSpec, device: torch.device, sizes: TrainerConfig | RolloutConfig, **options: Any
 ) -> Any:
     """Its weights are zero. `options` go to the TransformerConfig."""
     _join_groups(device, sizes)
@@ -50,7 +51,7 @@ def build_model(
 
 def pieces_of(model: Any, spec: ModelSpec) -> dict[str, list[Piece]]:
     """By the name of each parameter."""
-    first, shape = model.decoder.layers[0], spec.shape
+    first, shape = model.decoder.layers[0], spec.dims
     split = Split(
         parallel_state.get_tensor_model_parallel_rank(),
         model.config.tensor_model_parallel_size,
@@ -60,7 +61,7 @@ def pieces_of(model: Any, spec: ModelSpec) -> dict[str, list[Piece]]:
     return {name: pieces(name, shape, split) for name, _ in model.named_parameters()}
 
 
-def _join_groups(device: torch.device, sizes: schema.Trainer | schema.Rollout) -> None:
+def _join_groups(device: torch.device, sizes: TrainerConfig | RolloutConfig) -> None:
     """Uses torch's default group if there is one, and otherwise makes a group of one."""
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
@@ -78,13 +79,13 @@ def _join_groups(device: torch.device, sizes: schema.Trainer | schema.Rollout) -
 
 
 def _settings(
-    spec: ModelSpec, device: torch.device, sizes: schema.Trainer | schema.Rollout, uses_te: bool
+    spec: ModelSpec, device: torch.device, sizes: TrainerConfig | RolloutConfig, uses_te: bool
 ) -> dict[str, Any]:
-    hf, shape = spec.config, spec.shape
+    hf, shape = spec.config, spec.dims
     experts = {
         "num_moe_experts": shape.experts,
         "moe_ffn_hidden_size": shape.ffn,
-        "moe_router_topk": shape.experts_a_token,
+        "moe_router_topk": shape.num_experts_per_tok,
         "moe_router_pre_softmax": True,
         "moe_router_load_balancing_type": "none",
         "moe_router_dtype": "fp32",

@@ -13,7 +13,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from paceline.kernels.varlen_attention import Layout
+from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models.moe import of_layer, route
 from paceline.torch_utils.devices import fused_on_gpu
 
@@ -22,7 +22,7 @@ from paceline.torch_utils.devices import fused_on_gpu
 class Packed(PackedSeqParams):
     """Megatron hands this object down to each layer's attention and router."""
 
-    layout: Layout | None = None
+    layout: AttentionMetadata | None = None
     replay: Tensor | None = None
     """Of this rank's tokens."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.moe import has_routers, unfused_names
 from paceline.models.saving import Read
 
@@ -76,7 +76,7 @@ def padded_vocabulary(size: int, tensor_size: int) -> int:
     return -(-size // unit) * unit
 
 
-def pieces(name: str, shape: Shape, split: Split) -> list[Piece]:
+def pieces(name: str, shape: ModelDims, split: Split) -> list[Piece]:
     """Of the parameter `name`. Rows that pad the vocabulary belong to none."""
     if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
         prefix = f"model.layers.{split.first_layer + int(layer[1])}."
@@ -90,7 +90,7 @@ def pieces(name: str, shape: Shape, split: Split) -> list[Piece]:
     return [Piece(hf_name, (own,), lambda parameter: parameter[:real])]
 
 
-def _in_a_layer(name: str, prefix: str, shape: Shape, split: Split) -> list[Piece]:
+def _in_a_layer(name: str, prefix: str, shape: ModelDims, split: Split) -> list[Piece]:
     if name in _WHOLE:
         return [Piece(prefix + _WHOLE[name])]
     if name in _BY_COLUMNS:

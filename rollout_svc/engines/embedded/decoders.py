@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.kernels.varlen_attention import Layout
+from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models import hf
 from paceline.models.vision import Vision
 from paceline.torch_utils.devices import to_device
@@ -62,7 +62,7 @@ class KvPool:
 class _Prefill:
     pool: KvPool
     slots: Tensor
-    layout: Layout
+    layout: AttentionMetadata
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
@@ -105,15 +105,21 @@ class PooledDecoder:
         slots = [self.pool.take(len(request.prompt)) for request in requests]
         for request, own in zip(requests, slots, strict=True):
             self._slots |= dict.fromkeys(request.samples, own)
-        layout = Layout.apart([len(request.prompt) for request in requests], self._device)
+        layout = AttentionMetadata.apart(
+            [len(request.prompt) for request in requests], self._device
+        )
         batch = _Prefill(self.pool, to_device(np.concatenate(slots), self._device), layout)
         tokens = to_device(np.concatenate([request.prompt for request in requests]), self._device)
-        sight = None
+        multimodal_inputs = None
         if self._vision and any(request.images for request in requests):
-            sight = self._vision.sight([(r.prompt, r.images, 0, len(r.prompt)) for r in requests])
-            self._shifts |= {r: self._vision.shifts(r.prompt, r.images)[0, -1] for r in requests}
-        hidden = hf.hidden_states(self._model, tokens, layout.positions, batch, sight)
-        return self._model.get_output_embeddings()(hidden[layout.query_offsets[1:] - 1])
+            multimodal_inputs = self._vision.multimodal_inputs(
+                [(r.prompt, r.images, 0, len(r.prompt)) for r in requests]
+            )
+            self._shifts |= {
+                r: self._vision.mrope_deltas(r.prompt, r.images)[0, -1] for r in requests
+            }
+        hidden = hf.hidden_states(self._model, tokens, layout.positions, batch, multimodal_inputs)
+        return self._model.get_output_embeddings()(hidden[layout.cu_seqlens_q[1:] - 1])
 
     def decode(self, samples: list[Sample]) -> Tensor:
         lengths = [len(self._slots[sample]) + 1 for sample in samples]

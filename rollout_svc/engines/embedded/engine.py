@@ -10,14 +10,14 @@ from paceline.models.moe import Routers
 from paceline.models.weights import Weights
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines import sampling
-from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.base import EngineConfig, Request, Sample
 from rollout_svc.engines.embedded.decoders import Decoder, PlainDecoder, PooledDecoder
 
 _PREFILL_TOKENS = 2048
 
 
 class TransformersEngine:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineConfig) -> None:
         self.max_running, self._setup = setup.settings.max_running or 64, setup
         self.model = hf.empty_model(setup.spec, setup.device)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
@@ -53,7 +53,7 @@ class TransformersEngine:
             self._retire(sample)
         return finished
 
-    def settle(self) -> list[Sample]:
+    def drain(self) -> list[Sample]:
         return []
 
     def load(self, weights: Weights) -> None:

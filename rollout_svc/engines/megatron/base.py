@@ -16,11 +16,11 @@ from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines import sampling
-from rollout_svc.engines.base import Sample, Setup
+from rollout_svc.engines.base import EngineConfig, Sample
 
 
 class MegatronEngine:
-    def __init__(self, setup: Setup, **options: Any) -> None:
+    def __init__(self, setup: EngineConfig, **options: Any) -> None:
         self._setup = setup
         model = build_model(setup.spec, setup.device, setup.settings, **options)
         self.model = model.eval().requires_grad_(False)

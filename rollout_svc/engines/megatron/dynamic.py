@@ -21,7 +21,7 @@ from torch import Tensor
 from paceline.errors import PacelineError, first_line
 from paceline.models.memory import GIB
 from paceline.models.weights import Weights
-from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.base import EngineConfig, Request, Sample
 from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.megatron.base import MegatronEngine, inferring
 from rollout_svc.engines.megatron.patches import provide_attention
@@ -33,9 +33,9 @@ engine.HAVE_TQDM = False
 
 
 class DynamicEngine(MegatronEngine):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineConfig) -> None:
         # Without TransformerEngine, experts take turns by sizes that the host must read.
-        has_graphs = setup.device.type == "cuda" and not setup.spec.shape.experts
+        has_graphs = setup.device.type == "cuda" and not setup.spec.dims.experts
         graphs = {"cuda_graph_impl": "local", "inference_cuda_graph_scope": "block"}
         super().__init__(setup, **graphs | {"inference_rng_tracker": True} if has_graphs else {})
         self.max_running = setup.settings.max_running or 256
@@ -73,7 +73,7 @@ class DynamicEngine(MegatronEngine):
         finished, self._finished = self._finished, []
         return finished
 
-    def settle(self) -> list[Sample]:
+    def drain(self) -> list[Sample]:
         return []
 
     def load(self, weights: Weights) -> None:
@@ -130,15 +130,15 @@ def _receive_in_one_place(model: Any, max_tokens: int) -> None:
     model.set_input_tensor = lambda hidden: accept(place[: len(hidden)].copy_(hidden))
 
 
-def _config(setup: Setup, max_running: int, has_graphs: bool) -> Any:
+def _config(setup: EngineConfig, max_running: int, has_graphs: bool) -> Any:
     settings, length = setup.settings, setup.spec.max_length
 
     def padded(count: int, unit: int) -> int:  # Megatron pads each batch, and must have the room.
         return math.ceil(count / (unit := unit * settings.tensor_parallel)) * unit
 
     # Recomputing lets a suspended engine free its cache, and costs it its CUDA graphs.
-    mode = KVCacheManagementMode["RECOMPUTE" if settings.takes_turns else "PERSIST"]
-    graphs = 4 if settings.takes_turns else -1  # -1 is as many as `max_requests` calls for.
+    mode = KVCacheManagementMode["RECOMPUTE" if settings.time_shared else "PERSIST"]
+    graphs = 4 if settings.time_shared else -1  # -1 is as many as `max_requests` calls for.
     arguments = {
         "max_sequence_length": length,
         "max_requests": padded(max_running, 4),

@@ -15,12 +15,12 @@ from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper 
 )
 from torch import Tensor
 
-from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.base import EngineConfig, Request, Sample
 from rollout_svc.engines.megatron.base import MegatronEngine, inferring
 
 
 class StaticEngine(MegatronEngine):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineConfig) -> None:
         super().__init__(setup)
         self.max_running = setup.settings.max_running or 64
         self._context = StaticInferenceContext(self.max_running, setup.spec.max_length)
@@ -60,7 +60,7 @@ class StaticEngine(MegatronEngine):
         self._live -= set(finished)
         return finished
 
-    def settle(self) -> list[Sample]:
+    def drain(self) -> list[Sample]:
         """No prompt is read half by one version and half by the next."""
         finished = []
         while not all(sample.tokens for sample in self._live):

@@ -8,12 +8,12 @@ from vllm import EngineArgs
 
 from paceline.errors import PacelineError, first_line
 from paceline.images import MAX_IMAGES
-from rollout_svc.engines.base import Setup
+from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION
 
 
-def engine_config(setup: Setup, max_running: int) -> Any:
+def engine_config(setup: EngineConfig, max_running: int) -> Any:
     arguments = _arguments(setup, max_running) | setup.settings.engine_args
     try:
         return EngineArgs(**arguments).create_engine_config()
@@ -22,7 +22,7 @@ def engine_config(setup: Setup, max_running: int) -> Any:
         raise PacelineError(f"vLLM refuses its settings: {cause}") from None
 
 
-def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
+def _arguments(setup: EngineConfig, max_running: int) -> dict[str, Any]:
     settings, spec = setup.settings, setup.spec
     arguments = {
         "model": str(spec.folder),
@@ -66,5 +66,5 @@ def _arguments(setup: Setup, max_running: int) -> dict[str, Any]:
     return arguments | {
         # Decodes as fast as full compilation, and starts a minute sooner.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-        "enable_sleep_mode": settings.takes_turns,
+        "enable_sleep_mode": settings.time_shared,
     }

@@ -23,7 +23,7 @@ from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
-from rollout_svc.engines.base import Request, Sample, Setup
+from rollout_svc.engines.base import EngineConfig, Request, Sample
 
 _ROOM_FOR_TIES = 64
 _PLAIN = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
@@ -31,7 +31,7 @@ _PLAIN = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
 
 
 class VllmEngine:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: EngineConfig) -> None:
         self.max_running, self._setup = setup.settings.max_running or 512, setup
         self._as_in_files = _translator(setup.spec)
         # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
@@ -61,7 +61,7 @@ class VllmEngine:
         self._core.post_step(executed)
         return list(self._collect(outputs[0].outputs)) if outputs else []
 
-    def settle(self) -> list[Sample]:
+    def drain(self) -> list[Sample]:
         # With async scheduling, the next step is already on the GPU when one returns.
         finished = []
         self._core.pause_scheduler("keep", clear_cache=False)
@@ -97,7 +97,7 @@ class VllmEngine:
         self._submit_all(unstarted)
 
     def sleep(self) -> None:
-        self.settle()
+        self.drain()
         self._core.sleep(level=1)  # The weights wait on the host: not every turn brings new ones.
 
     def wake(self) -> None:
@@ -201,7 +201,7 @@ def _logprob(report: Any, sample: Sample) -> float:
     return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept]))
 
 
-def _start_core(setup: Setup, max_running: int) -> Any:
+def _start_core(setup: EngineConfig, max_running: int) -> Any:
     if setup.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -220,7 +220,7 @@ def _start_core(setup: Setup, max_running: int) -> Any:
     core = EngineCore(config, Executor.get_class(config), False)  # No statistics.
     if compat.KNOWS_CACHE_MANAGER:
         blocks.skip_within_blocks(core.scheduler.kv_cache_manager)
-    if setup.settings.takes_turns:
+    if setup.settings.time_shared:
         _sleep_beside_others(core.model_executor.driver_worker)
     return core
 

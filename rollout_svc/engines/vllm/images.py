@@ -23,7 +23,7 @@ def features(vision: Vision, request: Request, salt: str) -> list[Any]:
             data=item,
             modality="image",
             identifier=f"{salt}-{image.width}-{hashlib.sha256(image.rgb).hexdigest()}",
-            mm_position=inputs.PlaceholderRange(start, vision.cells(image)),
+            mm_position=inputs.PlaceholderRange(start, vision.num_image_tokens(image)),
         )
         for item, (start, image) in zip(
             items, vision.places(request.prompt, request.images), strict=True

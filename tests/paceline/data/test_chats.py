@@ -8,13 +8,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from paceline.config import schema
+from paceline.config.schema import DataConfig
 from paceline.data import each_row, read_rows
 from paceline.errors import PacelineError
 
 
 def rows_of(source):
-    data = schema.Data(train=str(source))
+    data = DataConfig(train=str(source))
     return read_rows(data.train, data)
 
 
@@ -84,7 +84,7 @@ def test_a_parquet_map_is_an_object(tmp_path):
 
 def test_content_parts_lose_their_padding(tmp_path):
     records = [{"prompt": [{"role": "user", "content": PARTS}]}]
-    data = schema.Data(train=str(written(tmp_path / "a.parquet", records)))
+    data = DataConfig(train=str(written(tmp_path / "a.parquet", records)))
     assert list(read_rows(data.train, data)) == list(each_row(data.train, data)) == records
 
 

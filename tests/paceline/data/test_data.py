@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from paceline.config import schema
+from paceline.config.schema import DataConfig
 from paceline.data import read_rows
 from paceline.errors import PacelineError
 
@@ -31,7 +31,7 @@ def read(tmp_path):
         if isinstance(content, list):
             content = "".join(json.dumps(row) + "\n" for row in content)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        data = schema.Data(train=str(tmp_path / name), **settings)
+        data = DataConfig(train=str(tmp_path / name), **settings)
         return list(read_rows(data.train, data, required))
 
     return read
@@ -138,7 +138,7 @@ def test_parquet_patterns_lists_and_datasets_folders(tmp_path):
         f"hf:{tmp_path}",
         f"hf:{tmp_path}/.saved@test",
     ]:
-        data = schema.Data(train=source)
+        data = DataConfig(train=source)
         assert list(read_rows(data.train, data)) == [row | {"when": "2026-01-02"} for row in ROWS]
     with pytest.raises(PacelineError, match=r"cannot load hf:.*split dev"):
         read_rows(f"hf:{tmp_path}@dev", data)

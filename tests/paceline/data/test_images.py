@@ -9,7 +9,7 @@ import pytest
 
 from paceline import images
 from paceline.checks.preflight import preflight
-from paceline.config import schema
+from paceline.config.schema import DataConfig
 from paceline.data import Rows, read_rows
 from paceline.data.pictures import refuse_images
 from paceline.errors import PacelineError
@@ -27,7 +27,7 @@ def spec(tmp_path_factory):
 
 
 def prompts_of(path, spec):
-    settings = schema.Data(train=str(path))
+    settings = DataConfig(train=str(path))
     return Prompts(read_rows(str(path), settings), spec, settings)
 
 

@@ -14,11 +14,11 @@ from paceline.config import load_config
 from paceline.distributed.process_group import Network
 from paceline.errors import PacelineError
 from paceline.launch.placement import Placement
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.memory import GIB
 from paceline.models.validate import check_fit
-from rollout_svc.engines.base import Setup
-from rollout_svc.engines.runner import Runner
+from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.runner import EngineRunner
 from tests.conftest import ROOT
 from tests.support.models import DEVICE, configure
 
@@ -76,7 +76,7 @@ def test_what_could_not_work_is_refused_with_its_cause(project, model, settings,
     [("1.5b-8-gpus", SMALL, 1.54), ("7b-two-nodes", MEDIUM, 7.62), ("30b-a3b", SPARSE, 30.53)],
 )
 def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, name, model, billions):
-    assert Shape.of(model).parameters / 1e9 == pytest.approx(billions, abs=0.01)
+    assert ModelDims.of(model).parameters / 1e9 == pytest.approx(billions, abs=0.01)
     (tmp_path / "config.json").write_text(json.dumps(model))
     arguments = [
         str(EXAMPLES / f"{name}.yaml"),
@@ -108,7 +108,7 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
     config = load_config(project.path, settings.split())
     placement = Placement.of(config, {str(index): 80 * GIB for index in range(gpus)})
     assert placement == Placement(list(trainer), list(map(list, replicas)), turns)
-    assert placement.is_crowded(0) == crowded
+    assert placement.shares_gpu(0) == crowded
 
 
 @pytest.mark.parametrize("colocated", [False, True])
@@ -136,4 +136,4 @@ def test_an_engine_refuses_before_it_loads(models, monkeypatch, kind, rollout, c
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     config, spec = configure(models(kind), rollout=rollout)
     with pytest.raises(PacelineError, match=cause):
-        Runner(Setup(config.rollout, spec, DEVICE)).started.result(60)
+        EngineRunner(EngineConfig(config.rollout, spec, DEVICE)).started.result(60)

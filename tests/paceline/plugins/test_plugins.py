@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from paceline.checks.preflight import load_judge
+from paceline.checks.preflight import load_reward
 from paceline.errors import PacelineError
 from paceline.plugins import kept_code, loader
 from paceline.plugins.kept_code import KEPT
 from paceline.plugins.loader import load_function
-from rollout_svc.envs.reward_pool import RewardError, Scorer
+from rollout_svc.envs.reward_pool import RewardError, RewardPool
 from tests.support.groups import settings
 from trainer_svc.api.trainer import TrainerService
 
@@ -135,32 +135,32 @@ PACKAGE = {
 EDITS = {name: "this is no Python" for name in PACKAGE if name.endswith(".py")}
 
 
-async def score(scorer, text=""):
+async def score(reward_pool, text=""):
     try:
-        return (await scorer.score({"prompt": ""}, [text], [[1]], 0))[0][0]
+        return (await reward_pool.score({"prompt": ""}, [text], [[1]], 0))[0][0]
     finally:
-        scorer.close()
+        reward_pool.close()
 
 
 @pytest.mark.parametrize("reward", ["p/r.py:f", "p.r:f"])
 async def test_a_restarted_worker_keeps_the_code_that_the_first_read(write, reward):
     write(PACKAGE)
     config = settings(reward=reward)
-    scorer = Scorer(config, load_judge(config).sha256)
+    reward_pool = RewardPool(config, load_reward(config).sha256)
     with pytest.raises(RewardError, match="died"):
-        await score(scorer, "crash")
+        await score(reward_pool, "crash")
     write(EDITS)
-    assert await score(scorer) == 4321
+    assert await score(reward_pool) == 4321
 
 
 async def test_a_later_replica_takes_the_code_from_the_run_folder(write, tmp_path):
     write(PACKAGE)
     config = settings(reward="p/r.py:f")
-    sha256 = load_judge(config).sha256
+    sha256 = load_reward(config).sha256
     for name in EDITS:
         (tmp_path / name).unlink()
     TrainerService(config)
-    assert await score(Scorer(config, sha256, kept_code.load(config.run.dir))) == 4321
+    assert await score(RewardPool(config, sha256, kept_code.load(config.run.dir))) == 4321
 
 
 def test_another_rank_takes_the_loss_from_the_run_folder(write, restart, tmp_path):

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from paceline.checks.preflight import check_inputs, load_judge
+from paceline.checks.preflight import check_inputs, load_reward
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.plugins.loader import load_function
@@ -32,7 +32,7 @@ def totals(tmp_path):
             for weight, scores in functions
         ]
         count = len(functions[0][1])
-        found = load_judge(settings(reward=rewards))(Sampled({"prompt": "q"}, ["a"] * count, []))
+        found = load_reward(settings(reward=rewards))(Sampled({"prompt": "q"}, ["a"] * count, []))
         assert all(math.isfinite(score) for _, scores in found for score in scores.values())
         return with_vetoes_last([total for total, _ in found])
 
@@ -107,7 +107,7 @@ def judge(tmp_path):
             reward=f"{path}:f",
             scoring={"completions": shape},
         )
-        return load_judge(config), load_function(f"{path}:f", "reward")[0].calls
+        return load_reward(config), load_function(f"{path}:f", "reward")[0].calls
 
     return judge
 

@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from paceline.config.schema import Grpo
+from paceline.config.schema import GrpoConfig
 from paceline.simulation import fit as fit_module
 from paceline.simulation.clock import Clock
 from paceline.simulation.decoding import Spell, with_decode_rates
 from paceline.simulation.fit import Visit, replay, with_delays, with_score
-from paceline.simulation.inputs import Inputs, ReplicaRates, TrainerRates, Work
-from paceline.simulation.replica import Job, Replica
+from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
+from paceline.simulation.replica import Job, SimulatedReplica
 from paceline.simulation.run import simulate
 
 LIMITS = ReplicaRates(max_running=8, capacity=8)
@@ -39,12 +39,12 @@ def test_groups_queue_for_room_in_the_batch_and_for_a_scorer():
 
 def run(replicas=1, lag=0, lead=None, groups=None, replica=(), **trainer):
     """Four groups take one replica 40 s, and the trainer 8 s."""
-    inputs = Inputs(
+    inputs = SimulationInputs(
         groups or (Work((5, 5)),),
         dataclasses.replace(LIMITS, **{"decode_each": 1} | dict(replica)),
         TrainerRates(**{"micro_batch_tokens": 1000, "learn_each": 0.2} | trainer),
     )
-    return simulate(inputs, Grpo(prompts_per_step=4, max_lag=lag, lead=lead), replicas, 24)
+    return simulate(inputs, GrpoConfig(prompts_per_step=4, max_lag=lag, lead=lead), replicas, 24)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_lag_counts_the_versions_that_a_token_waits():
 
 def test_a_swap_pauses_a_completion_and_gives_the_rest_of_it_the_new_version():
     clock, ends = Clock(), []
-    replica = Replica(clock, dataclasses.replace(LIMITS, decode=1))
+    replica = SimulatedReplica(clock, dataclasses.replace(LIMITS, decode=1))
     replica.add(job := Job(Work((2, 10)), lambda _: ends.append(clock.now)))
     clock.at(4, lambda: replica.swap(3, pause=0.5))
     clock.run()
@@ -115,8 +115,8 @@ def timed(decode, decode_each, crowding, loads=(8, 512), learning=LEARNING, seed
         began, steps, running = now, dice.randint(5, 30), dice.randint(*loads)
         factor = dice.gauss(1, noise)
         for _ in range(steps):
-            is_crowded = any(start <= now < end for start, end in learning)
-            now += factor * (decode + decode_each * running + crowding * is_crowded)
+            shares_gpu = any(start <= now < end for start, end in learning)
+            now += factor * (decode + decode_each * running + crowding * shares_gpu)
         spells.append(Spell(now, steps, steps * running, now - began))
     return spells
 

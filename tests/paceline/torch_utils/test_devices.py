@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from paceline.torch_utils.devices import growing_segments
+from paceline.torch_utils.devices import expandable_segments
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def cached_for_rising_sizes():
 
 
 def test_rising_sizes_share_their_memory_and_later_tensors_can_go_over_ipc():
-    with growing_segments():
+    with expandable_segments():
         assert cached_for_rising_sizes() < 600
     later = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
     (segment,) = (
@@ -36,5 +36,5 @@ def test_rising_sizes_share_their_memory_and_later_tensors_can_go_over_ipc():
 
 def test_the_users_allocator_settings_are_left_alone(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
-    with growing_segments():
+    with expandable_segments():
         assert cached_for_rising_sizes() > 1000

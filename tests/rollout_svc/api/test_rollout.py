@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.config import schema
+from paceline.config.schema import RewardConfig
 from paceline.models.hf import named_weights
 from paceline.net.channels import connect
 from paceline.net.server import Server
@@ -18,13 +18,13 @@ from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
 from rollout_svc.api.rollout import RolloutService
 from rollout_svc.engines import sampling
-from rollout_svc.engines.base import Setup
-from rollout_svc.engines.runner import Runner
-from rollout_svc.envs.reward_pool import Scorer
-from tests.support.groups import packs
+from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.envs.reward_pool import RewardPool
+from tests.support.groups import micro_batches
 from tests.support.models import DEVICE, VOCABULARY, configure, random_model
-from trainer_svc.fleet.router import Fleet, Replica
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.rollouts.client import RolloutClient
 
 ROW = {"prompt": "1+1", "answer": 2}
 
@@ -32,11 +32,11 @@ ROW = {"prompt": "1+1", "answer": 2}
 class Served:
     async def start(self, folder, reward="math"):
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
-        config = config.model_copy(update={"reward": (schema.Reward(name=reward),)})
-        runner = Runner(Setup(config.rollout, self.spec, DEVICE))
+        config = config.model_copy(update={"reward": (RewardConfig(name=reward),)})
+        runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
-            runner, self.spec, Scorer(config, WeightedReward(config.reward).sha256)
+            runner, self.spec, RewardPool(config, WeightedReward(config.reward).sha256)
         )
         self.server = Server("127.0.0.1:0")
         self.server.add("RolloutService", self.service)
@@ -45,9 +45,9 @@ class Served:
             rollout_pb2_grpc.RolloutServiceStub(connect(self.server.address)),
             Fleet(),
         )
-        fleet.add(Replica("only", self.server.address, self.stub, capacity=1))
+        fleet.add(ReplicaHandle("only", self.server.address, self.stub, capacity=1))
         fleet.committed(fleet.replicas["only"], 0, "")
-        self.sampler = Sampler(config, self.spec, fleet, "run")
+        self.sampler = RolloutClient(config, self.spec, fleet, "run")
 
     async def call(self, **changes):
         fields = {
@@ -67,7 +67,7 @@ async def served(models):
     served = Served()
     await served.start(models())
     yield served
-    served.service.scorer.close()
+    served.service.reward_pool.close()
     await served.server.stop()
 
 
@@ -77,14 +77,14 @@ async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
     script = iter([a, b])
 
-    def pick(_, dice):
-        return torch.full([len(dice)], next(script)), -torch.ones(len(dice))
+    def pick(_, rng):
+        return torch.full([len(rng)], next(script)), -torch.ones(len(rng))
 
     monkeypatch.setattr(sampling, "pick", pick)
     group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
     assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
     assert group.completions[0].text == "ab"
-    assert packs([group])[0].targets().tolist() == [a, b] * 8
+    assert micro_batches([group])[0].targets().tolist() == [a, b] * 8
 
 
 async def test_a_group_comes_with_the_engines_work_since_the_group_before(served):
@@ -143,7 +143,7 @@ async def scored_by(models, tmp_path):
         return served
 
     yield start
-    served.service.scorer.close()
+    served.service.reward_pool.close()
     await served.server.stop()
 
 

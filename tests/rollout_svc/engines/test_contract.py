@@ -1,4 +1,4 @@
-"""The contract of `Engine`, as `Runner` drives it."""
+"""The contract of `Engine`, as `EngineRunner` drives it."""
 
 import concurrent.futures
 

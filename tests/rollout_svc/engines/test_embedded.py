@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paceline.models.hf import PACKABLE, empty_model, load_model
-from rollout_svc.engines.base import Request, Setup
+from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.embedded.engine import TransformersEngine
 from rollout_svc.engines.sampling import pick
 from tests.support.models import DEVICE, configure
@@ -38,7 +38,7 @@ def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
 
 def test_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
     config, spec = configure(models())
-    engine = TransformersEngine(Setup(config.rollout, spec, DEVICE))
+    engine = TransformersEngine(EngineConfig(config.rollout, spec, DEVICE))
     engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
     engine._decoder.release = lambda _: None
     engine.add(Request([1], [1], 1, 0.5, frozenset()))

@@ -8,7 +8,7 @@ import torch
 
 from paceline.models.moe import Routers
 from paceline.types import Completion
-from tests.support.groups import group, packs
+from tests.support.groups import group, micro_batches
 from tests.support.models import DEVICE, configure, random_model
 from tests.support.rig import PROMPT, Rig
 from trainer_svc.learners.registry import make_learner
@@ -40,7 +40,7 @@ def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
     config, spec = configure(models("qwen3_moe"), trainer=trainer, sampling={"temperature": 0.7})
     learner = make_learner(config, spec, DEVICE)
     as_sampled, rerouted = (
-        learner.logprobs(packs([group(PROMPT[:9], c)]))[0] for c in (own, others)
+        learner.logprobs(micro_batches([group(PROMPT[:9], c)]))[0] for c in (own, others)
     )
     assert as_sampled == pytest.approx(np.concatenate([c.logprobs for c in own]), abs=2e-4)
 
@@ -55,7 +55,10 @@ def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
 def test_a_router_in_a_bfloat16_model_scores_in_float32():
     model = random_model("qwen3_moe").bfloat16()
     Routers(model)
-    gate, hidden = model.model.layers[0].mlp.gate, torch.zeros(1, 128, dtype=torch.bfloat16)
+    gate, hidden = (
+        model.model.layers[0].mlp.gate,
+        torch.zeros(1, 128, dtype=torch.bfloat16),
+    )
     hidden[0, :2] = torch.tensor([1, 2**-10])  # Too close for bfloat16 to tell the scores apart.
     gate.weight.data[:, :2] = torch.tensor([[1, 0], [1, 3], [1, 1], [1, 2]])
     assert gate(hidden)[2].tolist() == [[1, 3]]

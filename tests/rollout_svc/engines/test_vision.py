@@ -6,7 +6,7 @@ import torch
 
 from paceline.models.chat import encode_with_images
 from paceline.types import Group, Prompt
-from tests.support.groups import completion, packs
+from tests.support.groups import completion, micro_batches
 from tests.support.models import configure
 from tests.support.rig import Rig
 from tests.support.steps import distance, slot, start_ranks
@@ -55,7 +55,7 @@ def learn(folder, ranks, budget):
     """Returns the logprobs and the gradient."""
     learner = start_ranks(folder, {"backend": "transformers", "ranks": ranks, "betas": (0, 0.9)})
     found = np.concatenate(
-        [p.logprobs for p in learner.accumulate(packs(groups_of(folder), budget))]
+        [p.logprobs for p in learner.accumulate(micro_batches(groups_of(folder), budget))]
     )
     learner.step(len(found))
     return found, slot(learner, "exp_avg")

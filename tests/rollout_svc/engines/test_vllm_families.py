@@ -5,7 +5,7 @@ import torch
 
 from paceline.errors import PacelineError
 from paceline.models.hf import load_model, named_weights
-from rollout_svc.engines.base import Setup
+from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.vllm.engine import VllmEngine
 from tests.support.models import DEVICE, configure, random_model, save_tiny_model
 from tests.support.rig import Rig
@@ -62,7 +62,7 @@ def test_every_refit_reaches_all_of_vllms_weights(tmp_path, kind):
 def test_vllm_reads_from_a_saved_model_what_a_refit_gives_it(models, tmp_path, kind):
     trained = train_and_save(models(kind), out := tmp_path / "out", dtype="bfloat16")
     config, spec = configure(models(kind), model={"dtype": "bfloat16"}, rollout={"max_running": 4})
-    refitted = VllmEngine(Setup(config.rollout, spec, DEVICE, True))
+    refitted = VllmEngine(EngineConfig(config.rollout, spec, DEVICE, True))
     refitted.load((name, tensor.detach().to(DEVICE)) for name, tensor in named_weights(trained))
     found, expected = (dict(m.named_parameters()) for m in (read_by_vllm(out), refitted.model))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -5,9 +5,9 @@ import asyncio
 import psutil
 import pytest
 
-from paceline.checks.preflight import load_judge
+from paceline.checks.preflight import load_reward
 from paceline.rewards.weighted import WeightedReward
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, Scorer
+from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
 from tests.support.groups import settings
 
 OBEDIENT = """
@@ -70,41 +70,41 @@ async def agent(row, url):
 
 
 @pytest.fixture
-def scorer(tmp_path):
+def reward_pool(tmp_path):
     (tmp_path / "r.py").write_text(OBEDIENT)
     config = settings(reward=f"{tmp_path}/r.py:obey", scoring={"timeout": 3, "workers": 3})
-    scorer = Scorer(config, WeightedReward(config.reward).sha256)
-    yield scorer
-    scorer.close()
+    reward_pool = RewardPool(config, WeightedReward(config.reward).sha256)
+    yield reward_pool
+    reward_pool.close()
 
 
-async def score(scorer, order, **row):
-    ((reward, _),) = await scorer.score({"prompt": "", **row}, [order], [[1]], 0)
+async def score(reward_pool, order, **row):
+    ((reward, _),) = await reward_pool.score({"prompt": "", **row}, [order], [[1]], 0)
     return reward
 
 
-async def test_a_reward_may_time_itself_out_by_alarm(scorer):
-    assert await score(scorer, "alarm") == 0.35
+async def test_a_reward_may_time_itself_out_by_alarm(reward_pool):
+    assert await score(reward_pool, "alarm") == 0.35
 
 
-async def test_a_reward_that_never_returns_is_killed_with_its_children(scorer, tmp_path):
+async def test_a_reward_that_never_returns_is_killed_with_its_children(reward_pool, tmp_path):
     with pytest.raises(RewardError, match="took over 3 s"):
-        await score(scorer, "hang", pid_file=str(tmp_path / "pids"))
-    assert await score(scorer, "fine") == 1
+        await score(reward_pool, "hang", pid_file=str(tmp_path / "pids"))
+    assert await score(reward_pool, "fine") == 1
     for pid in map(int, (tmp_path / "pids").read_text().split()):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-async def test_twenty_restarts_with_calls_in_flight_all_end(scorer):
-    calls = [score(scorer, order) for order in ["crash", "fine", "fine"] * 20]
+async def test_twenty_restarts_with_calls_in_flight_all_end(reward_pool):
+    calls = [score(reward_pool, order) for order in ["crash", "fine", "fine"] * 20]
     results = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 200)
     assert list(map(str, results)) == ["the reward's process died", "1.0", "1.0"] * 20
 
 
-async def test_a_reward_that_differs_from_the_trainers_is_refused(scorer, tmp_path):
+async def test_a_reward_that_differs_from_the_trainers_is_refused(reward_pool, tmp_path):
     (tmp_path / "r.py").write_text(OBEDIENT + "# edited")
     with pytest.raises(RewardError, match="differs from the trainer's"):
-        await scorer.start()
+        await reward_pool.start()
 
 
 @pytest.fixture
@@ -114,12 +114,12 @@ def scorer_of(tmp_path):
 
     def scorer_of(**sections):
         config = settings(**sections)
-        scorers.append(Scorer(config, load_judge(config).sha256))
+        scorers.append(RewardPool(config, load_reward(config).sha256))
         return scorers[-1]
 
     yield scorer_of
-    for scorer in scorers:
-        scorer.close()
+    for reward_pool in scorers:
+        reward_pool.close()
 
 
 FORKS = {"raise 1": 1.1, "return 2": 2, "exit 3": 3.3, "return 4": 4}
@@ -127,36 +127,36 @@ FORKS = {"raise 1": 1.1, "return 2": 2, "exit 3": 3.3, "return 4": 4}
 
 @pytest.mark.parametrize("name", ["forks", "forks_later"])
 async def test_a_rewards_forked_child_never_answers(scorer_of, tmp_path, name):
-    scorer = scorer_of(reward=f"{tmp_path}/r.py:{name}")
-    assert {order: await score(scorer, order) for order in FORKS} == FORKS
+    reward_pool = scorer_of(reward=f"{tmp_path}/r.py:{name}")
+    assert {order: await score(reward_pool, order) for order in FORKS} == FORKS
 
 
 async def test_an_agents_forked_child_never_answers(scorer_of, tmp_path):
-    scorer = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
+    reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
     for _ in range(2):
-        endings = await scorer.play({}, list(FORKS))
+        endings = await reward_pool.play({}, list(FORKS))
         assert [ending.reward for ending in endings] == list(FORKS.values())
 
 
 async def test_an_episode_that_exits_fails_alone(scorer_of, tmp_path):
-    scorer = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
-    failed, other = await scorer.play({}, ["quit", "return 2"])
+    reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
+    failed, other = await reward_pool.play({}, ["quit", "return 2"])
     assert "SystemExit" in failed.error and other.reward == 2
 
 
-async def test_a_reward_that_exits_fails_its_own_group_with_a_traceback(scorer):
+async def test_a_reward_that_exits_fails_its_own_group_with_a_traceback(reward_pool):
     with pytest.raises(RewardError, match=r"(?s)in obey.*SystemExit: 3"):
-        await score(scorer, "exit")
-    assert await score(scorer, "fine") == 1
+        await score(reward_pool, "exit")
+    assert await score(reward_pool, "fine") == 1
 
 
-async def test_a_death_is_noticed_though_a_child_holds_the_pipes(scorer):
+async def test_a_death_is_noticed_though_a_child_holds_the_pipes(reward_pool):
     with pytest.raises(RewardError, match="process died"):
-        await score(scorer, "crash and leave a child")
+        await score(reward_pool, "crash and leave a child")
 
 
-async def test_a_reward_can_terminate_its_forked_child(scorer):
-    assert await score(scorer, "terminate a child") == 1
+async def test_a_reward_can_terminate_its_forked_child(reward_pool):
+    assert await score(reward_pool, "terminate a child") == 1
 
 
 async def test_a_reward_written_for_chats_fails_fatally(scorer_of, tmp_path):

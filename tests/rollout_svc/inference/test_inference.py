@@ -14,7 +14,7 @@ from paceline.errors import PacelineError
 from rollout_svc.engines.base import Request
 from rollout_svc.envs.agent import Episode
 from rollout_svc.inference import AsyncModel, Model, Output
-from rollout_svc.inference.text import Cutter, whole_texts
+from rollout_svc.inference.text import StopChecker, whole_texts
 from rollout_svc.openai.replies import Reply
 from rollout_svc.openai.requests import ChatRequest
 from tests.support.models import EOS, OTHER_EOS, VOCABULARY, random_model, tiny_tokenizer
@@ -115,8 +115,8 @@ def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):
     ],
 )
 def test_text_that_may_begin_a_stop_string_is_held_back(pieces, passed):
-    cutter = Cutter(["abc"])
-    assert [cutter.add(piece) for piece in pieces] == passed
+    stop_checker = StopChecker(["abc"])
+    assert [stop_checker.add(piece) for piece in pieces] == passed
 
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'

@@ -8,12 +8,12 @@ import httpx
 import pytest
 
 from paceline.cli.generate import write_rows
-from paceline.config import schema
+from paceline.config.schema import AgentConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from paceline.models import chat
 from paceline.net import http
-from paceline.rewards.agent import Ending
+from paceline.rewards.agent import EpisodeResult
 from rollout_svc.engines.base import Request
 from rollout_svc.envs.agent import Episodes
 from rollout_svc.envs.reward_pool import FatalRewardError
@@ -187,12 +187,12 @@ async def test_thinking_that_a_continued_message_opens_holds_no_call(model):
 )
 async def test_an_agent_that_swallows_the_refusal_gets_no_score(model, template, cause):
     class Swallows:
-        agent = schema.Agent()
+        agent = AgentConfig()
 
         async def play(self, row, urls):
             await post(urls[0], tools=None)
             assert (await post(urls[0])).status_code == 400
-            return [Ending(0.0)]
+            return [EpisodeResult(0.0)]
 
     model.tokenizer.chat_template, episodes = template, Episodes()
     run = Request(prompt=[0], seeds=[0], max_new_tokens=8, temperature=1, stop_ids=frozenset())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from tests.support.groups import completion, group, packs, settings
+from tests.support.groups import completion, group, micro_batches, settings
 from tests.support.models import random_model
 from tests.support.steps import (
     LONGEST,
@@ -182,8 +182,8 @@ async def test_a_users_own_loss(models, tmp_path):
 def test_truncated_completions_can_be_masked_and_still_set_the_baseline():
     cut = dataclasses.replace(completion([5, 6], 0.0), finish_reason="length")
     algorithm = {"mask_truncated": True, "advantage": "centred"}
-    (pack,) = packs([group([1], [cut, completion([7], 1.0)])], algorithm=algorithm)
-    assert (pack.targets().tolist(), pack.advantages) == ([7], [0.5])
+    (micro_batch,) = micro_batches([group([1], [cut, completion([7], 1.0)])], algorithm=algorithm)
+    assert (micro_batch.targets().tolist(), micro_batch.advantages) == ([7], [0.5])
 
 
 @pytest.mark.parametrize(
@@ -216,10 +216,10 @@ def test_the_trainer_normalises_over_the_ids_that_were_kept(entropy):
     one = dataclasses.replace(
         completion([1, 2]), kept_counts=np.int32([2, 1]), kept_ids=np.int32([0, 1, 2])
     )
-    (pack,) = packs([group([1], [one])])
+    (micro_batch,) = micro_batches([group([1], [one])])
     logits = torch.tensor([[0.5, 0.3, 0.2]] * 2).log().requires_grad_()
     objective = Objective(settings(algorithm={"entropy": entropy}))
-    picks = objective.picks_from_logits(logits, *objective.labels(pack, logits.device))
+    picks = objective.picks_from_logits(logits, *objective.labels(micro_batch, logits.device))
     assert picks[:, 0].exp().tolist() == pytest.approx([0.3 / 0.8, 1])
     picks.sum().backward()
     assert logits.grad.isfinite().all() and logits.grad[0, 2] == 0

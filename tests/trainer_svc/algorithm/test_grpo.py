@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.config.algorithm import Algorithm
+from paceline.config.algorithm import AlgorithmConfig
 from paceline.losses import Tokens
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.models.megatron.weight_map import Split, pieces
-from tests.support.groups import arriving, completion, group, packs, settings
+from tests.support.groups import arriving, completion, group, micro_batches, settings
 from trainer_svc.algorithm.advantages import group_advantages
 from trainer_svc.algorithm.losses import token_losses
 from trainer_svc.batching.batch import Batch
-from trainer_svc.learners.base import Pass
+from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.logprobs import Objective
-from trainer_svc.train_step import Updates
+from trainer_svc.train_step import TrainStep
 
 
 def test_equal_rewards_give_exactly_zero_and_one_outlier_gives_sample_deviations():
@@ -54,36 +54,39 @@ def test_the_ratio_is_clipped_and_capped(ratio, advantage, loss, gradient):
     logprob = torch.tensor([math.log(ratio)], requires_grad=True)
     zero = torch.zeros(1)
     tokens = Tokens(logprob, zero, zero, torch.tensor([advantage]), zero.long())
-    found = token_losses(Algorithm(), tokens)
+    found = token_losses(AlgorithmConfig(), tokens)
     found.backward()
     assert (found.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-6)
 
 
 def batch_of(step, completions, logprobs):
     groups = [group([1], completions)]
-    (pack,) = packs(groups)
-    pack.start_logprobs = np.array(logprobs)
-    return Batch(step, groups, [[pack]])
+    (micro_batch,) = micro_batches(groups)
+    micro_batch.start_logprobs = np.array(logprobs)
+    return Batch(step, groups, [[micro_batch]])
 
 
 async def loss_of(completions, losses):
     """The step's loss, and what the learner was told to divide by, given each pack's losses."""
-    coming, divisors = iter(losses), []
+    coming, loss_denominators = iter(losses), []
 
     class Scripted:
-        appetite = 1
+        num_microbatches = 1
 
-        def accumulate(self, packs):
-            return [Pass(pack.sampler_logprobs(), np.array(next(coming))) for pack in packs]
+        def accumulate(self, micro_batches):
+            return [
+                ForwardOutput(micro_batch.sampler_logprobs(), np.array(next(coming)))
+                for micro_batch in micro_batches
+            ]
 
-        def step(self, divisor, lr):
-            divisors.append(divisor)
+        def step(self, loss_denominator, lr):
+            loss_denominators.append(loss_denominator)
             return 0.0
 
     config = settings(grpo={"prompts_per_step": 1}, trainer={"micro_batch_tokens": 1})
-    updates = Updates(config, Scripted(), asyncio.to_thread)
+    updates = TrainStep(config, Scripted(), asyncio.to_thread)
     batch = await updates.gather(1, arriving([group([1], completions)]))
-    return (await updates.apply(batch))["loss"], divisors
+    return (await updates.apply(batch))["loss"], loss_denominators
 
 
 async def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
@@ -126,14 +129,14 @@ def test_two_rows_with_the_same_text_are_two_groups():
         group([1, 7], [completion([5], low), completion([6], low + 1)], row)
         for row, low in enumerate([0, 10])
     ]
-    (pack,) = packs(groups)
-    assert len(pack.parts) == 2
-    assert pack.advantages == pytest.approx([-0.7071, 0.7071] * 2, abs=1e-4)
+    (micro_batch,) = micro_batches(groups)
+    assert len(micro_batch.parts) == 2
+    assert micro_batch.advantages == pytest.approx([-0.7071, 0.7071] * 2, abs=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("weight", (8, 1)), ("bias", (8,))])
 def test_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
-    sizes = Shape.of({"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1})
+    sizes = ModelDims.of({"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1})
     name, fused = f"decoder.layers.3.self_attention.linear_qkv.{kind}", torch.arange(8).view(shape)
     parts = {
         piece.tensor: piece.view(fused).flatten(0, 1) for piece in pieces(name, sizes, Split())

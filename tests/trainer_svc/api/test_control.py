@@ -5,24 +5,24 @@ import os
 
 import pytest
 
-from paceline.config import schema
+from paceline.config.schema import DataConfig
 from paceline.data import Rows
 from paceline.errors import CallError, PacelineError
 from tests.support.models import configure
 from trainer_svc.rollouts.prompts import Prompts
 from trainer_svc.rollouts.submissions import Submissions
-from trainer_svc.step_lock import Gate
+from trainer_svc.step_lock import StepLock
 
 
 async def test_an_operator_who_waits_for_a_step_that_fails_is_never_let_in():
-    gate = Gate()
+    step_lock = StepLock()
 
     async def operate():
-        async with gate.between_steps():
+        async with step_lock.between_steps():
             pytest.fail("half a step could have been checkpointed")
 
     with pytest.raises(ZeroDivisionError):
-        async with gate.changing():
+        async with step_lock.updating():
             waiting = asyncio.create_task(operate())
             await asyncio.sleep(0)
             raise ZeroDivisionError
@@ -36,7 +36,7 @@ def test_neither_a_torn_line_nor_a_failed_write_leaves_a_prompt_behind(
     def full(_):
         raise OSError(28, "No space left on device")
 
-    rows, settings = Rows("", [{"prompt": "1", "level": 3}]), schema.Data(train="unused")
+    rows, settings = Rows("", [{"prompt": "1", "level": 3}]), DataConfig(train="unused")
     prompts, path = Prompts(rows, configure(models())[1], settings), tmp_path / "submitted.jsonl"
     path.write_text('{"prompt": "2"}\n{"prompt": "to')
     submissions = Submissions(path, prompts, ())

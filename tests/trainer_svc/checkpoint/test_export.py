@@ -14,7 +14,7 @@ from tests.support.models import (
 )
 from tests.support.steps import sampled, step, updates_for
 from trainer_svc.checkpoint.export import export
-from trainer_svc.checkpoint.manager import Checkpoints, Progress
+from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
 
 
 async def train_a_step(initial, run, dtype="float32", **sections):
@@ -27,8 +27,8 @@ async def train_a_step(initial, run, dtype="float32", **sections):
     folder.metrics.touch()
     folder.rollouts.touch()
     save_model(folder.model, spec, updates.learner.weights())
-    checkpoints, settings = Checkpoints(folder, 1), config.model_dump(mode="json")
-    checkpoints.write(Progress(1, {}, {}, "", {}, settings), updates.learner.capture())
+    checkpoints, settings = CheckpointManager(folder, 1), config.model_dump(mode="json")
+    checkpoints.write(CheckpointMetadata(1, {}, {}, "", {}, settings), updates.learner.capture())
     await checkpoints.flush()
     return folder
 

@@ -11,15 +11,15 @@ import torch
 from paceline import storage
 from paceline.errors import PacelineError
 from paceline.run_folder import RunFolder
-from trainer_svc.checkpoint.manager import Checkpoints, Progress
-from trainer_svc.metrics.jsonl import Records
-from trainer_svc.workers.learner_group import Ranks
+from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
+from trainer_svc.metrics.jsonl import RunRecorder
+from trainer_svc.workers.learner_group import LearnerGroup
 
 
 class Tensors:
     """Stands where a learner would: these tests are about the files."""
 
-    lane = 0
+    dp_rank = 0
 
     def __init__(self, value):
         self.weight = torch.full([5000], float(value))
@@ -33,14 +33,16 @@ class Tensors:
 
 @pytest.fixture
 def folder(tmp_path):
-    Records(RunFolder(tmp_path), None)
+    RunRecorder(RunFolder(tmp_path), None)
     return RunFolder(tmp_path)
 
 
 async def save(checkpoints, *steps):
     for step in steps:
-        progress = Progress(step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {})
-        checkpoints.write(progress, Ranks.alone(Tensors(step)).capture())
+        progress = CheckpointMetadata(
+            step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {}
+        )
+        checkpoints.write(progress, LearnerGroup.alone(Tensors(step)).capture())
         await checkpoints.flush()
 
 
@@ -49,12 +51,12 @@ def names(folder):
 
 
 async def test_the_newest_are_kept_and_restore_tensors_and_random_state(folder):
-    checkpoints, learner = Checkpoints(folder, keep=2), Tensors(0)
+    checkpoints, learner = CheckpointManager(folder, keep=2), Tensors(0)
     await save(checkpoints, 8, 9, 10)
     expected = torch.rand(3)
     assert names(folder) == ["step_10", "step_9"]
     assert checkpoints.newest().ledger == {"next": 10}
-    checkpoints.restore(10, Ranks.alone(learner))
+    checkpoints.restore(10, LearnerGroup.alone(learner))
     assert learner.weight.unique().tolist() == [10]
     assert torch.equal(torch.rand(3), expected)
 
@@ -84,7 +86,7 @@ def replace(old, new):
 async def test_a_damaged_checkpoint_is_set_aside_loudly_for_the_one_before(
     folder, caplog, file, damage
 ):
-    checkpoints = Checkpoints(folder, keep=2)
+    checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1, 2)
     damage(folder.checkpoints / "step_2" / file)
     assert checkpoints.newest().step == 1
@@ -94,7 +96,7 @@ async def test_a_damaged_checkpoint_is_set_aside_loudly_for_the_one_before(
 
 
 async def test_with_every_checkpoint_damaged_nothing_is_touched(folder):
-    checkpoints = Checkpoints(folder, keep=2)
+    checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1)
     flip_a_bit(folder.checkpoints / "step_1/state.safetensors")
     with pytest.raises(PacelineError, match="every checkpoint"):
@@ -103,7 +105,7 @@ async def test_with_every_checkpoint_damaged_nothing_is_touched(folder):
 
 
 async def test_a_newer_format_is_refused_and_not_taken_for_damage(folder):
-    checkpoints = Checkpoints(folder, keep=2)
+    checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1, 2)
     manifest = folder.checkpoints / "step_2/checkpoint.json"
     manifest.write_text(json.dumps({"format_version": 99}))
@@ -112,7 +114,7 @@ async def test_a_newer_format_is_refused_and_not_taken_for_damage(folder):
 
 
 async def test_a_write_that_runs_out_of_room_is_a_clear_error_and_keeps_the_last_good_one(folder):
-    checkpoints = Checkpoints(folder, keep=1)
+    checkpoints = CheckpointManager(folder, keep=1)
     await save(checkpoints, 1)
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
@@ -135,7 +137,7 @@ async def test_a_disk_that_fills_as_the_files_are_flushed_keeps_the_last_good_on
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    checkpoints = Checkpoints(folder, keep=1)
+    checkpoints = CheckpointManager(folder, keep=1)
     await save(checkpoints, 1)
     monkeypatch.setattr(storage, "sync", full)
     with pytest.raises(PacelineError, match=r"step_2.*: No space left on device"):
@@ -144,7 +146,7 @@ async def test_a_disk_that_fills_as_the_files_are_flushed_keeps_the_last_good_on
 
 
 async def test_what_a_crash_left_half_written_is_ignored_and_cleared(folder):
-    checkpoints = Checkpoints(folder, keep=2)
+    checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1)
     shutil.copytree(folder.checkpoints / "step_1", folder.checkpoints / ".step_5.partial")
     assert checkpoints.newest().step == 1
@@ -156,6 +158,6 @@ async def test_what_a_crash_left_half_written_is_ignored_and_cleared(folder):
 def test_records_are_cut_back_to_the_checkpoint_and_lose_a_torn_line(folder, step, kept):
     for path in folder.metrics, folder.rollouts:
         path.write_text('{"step": 0}\n{"step": 1, "a": 1}\n{"step": 2, "a": 1}\n{"step": 3, "a"')
-    assert Records(folder, step).last_step == (kept[-1] if kept else None)
+    assert RunRecorder(folder, step).last_step == (kept[-1] if kept else None)
     assert [row["step"] for row in folder.read_metrics()] == kept
     assert folder.rollouts.read_text() == folder.metrics.read_text()

@@ -6,8 +6,8 @@ from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.v1 import rollout_pb2_grpc
 from tests.support.groups import settings
-from trainer_svc.fleet.colocation import Turns
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.colocation import ColocationLock
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 
 
 @pytest.mark.parametrize("moment", ["before", "while"])
@@ -21,9 +21,11 @@ async def test_the_learner_gets_its_turn_if_a_replica_is_evicted_as_it_falls_asl
     server.add("RolloutService", Servicer())
     await server.start()
     channel = connect(server.address)
-    fleet.add(Replica("leaving", server.address, rollout_pb2_grpc.RolloutServiceStub(channel), 8))
+    fleet.add(
+        ReplicaHandle("leaving", server.address, rollout_pb2_grpc.RolloutServiceStub(channel), 8)
+    )
     if moment == "before":
         await channel.close()
-    async with Turns(settings(), fleet, None, asyncio.Event()).for_learner():
+    async with ColocationLock(settings(), fleet, None, asyncio.Event()).for_learner():
         assert "leaving did not free its GPUs" in caplog.text
     await server.stop()

@@ -2,13 +2,13 @@ import asyncio
 from collections import Counter
 
 from trainer_svc.fleet import router as fleet_module
-from trainer_svc.fleet.router import Fleet, Replica
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
 
 
 def fleet_of(*names, capacity=8):
     fleet = Fleet()
     for name in names:
-        fleet.add(Replica(name, "", None, capacity))
+        fleet.add(ReplicaHandle(name, "", None, capacity))
         fleet.committed(fleet.replicas[name], 0, "")
     return fleet
 

@@ -12,7 +12,7 @@ import transformers
 from paceline.errors import PacelineError
 from paceline.models.hf import PACKABLE, named_weights
 from paceline.models.saving import host_copy, save_model
-from tests.support.groups import completion, group, packs, uneven_groups
+from tests.support.groups import completion, group, micro_batches, uneven_groups
 from tests.support.models import (
     DEVICE,
     configure,
@@ -50,7 +50,7 @@ def build(folder, backend, dtype="float32", kl=0.0, **trainer):
 
 def train(learner, groups, budget=10_000):
     """Returns the loss, the gradient's norm and the gradient."""
-    losses = [found.losses for found in learner.accumulate(packs(groups, budget))]
+    losses = [found.losses for found in learner.accumulate(micro_batches(groups, budget))]
     norm = learner.step(sum(map(len, losses)))
     return np.concatenate(losses).mean(), norm, slot(learner, "exp_avg")
 
@@ -97,7 +97,7 @@ def test_sequences_that_begin_alike_get_the_gradients_that_they_would_have_apart
         group([1, 20, 21, *end], [completion(ids, n**1.5) for n, ids in enumerate(replies)])
         for end in ([30], [31, 32], [30, 5], [30])
     ]
-    assert len(packs(groups)[0].tree.inputs) == 18
+    assert len(micro_batches(groups)[0].tree.inputs) == 18
     _, _, gradients = train(build(models(), backend), groups)
     assert distance(gradients, reference(random_model("qwen3"), groups)[1]) < 1e-4
 
@@ -140,7 +140,7 @@ def test_micro_batches_and_logit_chunks_do_not_change_the_gradient(
     models, monkeypatch, backend, budget, count
 ):
     monkeypatch.setitem(objective.LOGITS_PER_CHUNK, DEVICE.type, 64 * 5)
-    assert len(packs(uneven_groups(), budget)) == count
+    assert len(micro_batches(uneven_groups(), budget)) == count
     _, _, gradients = train(build(models(), backend), uneven_groups(), budget)
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
 
@@ -174,7 +174,7 @@ def test_two_updates_match_torchs_clipped_adamw(models, backend):
 
 def test_pad_ids_are_trained_in_a_completion_and_attended_to_in_a_prompt(models, backend):
     one = group([1, 2, 20], [completion([5, 6, 2])])
-    found = build(models(), backend).accumulate(packs([one]))[0].logprobs
+    found = build(models(), backend).accumulate(micro_batches([one]))[0].logprobs
     expected = plain_logprobs(random_model("qwen3"), [1, 2, 20], [5, 6, 2], TEMPERATURE)
     assert found == pytest.approx(expected.detach().numpy(), abs=1e-4)
 
@@ -182,7 +182,7 @@ def test_pad_ids_are_trained_in_a_completion_and_attended_to_in_a_prompt(models,
 def test_a_step_with_every_token_masked_is_harmless(models, backend):
     learner = build(models(), backend)
     before = slot(learner, "weights")
-    assert packs([group([1], [completion([5, 6], None), completion([7], None)])]) == []
+    assert micro_batches([group([1], [completion([5, 6], None), completion([7], None)])]) == []
     assert learner.step(0) == 0
     assert distance(slot(learner, "weights"), before) == 0
 
@@ -208,8 +208,10 @@ def test_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(mode
 
 def test_a_non_finite_gradient_changes_nothing_and_does_not_linger(models, backend):
     learner = build(models(), backend)
-    before, (pack,) = host_copy(learner.state()), packs(uneven_groups())
-    learner.accumulate([dataclasses.replace(pack, advantages=[math.nan] * len(pack.advantages))])
+    before, (micro_batch,) = host_copy(learner.state()), micro_batches(uneven_groups())
+    learner.accumulate(
+        [dataclasses.replace(micro_batch, advantages=[math.nan] * len(micro_batch.advantages))]
+    )
     assert math.isnan(learner.step(10))
     assert distance(host_copy(learner.state()), before) == 0
     gradients = train(learner, uneven_groups())[2]

@@ -4,7 +4,7 @@ import torch
 from paceline.errors import PacelineError
 from paceline.models.hf import assign_weights, named_weights
 from paceline.models.saving import host_copy
-from tests.support.groups import packs
+from tests.support.groups import micro_batches
 from tests.support.models import random_model
 from tests.support.steps import distance, padded, restore, sampled, saved, slot, step, updates_for
 
@@ -27,8 +27,8 @@ async def test_engines_get_a_plain_model_that_computes_what_the_adapters_do(mode
     assert len(changed) == sum("lora_B" in name for name in slot(learner, "weights"))
     assign_weights(plain, merged.items())
     logprobs, _, mask = padded(plain, groups)
-    (pack,) = packs(groups)
-    assert learner.logprobs([pack])[0] == pytest.approx(
+    (micro_batch,) = micro_batches(groups)
+    assert learner.logprobs([micro_batch])[0] == pytest.approx(
         logprobs[mask > 0].detach().numpy(), abs=1e-4
     )
 

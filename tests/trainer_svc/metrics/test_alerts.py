@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.groups import settings
-from trainer_svc.metrics.alerts import Health
+from trainer_svc.metrics.alerts import Alerts
 
 FRESH = "mismatch/token_mult_prob_error/fresh"
 SOUND = {
@@ -19,7 +19,7 @@ FLAT = {"reward/flat_groups": 0.95, "reward/mean": 0.0}
 @pytest.fixture
 def warnings(caplog):
     def of(changes):
-        health = Health(settings())
+        health = Alerts(settings())
         health.watch({"step": 0, "eval/reward": 0.0})
         for step, change in enumerate(changes, 1):
             health.watch(SOUND | change | {"step": step})

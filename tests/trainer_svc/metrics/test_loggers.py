@@ -13,11 +13,11 @@ from tests.support.groups import settings
 from tests.support.project import write_rows
 from tests.support.records import scalars
 from trainer_svc.metrics import loggers
-from trainer_svc.metrics.loggers import Feeder, Sinks
+from trainer_svc.metrics.loggers import Feeder, MetricLoggers
 
 
 def feed(root, last_step, rewards, **insight):
-    opened = Sinks(settings(run={"dir": root}, insight=insight), last_step)
+    opened = MetricLoggers(settings(run={"dir": root}, insight=insight), last_step)
     for step, reward in rewards.items():
         opened.send({"step": step, "reward/mean": reward, "grad_norm": None})
     opened.close()

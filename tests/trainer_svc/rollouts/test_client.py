@@ -9,16 +9,16 @@ import pytest
 
 from paceline.data import Rows
 from paceline.errors import PacelineError
-from paceline.lag_scheduler import Scheduler
+from paceline.lag_scheduler import LagScheduler
 from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
 from tests.support.groups import completion
 from tests.support.models import configure
-from trainer_svc.fleet.router import Fleet, Replica
-from trainer_svc.rollouts.buffer import ADMITTED_AT_ONCE, Rollouts
-from trainer_svc.rollouts.client import Sampler
+from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.rollouts.buffer import ADMITTED_AT_ONCE, RolloutBuffer
+from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.ledger import Ledger
 from trainer_svc.rollouts.prompts import Prompts
 
@@ -49,7 +49,10 @@ class Bench:
         config, spec = configure(folder, sampling={"max_new_tokens": 8}, **settings)
         self.fleet, self.servers, self.requests = Fleet(), [], []
         self.prompts = Prompts(Rows("", ({"prompt": str(n)} for n in range(6))), spec, config.data)
-        self.sampler, self.ledger = Sampler(config, spec, self.fleet, "run"), Ledger(6, 0, False)
+        self.sampler, self.ledger = (
+            RolloutClient(config, spec, self.fleet, "run"),
+            Ledger(6, 0, False),
+        )
 
     async def add(self, name, behave):
         class Servicer(rollout_pb2_grpc.RolloutServiceServicer):
@@ -62,12 +65,12 @@ class Bench:
         server.add("RolloutService", Servicer())
         await server.start()
         stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
-        self.fleet.add(Replica(name, server.address, stub, capacity=8))
+        self.fleet.add(ReplicaHandle(name, server.address, stub, capacity=8))
         self.fleet.committed(self.fleet.replicas[name], 0, "")
 
     async def step(self, batch=3, refills=0):
-        scheduler = Scheduler(batch=batch, max_lag=0, lead=0, steps=1)
-        rollouts = Rollouts(scheduler, self.ledger, self.prompts, self.sampler, refills)
+        scheduler = LagScheduler(batch=batch, max_lag=0, lead=0, steps=1)
+        rollouts = RolloutBuffer(scheduler, self.ledger, self.prompts, self.sampler, refills)
         rollouts.admit()
         try:
             return sorted([group.prompt.id async for group in rollouts.batch()])
@@ -171,8 +174,8 @@ async def test_dynamic_sampling_replaces_flat_groups_until_its_refills_are_spent
 
 async def test_a_large_batch_is_admitted_over_several_turns_of_the_event_loop(bench):
     count = 3 * ADMITTED_AT_ONCE
-    scheduler = Scheduler(batch=count, max_lag=0, lead=0, steps=1)
-    rollouts = Rollouts(scheduler, bench.ledger, bench.prompts, bench.sampler)
+    scheduler = LagScheduler(batch=count, max_lag=0, lead=0, steps=1)
+    rollouts = RolloutBuffer(scheduler, bench.ledger, bench.prompts, bench.sampler)
     rollouts.admit()
     rollouts.admit()
     assert scheduler.slots_left == count - ADMITTED_AT_ONCE
@@ -197,7 +200,7 @@ async def test_a_bad_row_in_a_later_turn_still_ends_the_run(bench):
 
 async def test_a_prompt_whose_replica_is_evicted_before_the_call_goes_elsewhere(bench):
     channel = connect("127.0.0.1:1")
-    gone = Replica("gone", "", rollout_pb2_grpc.RolloutServiceStub(channel), capacity=8)
+    gone = ReplicaHandle("gone", "", rollout_pb2_grpc.RolloutServiceStub(channel), capacity=8)
     bench.fleet.add(gone)
     bench.fleet.committed(gone, 0, "")
     await bench.add("healthy", healthy)

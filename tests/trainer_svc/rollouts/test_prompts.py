@@ -1,6 +1,7 @@
 import pytest
 
-from paceline.config import Config, schema
+from paceline.config import Config
+from paceline.config.schema import DataConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from tests.support.models import BOS, EOS, OTHER_EOS, configure
@@ -11,7 +12,7 @@ CHAT = [{"role": "user", "content": "12"}]
 
 def prompts(folder, texts, chat=None, system_prompt=None, **sections):
     rows = Rows("train.jsonl", ({"prompt": text} for text in texts))
-    data = schema.Data(train="unused", chat=chat, system_prompt=system_prompt)
+    data = DataConfig(train="unused", chat=chat, system_prompt=system_prompt)
     return Prompts(rows, configure(folder, **sections)[1], data)
 
 
@@ -74,7 +75,7 @@ def test_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_pat
 
 def offering_tools(folder, chat=None):
     rows = [{"prompt": "1"}, {"prompt": "2", "tools": [{"function": {"name": "add"}}]}]
-    data = schema.Data(train="unused", chat=chat)
+    data = DataConfig(train="unused", chat=chat)
     return Prompts(Rows("train.jsonl", rows), configure(folder)[1], data)
 
 

@@ -3,13 +3,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from paceline.config import schema
+from paceline.config.schema import AgentConfig
 from paceline.errors import PacelineError
-from paceline.models.dims import Shape
+from paceline.models.dims import ModelDims
 from paceline.types import Turn
 from paceline.v1 import rollout_pb2 as pb
 from tests.support.groups import completion
-from trainer_svc.rollouts.validation import Rules
+from trainer_svc.rollouts.validation import CompletionValidator
 
 
 def kept(*lists):
@@ -25,10 +25,12 @@ def turns(*each):
 
 def check(**changes):
     sound = vars(completion([5, 6, 7], versions=[1, 1, 2])) | kept([5, 1], [6], [2, 7])
-    agent = schema.Agent(name="a.py:f", max_turns=2) if "turns" in changes else schema.Agent()
+    agent = AgentConfig(name="a.py:f", max_turns=2) if "turns" in changes else AgentConfig()
     request = pb.RolloutRequest(max_new_tokens=3, min_version=1, top_k=2)
     changed = dataclasses.replace(completion([5]), **sound | changes)
-    Rules(vocab_size=1000, max_length=8, agent=agent).check(changed, request, newest=2)
+    CompletionValidator(vocab_size=1000, max_length=8, agent=agent).check(
+        changed, request, newest=2
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,12 +73,12 @@ def test_each_kind_of_nonsense_is_named(changes, cause):
     ],
 )
 def test_replayed_experts_must_be_the_models_and_cover_each_token_read(experts, cause):
-    shape = Shape.of({"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2})
+    shape = ModelDims.of({"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2})
     request = pb.RolloutRequest(prompt_tokens=np.int32([1, 7]).tobytes(), max_new_tokens=2)
 
     def check(ids):
         replayed = dataclasses.replace(completion([5, 6]), experts=bytes(ids))
-        Rules(1000, 8, schema.Agent(), shape).check(replayed, request, newest=0)
+        CompletionValidator(1000, 8, AgentConfig(), shape).check(replayed, request, newest=0)
 
     check([0, 3] * 3)
     with pytest.raises(PacelineError, match=cause):

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from paceline.config import schema
-from paceline.models.dims import Shape
+from paceline.config.schema import RefitConfig
+from paceline.models.dims import ModelDims
 from paceline.models.hf import named_weights
 from paceline.models.megatron.weight_map import Split, padded_vocabulary, pieces
 from paceline.models.saving import host_copy
 from refit.plan import Plan
 from refit.sender import Sender
 from tests.support import receivers
-from tests.support.groups import packs, uneven_groups
+from tests.support.groups import micro_batches, uneven_groups
 from tests.support.models import DEVICE, random_model, save_tiny_model
 from tests.support.receivers import Gate, at_bucket
 from tests.support.steps import distance, restore, saved, start_ranks
@@ -36,9 +36,9 @@ LAYOUTS = {
 
 def train(ranks, seed, chunks=1):
     """Returns the logprobs, the gradient's norm, and the state after the step."""
-    all_packs = packs(uneven_groups(seed), 27)
+    all_packs = micro_batches(uneven_groups(seed), 27)
     assert len(all_packs) == 3  # So with two lanes, one is often left without.
-    parts = [all_packs] if chunks == 1 else [[pack] for pack in all_packs]
+    parts = [all_packs] if chunks == 1 else [[micro_batch] for micro_batch in all_packs]
     found = [torch.tensor(one.logprobs) for part in parts for one in ranks.accumulate(part)]
     return torch.cat(found), ranks.step(sum(map(len, found))), saved(ranks)
 
@@ -54,7 +54,7 @@ def exercise(folder, trainer, sections, foreign=None):
         ranks.offload()
         results[chunks] = train(ranks, 0, chunks)
     results["trained"] = host_copy(ranks.weights())
-    ranks.team.close()
+    ranks.workers.close()
     return results
 
 
@@ -94,7 +94,7 @@ def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_pa
 
 
 def test_padding_of_the_vocabulary_belongs_to_no_tensor():
-    shape = Shape.of({"vocab_size": 151_936, "hidden_size": 1})
+    shape = ModelDims.of({"vocab_size": 151_936, "hidden_size": 1})
     rows = padded_vocabulary(shape.vocabulary, 2) // 2
     assert (2 * rows, rows % 128) == (152_064, 0)
     export = torch.zeros(shape.vocabulary, 1)
@@ -109,7 +109,7 @@ async def refit_past_a_slow_receiver(folder):
     ranks = start_ranks(folder, MEGATRON | {"expert_parallel": 2})
     plan = Plan.of(ranks.weights(), 1 << 16)
     rig, trained, got = receivers.Rig(), [], []
-    rig.sender = Sender("run", plan, DEVICE, schema.Refit(), ranks.store(plan, DEVICE, None))
+    rig.sender = Sender("run", plan, DEVICE, RefitConfig(), ranks.store(plan, DEVICE, None))
     shapes = {name: tuple(tensor.shape) for name, tensor in ranks.weights()}
     sinks = [await rig.add(name, "grpc", shapes=shapes) for name in ("prompt", "slow")]
     gate = Gate()

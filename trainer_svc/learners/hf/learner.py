@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.kernels.varlen_attention import Layout
+from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models import hf
 from paceline.models.lora import Adapters
 from paceline.models.lora_targets import target_layers
@@ -20,18 +20,18 @@ from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import to_device
 from paceline.types import Floats
-from trainer_svc.batching.packing import Pack
+from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import SLOTS, AdamW
-from trainer_svc.learners.base import Pass
+from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.hf import fsdp
-from trainer_svc.learners.logprobs import Objective, as_pass
+from trainer_svc.learners.logprobs import Objective, as_forward_output
 
 
 class TransformersLearner:
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._objective, self._ranks = Objective(config), config.trainer.ranks
-        self.lane = dist.get_rank() if self._ranks > 1 else 0
+        self.dp_rank = dist.get_rank() if self._ranks > 1 else 0
         # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
         self.is_sharded = self._ranks > 1 and not config.lora.rank
         self._forward = self._packed if hf.is_packable(spec) else self._one_by_one
@@ -48,28 +48,33 @@ class TransformersLearner:
         self._gradients = [master.grad for master in self._masters.values()]
         self._optimizer = AdamW(self._masters, self._parameters, config.trainer)
 
-    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
         passes = []
-        for pack in packs:
-            reference = self._reference(pack) if self._config.algorithm.kl else None
-            loss, found = self._objective.loss(pack, self._picks(self._root, pack), reference)
+        for micro_batch in micro_batches:
+            reference = self._reference(micro_batch) if self._config.algorithm.kl else None
+            loss, found = self._objective.loss(
+                micro_batch, self._picks(self._root, micro_batch), reference
+            )
             loss.backward()
-            passes.append(as_pass(found))
+            passes.append(as_forward_output(found))
         return passes
 
     @torch.no_grad()
-    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
-        return [self._picks(self._root, pack)[:, 0].cpu().numpy() for pack in packs]
+    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        return [
+            self._picks(self._root, micro_batch)[:, 0].cpu().numpy()
+            for micro_batch in micro_batches
+        ]
 
     @torch.no_grad()
-    def step(self, divisor: int, lr: float | None = None) -> float:
+    def step(self, loss_denominator: int, lr: float | None = None) -> float:
         if self._ranks > 1 and not self.is_sharded:
             for gradient in self._gradients:
                 dist.all_reduce(gradient)
         squared = torch.nn.utils.get_total_norm(self._gradients).double() ** 2
         if self.is_sharded:
             dist.all_reduce(squared)
-        norm = self._optimizer.prepare(float(squared.sqrt()), divisor, lr)
+        norm = self._optimizer.prepare(float(squared.sqrt()), loss_denominator, lr)
         if math.isfinite(norm):
             self._optimizer.step()
             self._refresh()
@@ -126,33 +131,35 @@ class TransformersLearner:
                 parameter.copy_(self._masters[name])
 
     @torch.no_grad()
-    def _reference(self, pack: Pack) -> Tensor:
+    def _reference(self, micro_batch: MicroBatch) -> Tensor:
         if not self._adapters:
-            return self._picks(self._initial, pack)
+            return self._picks(self._initial, micro_batch)
         with self._adapters.disabled():
-            return self._picks(self._root, pack)
+            return self._picks(self._root, micro_batch)
 
-    def _picks(self, root: Any, pack: Pack) -> Tensor:
-        experts = pack.tree.experts()
+    def _picks(self, root: Any, micro_batch: MicroBatch) -> Tensor:
+        experts = micro_batch.tree.experts()
         root.routers.replay = None if experts is None else to_device(experts, self._device)
-        return root(lambda model: self._forward(model, pack))
+        return root(lambda model: self._forward(model, micro_batch))
 
-    def _packed(self, model: Any, pack: Pack) -> Tensor:
-        layout = Layout.of(pack.tree.paths, self._device)
-        inputs = to_device(pack.tree.inputs, self._device)
-        sight, vision = None, self._spec.vision
-        if vision and (self.is_sharded or any(prompt.images for prompt in pack.parts)):
-            sight = vision.sight([
+    def _packed(self, model: Any, micro_batch: MicroBatch) -> Tensor:
+        layout = AttentionMetadata.of(micro_batch.tree.paths, self._device)
+        inputs = to_device(micro_batch.tree.inputs, self._device)
+        multimodal_inputs, vision = None, self._spec.vision
+        if vision and (self.is_sharded or any(prompt.images for prompt in micro_batch.parts)):
+            multimodal_inputs = vision.multimodal_inputs([
                 (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
-                for branch, shared in pack.tree.grown
+                for branch, shared in micro_batch.tree.segments
             ])  # fmt: skip
-        hidden = hf.hidden_states(model, inputs, layout.positions, layout, sight)
-        return self._objective.picks_from_hidden(hidden, model.get_output_embeddings().weight, pack)
+        hidden = hf.hidden_states(model, inputs, layout.positions, layout, multimodal_inputs)
+        return self._objective.picks_from_hidden(
+            hidden, model.get_output_embeddings().weight, micro_batch
+        )
 
-    def _one_by_one(self, model: Any, pack: Pack) -> Tensor:
-        runs = [(branch.tokens, branch.places) for branch in pack.branches()]
+    def _one_by_one(self, model: Any, micro_batch: MicroBatch) -> Tensor:
+        runs = [(branch.tokens, branch.places) for branch in micro_batch.branches()]
         counts, picks = [len(places) for _, places in runs], []
-        labels = (part.split(counts) for part in self._objective.labels(pack, self._device))
+        labels = (part.split(counts) for part in self._objective.labels(micro_batch, self._device))
         most = torch.tensor(len(runs), device=self._device)
         if self.is_sharded:  # Each pass holds collectives, so every rank must make as many.
             dist.all_reduce(most, dist.ReduceOp.MAX)

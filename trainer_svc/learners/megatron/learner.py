@@ -22,10 +22,10 @@ from paceline.models.saving import Read
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Floats
-from trainer_svc.batching.packing import Pack
+from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import SLOTS, AdamW
-from trainer_svc.learners.base import Pass
-from trainer_svc.learners.logprobs import Objective, as_pass
+from trainer_svc.learners.base import ForwardOutput
+from trainer_svc.learners.logprobs import Objective, as_forward_output
 from trainer_svc.learners.megatron.forward import forward
 from trainer_svc.learners.megatron.weights import WeightMap
 
@@ -36,7 +36,7 @@ class MegatronLearner:
         self._objective, self.is_sharded = Objective(config), config.trainer.splits_model
         self._model = self._load()
         self._reference = self._load() if config.algorithm.kl else None
-        self.lane = parallel_state.get_data_parallel_rank()
+        self.dp_rank = parallel_state.get_data_parallel_rank()
         self._map = WeightMap(self._model, spec)
         self._parameters = dict(self._model.named_parameters())
         sharded = DistributedDataParallelConfig(
@@ -58,24 +58,24 @@ class MegatronLearner:
         masters = {name: master for name, _, master in shards}
         self._adam = AdamW(masters, self._parameters, config.trainer)
 
-    def accumulate(self, packs: Sequence[Pack]) -> list[Pass]:
-        references = self._picks(self._reference, packs) if self._reference else []
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
+        references = self._picks(self._reference, micro_batches) if self._reference else []
 
         def loss(index: int, picks: Tensor) -> tuple[Tensor, Tensor]:
             return self._objective.loss(
-                packs[index], picks, references[index] if references else None
+                micro_batches[index], picks, references[index] if references else None
             )
 
-        return [as_pass(found) for found in self._run(self._model, packs, loss)]
+        return [as_forward_output(found) for found in self._run(self._model, micro_batches, loss)]
 
-    def logprobs(self, packs: Sequence[Pack]) -> list[Floats]:
-        return [picks[:, 0].cpu().numpy() for picks in self._picks(self._model, packs)]
+    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        return [picks[:, 0].cpu().numpy() for picks in self._picks(self._model, micro_batches)]
 
     @torch.no_grad()
-    def step(self, divisor: int, lr: float | None = None) -> float:
+    def step(self, loss_denominator: int, lr: float | None = None) -> float:
         finalize_model_grads([self._ddp])
         self._optimizer.prepare_grads()
-        norm = self._adam.prepare(float(self._optimizer.get_grad_norm()), divisor, lr)
+        norm = self._adam.prepare(float(self._optimizer.get_grad_norm()), loss_denominator, lr)
         if math.isfinite(norm):
             self._adam.step()
             for part in self._optimizer.chained_optimizers:
@@ -150,10 +150,10 @@ class MegatronLearner:
                     yield name, slice(span.start, span.end), master
 
     @torch.no_grad()
-    def _picks(self, model: Any, packs: Sequence[Pack]) -> list[Tensor]:
-        return self._run(model, packs, lambda _, picks: (picks.sum(), picks))
+    def _picks(self, model: Any, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        return self._run(model, micro_batches, lambda _, picks: (picks.sum(), picks))
 
-    def _run(self, model: Any, packs: Sequence[Pack], loss: Any) -> list[Tensor]:
+    def _run(self, model: Any, micro_batches: Sequence[MicroBatch], loss: Any) -> list[Tensor]:
         """Through Megatron's schedule. `loss(index, picks)` gives a loss, and what to return."""
 
         def forward_step(indices: Iterator[int], _: Any) -> tuple[Tensor, Any]:
@@ -163,13 +163,15 @@ class MegatronLearner:
                 summed, found = loss(index, picks)
                 return summed, torch.tensor(0, dtype=torch.int), found
 
-            return forward(model, packs[index], self._objective, self._spec.vocab_size), finish
+            return forward(
+                model, micro_batches[index], self._objective, self._spec.vocab_size
+            ), finish
 
         return get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=iter(range(len(packs))),
+            data_iterator=iter(range(len(micro_batches))),
             model=[model],
-            num_microbatches=len(packs),
+            num_microbatches=len(micro_batches),
             seq_length=1,  # The stages tell each other their shapes.
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
