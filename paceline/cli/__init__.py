@@ -1,5 +1,5 @@
-"""The command line: arguments and display. Start at `app.py`."""
+"""The command line: arguments and display. Start at `commands.py`."""
 
-from paceline.cli.app import main
+from paceline.cli.commands import main
 
 __all__ = ["main"]

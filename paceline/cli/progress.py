@@ -78,7 +78,7 @@ class Display:
         self.say(f"  {'largest lag':<16} {max(row['lag/max'] for row in steps)}")
         self.say(f"  {'model':<16} {self._folder.model}")
         if all(row["reward/flat_groups"] == 1 for row in steps):
-            self.say("\nwarning: every group had equal rewards, so they taught the model nothing")
+            self.say("\nwarning: no group's rewards differed, so the model learned nothing")
         if pace := measure(recent_rows(self._folder), self._config.grpo):
             verdict = judge(pace, self._config.grpo)
             self.say(

@@ -12,7 +12,7 @@ import yaml
 from typer.testing import CliRunner
 
 from paceline.checks import preflight
-from paceline.cli import app
+from paceline.cli.commands import app
 from paceline.errors import PacelineError
 from tests.conftest import ROOT
 

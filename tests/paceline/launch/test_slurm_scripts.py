@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from paceline.cli import app
+from paceline.cli.commands import app
 from paceline.errors import PacelineError
 from tests.deploy.support import AWKWARD
 

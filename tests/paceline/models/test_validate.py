@@ -9,7 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from paceline.cli import app
+from paceline.cli.commands import app
 from paceline.config import load_config
 from paceline.distributed.process_group import Network
 from paceline.errors import PacelineError

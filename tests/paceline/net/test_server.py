@@ -80,6 +80,6 @@ async def test_a_taken_port_is_an_error_and_never_shared():
 
 
 def test_the_package_the_command_and_the_stubs_load_no_torch():
-    modules = "paceline, paceline.cli.launcher, paceline.rewards, paceline.v1.trainer_pb2_grpc"
+    modules = "paceline, paceline.launch.local, paceline.rewards, paceline.v1.trainer_pb2_grpc"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

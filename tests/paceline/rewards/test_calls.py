@@ -14,7 +14,7 @@ from paceline.rewards.agent import Agent
 from paceline.rewards.function import Sampled
 from paceline.rewards.shapes import ShapeError
 from paceline.rewards.veto import VETO, with_vetoes_last
-from tests.support.groups import completion, group, packs, settings
+from tests.support.groups import completion, group, micro_batches, settings
 
 INF, NAN = math.inf, math.nan
 CHAT = [{"role": "user", "content": "q"}]
@@ -83,7 +83,7 @@ def test_an_agent_can_veto(tmp_path):
 
 def test_a_veto_stays_last_under_the_length_penalty():
     vetoed = dataclasses.replace(completion([5], -1), is_vetoed=True)
-    (pack,) = packs(
+    (pack,) = micro_batches(
         [group([1], [vetoed, completion([5] * 8, 0), completion([5], 0)])],
         sampling={"max_new_tokens": 8},
         algorithm={"overlong_zone": 0.5, "overlong_penalty": 5},

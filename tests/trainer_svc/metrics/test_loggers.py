@@ -65,13 +65,13 @@ def test_a_wrong_wandb_project_is_refused(name):
 
 RESUME_WITH_WANDB = """
 from paceline.config import Config
-from trainer_svc.sinks import Sinks
+from trainer_svc.metrics.loggers import MetricLoggers
 
 config = Config(
     model={"name": "m"}, data={"train": "t"}, reward="math", run={"dir": "demo"},
     insight={"wandb": "team/sums"},
 )
-sinks = Sinks(config, 2)
+loggers = MetricLoggers(config, 2)
 loggers.send({"step": 3, "reward/mean": 0.75})
 loggers.close()
 """

@@ -37,7 +37,7 @@ class Judge:
         return [found.rewards for found in await asyncio.gather(*scoring)]
 
 
-@pytest.mark.parametrize(("groups", "failures"), [(1, 5), (20, 20), (20, 25)])
+@pytest.mark.parametrize(("groups", "failures"), [(1, 1), (1, 5), (20, 20), (20, 25)])
 async def test_every_group_of_an_outage_is_scored_once_it_ends(groups, failures):
     judge = Judge()
     await judge.rewards(100)
@@ -60,12 +60,19 @@ async def test_a_short_outage_at_the_start_loses_no_group(monkeypatch):
     assert await judge.rewards(*range(10)) == [[1.0]] * 10
 
 
-async def test_a_prompt_that_alone_fails_is_neither_retried_nor_waited_for():
+async def test_a_prompt_that_alone_fails_is_retried_once_and_not_waited_for():
     judge = Judge(patience=10_000)
     judge.poisoned = {1}
     await judge.rewards(0)
     assert await judge.rewards(1) == [[]]
-    assert judge.calls[1] == 1
+    assert judge.calls[1] == 2
+
+
+async def test_a_group_that_was_retried_still_counts_as_an_error():
+    judge = Judge()
+    judge.failures_to_come = 1
+    found = await judge.retrier.scored(lambda: judge.attempt(0))
+    assert found.rewards == [1.0] and "503" in found.reward_error
 
 
 async def test_prompts_that_fail_together_are_retried_a_bounded_number_of_times():
