@@ -17,14 +17,15 @@ from paceline.rewards.veto import as_reward
 @dataclass(frozen=True)
 class EpisodeResult:
     reward: float | None = None
-    """Finite, a veto, or None."""
+    """The reward is finite, a veto, or None."""
     error: str = ""
     is_late: bool = False
 
 
 class Agent:
-    required_columns = ()
-    ambiguous_columns = ()
+    """Runs a user's async agent function, with all the episodes of a group at once."""
+
+    required_columns = ambiguous_columns = ()
 
     def __init__(self, settings: AgentConfig) -> None:
         assert settings.name
@@ -42,11 +43,13 @@ class Agent:
 
     def __call__(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
         async def together() -> list[EpisodeResult]:
-            return await asyncio.gather(*(self._play(copy.deepcopy(row), url) for url in urls))
+            return await asyncio.gather(
+                *(self._run_episode(copy.deepcopy(row), url) for url in urls)
+            )
 
         return self._runner.run(together())
 
-    async def _play(self, row: Row, url: str) -> EpisodeResult:
+    async def _run_episode(self, row: Row, url: str) -> EpisodeResult:
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 with forks_end_here():

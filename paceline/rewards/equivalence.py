@@ -1,22 +1,25 @@
 """Decides whether two short answers mean the same."""
 
+import contextlib
 import math
 import re
 import threading
 from typing import Any
 
+from paceline.rewards.answers import MAX_LENGTH
 from paceline.rewards.numerals import NUMBER, are_equal_numbers, with_exact_powers
 
-MAX_LENGTH = 2000
-"""Of an answer that is parsed. Longer ones are compared as text."""
-
-_SECONDS = 5
-_FONT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf)\s?\{([^{}]*)\}")
-_SPACE = re.compile(r"\\[ ,;:!]|\\q?quad|~|\*\*")
-_CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?(?:\( ?(?P<inside>[A-J]) ?\)[.:]?|(?P<bare>[A-J])(?:[.:)](?= |$)|$))"
-    r"(?P<value>(?!.*(?:\([A-J]\)|\b(?:or|and) [A-J]\b|\b[B-J][.)] )).*)"
+_TIMEOUT_SECONDS = 5
+_FONT = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf)\s?\{([^{}]*)\}")  # \text{cm}
+_SPACING_OR_BOLD = re.compile(r"\\[ ,;:!]|\\q?quad|~|\*\*")  # \, \quad ~ **
+_LETTER = r"\( ?(?P<inside>[A-J]) ?\)[.:]?|(?P<bare>[A-J])(?:[.:)](?= |$)|$)"  # "(B)", "B.", "B"
+_ANOTHER_LETTER = r"\([A-J]\)|\b(?:or|and) [A-J]\b|\b[B-J][.)] "  # "(C)", "or C", "C) "
+_CHOICE = re.compile(  # "Option (B) 12", but not "(B) or (C)"
+    rf"(?:(?i:option|choice) )?(?:{_LETTER})(?P<value>(?!.*(?:{_ANOTHER_LETTER})).*)"
 )
+_PLAIN_WORDS = re.compile(r"[A-Za-z ]{2,}")  # "New York"
+_DIGIT_THEN_E = re.compile(r"(\de)\b")  # "2e", "2e-1"
+_TIMES_EULERS_NUMBER = re.compile(r"\de\b(?![-+]\d)")  # "2e - 1", but not "2e-1"
 
 
 def are_equivalent(given: str, truth: str) -> bool:
@@ -27,7 +30,8 @@ def are_equivalent(given: str, truth: str) -> bool:
     # Plain numbers are nearly all of the work, and math-verify takes milliseconds for each.
     if (number := NUMBER.fullmatch(given)) and (expected := NUMBER.fullmatch(truth)):
         return are_equal_numbers(number, expected)
-    (letter, value), (true_letter, true_value) = split_choice(given), split_choice(truth)
+    letter, value = split_choice(given)
+    true_letter, true_value = split_choice(truth)
     if letter and true_letter:
         return letter == true_letter
     if (letter and value) or true_value != truth:
@@ -45,16 +49,13 @@ def is_in_prose(prose: str, truth: str) -> bool:
     if _verified(*map(with_exact_powers, texts)):
         return True
     # Beside another answer that has Euler's number, 2e-1 is 2e - 1.
-    has_eulers_number = any(re.search(r"\de\b(?![-+]\d)", text) for text in texts)
-    return has_eulers_number and _verified(*(re.sub(r"(\de)\b", r"\1 ", text) for text in texts))
+    has_eulers_number = any(_TIMES_EULERS_NUMBER.search(text) for text in texts)
+    return has_eulers_number and _verified(*(_DIGIT_THEN_E.sub(r"\1 ", text) for text in texts))
 
 
 def split_choice(answer: str) -> tuple[str | None, str]:
-    r"""Returns the letter and the value of a choice such as `\textbf{(B)}\ 12`.
-
-    Any other answer has no letter, and is its own value.
-    """
-    text = " ".join(_SPACE.sub(" ", _FONT.sub(r"\1", _FONT.sub(r"\1", answer))).split())
+    r"""Splits `\textbf{(B)}\ 12` into its letter and value. Any other answer is all value."""
+    text = " ".join(_SPACING_OR_BOLD.sub(" ", _FONT.sub(r"\1", _FONT.sub(r"\1", answer))).split())
     if choice := _CHOICE.fullmatch(text):
         return choice["inside"] or choice["bare"], choice["value"].strip()
     return None, answer
@@ -75,9 +76,9 @@ def _box(text: str) -> str:
 
 
 def _words(latex: str) -> str:
-    r"""So that `\text{Evelyn}` is `evelyn`. Anything but plain words keeps its case."""
+    r"""Returns `evelyn` for `\text{Evelyn}`. Anything but plain words keeps its case."""
     text = _FONT.sub(r"\1", latex).strip()
-    return " ".join(text.casefold().split()) if re.fullmatch(r"[A-Za-z ]{2,}", text) else text
+    return " ".join(text.casefold().split()) if _PLAIN_WORDS.fullmatch(text) else text
 
 
 def _verified(truth: str, given: str) -> bool:
@@ -86,7 +87,7 @@ def _verified(truth: str, given: str) -> bool:
     from math_verify.utils import timeout
 
     # Its deadline is an alarm signal, which only the main thread may set.
-    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
+    seconds = _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
     parsed = [math_verify.parse(text, parsing_timeout=seconds) for text in (truth, given)]
     if not math_verify.verify(*parsed, timeout_seconds=seconds):
         return False
@@ -95,10 +96,10 @@ def _verified(truth: str, given: str) -> bool:
         scales = timeout(seconds)(_orders_of_magnitude)([*parsed[0], *parsed[1]])
     except TimeoutException:
         return False
-    zeros, widest = -min(scales, default=0), max(map(abs, scales), default=0)
+    widest = max(map(abs, scales), default=0)
     is_equal = widest <= 3 or math_verify.verify(
         *parsed,
-        float_rounding=max(6, zeros + 3),
+        float_rounding=max(6, 3 - min(scales)),
         numeric_precision=15 + 2 * widest if widest > 6 else 15,
         timeout_seconds=seconds,
     )
@@ -114,10 +115,9 @@ def _orders_of_magnitude(expressions: list[Any]) -> list[int]:
     orders = []
     for part in parts:
         if isinstance(part, sympy.Expr) and part.is_number:
-            try:
+            # What a model writes need not have a value.
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError, AttributeError):
                 size = abs(part.evalf())
                 if size.is_Float and size.is_comparable:  # A true 0 may come out as 0.e-125.
                     orders.append(math.floor(sympy.log(size) / math.log(10)))
-            except (ArithmeticError, TypeError, ValueError, AttributeError):
-                continue  # What a model writes need not have a value.
     return orders

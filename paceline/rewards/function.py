@@ -1,4 +1,4 @@
-"""Calls one reward function for one group, in TRL's way or in verl's."""
+"""Loads a reward function, checks its signature, and calls it for a group."""
 
 import asyncio
 import inspect
@@ -23,6 +23,7 @@ BUILT_IN = {
     "exact": "paceline.rewards.text:exact_reward",
     "regex": "paceline.rewards.text:regex_reward",
 }
+# The arguments that a function can get, besides the row's columns.
 _TRL = ("completions", "completion_ids", "prompts", "trainer_state", "log_metric", "log_extra")
 _OURS = ("truncated", "begins_in_thinking")
 _VERL = ("solution_str", "ground_truth", "data_source", "extra_info")
@@ -33,7 +34,7 @@ Scores = dict[str, list[float | None]]
 
 @dataclass(frozen=True)
 class Sampled:
-    """A group, as rewards see it."""
+    """A sampled group, as reward functions see it."""
 
     row: Row
     texts: list[str]
@@ -64,6 +65,8 @@ def ambiguous_column(name: str) -> str:
 
 
 class RewardFunction:
+    """Calls one function by TRL's convention or by verl's, whichever its signature shows."""
+
     def __init__(self, settings: RewardConfig, system_prompt: str | None = None) -> None:
         """`system_prompt` is put before each prompt that is given as a chat and has none."""
         if ":" not in (spec := _spec(settings)):
@@ -79,35 +82,32 @@ class RewardFunction:
         except ValueError:
             raise PacelineError(f"reward: the signature of {self.name} cannot be read") from None
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
-        self._is_verl = bool({"solution_str", "solution_strs"} & self._parameters.keys())
+        self.is_verl = bool({"solution_str", "solution_strs"} & self._parameters.keys())
+        named = (p for p in self._parameters.values() if "VAR" not in p.kind.name)
+        self._required = [
+            p.name for p in named if p.default is p.empty and p.name not in self._arguments
+        ]
         self._check(settings.name)
-        self.takes_shapes = not self._is_verl
-        """Whether its input can be text or chats. verl's is always text."""
         self.ambiguous_columns = [name for name in _OURS if self._could_read(name)]
         """Names under which it could expect either a data column or Paceline's own argument."""
 
     @property
     def required_columns(self) -> list[str]:
-        if self._is_verl:
+        if self.is_verl:
             return ["answer"] if {"ground_truth", "ground_truths"} & set(self._required) else []
         return [name for name in self._required if name not in (*_TRL, *_OURS)]
 
     def start(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
-        """A plain function runs now, outside any event loop, as it may start one of its own.
+        """Returns a coroutine for the scores, under "", and other logged values, under "/name".
 
-        The result has the function's scores under "", and what else it logged under "/name".
+        A plain function runs now, outside any event loop, as it may start one of its own.
         """
-        return self._as_verl(group) if self._is_verl else self._as_trl(group, is_chat)
-
-    @property
-    def _required(self) -> list[str]:
-        named = (p for p in self._parameters.values() if "VAR" not in p.kind.name)
-        return [p.name for p in named if p.default is p.empty and p.name not in self._arguments]
+        return self._start_verl(group) if self.is_verl else self._start_trl(group, is_chat)
 
     def _could_read(self, argument: str) -> bool:
         """Returns whether the function gets this argument, and the user's code spells its name."""
         is_given = self._takes_any or argument in self._parameters
-        if self._is_verl or not is_given or argument in self._arguments:
+        if self.is_verl or not is_given or argument in self._arguments:
             return False
         return any(re.search(rf"\b{argument}\b", s.text) for s in self.code.modules.values())
 
@@ -118,46 +118,46 @@ class RewardFunction:
         if any(p.kind is p.POSITIONAL_ONLY for p in self._parameters.values()):
             raise refuse("must take its arguments by name")
         sees_completions = {"completions", "completion_ids", "truncated"} & self._parameters.keys()
-        if not self._is_verl and not sees_completions and (self._required or not self._takes_any):
+        if not self.is_verl and not sees_completions and (self._required or not self._takes_any):
             raise refuse("must take `completions` (as in TRL) or `solution_str` (as in verl)")
-        if self._is_verl and (odd := [n for n in self._required if n.rstrip("s") not in _VERL]):
-            raise refuse(f"needs {odd[0]!r}: give it in the reward's args")
+        if self.is_verl and (unknown := [n for n in self._required if n.rstrip("s") not in _VERL]):
+            raise refuse(f"needs {unknown[0]!r}: give it in the reward's args")
         takes_others = self._takes_any and spec not in BUILT_IN
-        if not takes_others and (odd := sorted(self._arguments.keys() - self._parameters.keys())):
-            raise refuse(f"has no argument {odd[0]!r}")
+        if not takes_others and (
+            unknown := sorted(self._arguments.keys() - self._parameters.keys())
+        ):
+            raise refuse(f"has no argument {unknown[0]!r}")
         if spec == "regex" and "pattern" in self._arguments:
             try:
                 re.compile(self._arguments["pattern"])
             except (re.error, TypeError) as error:
                 raise refuse(f"has a bad pattern: {error}") from None
 
-    def _as_trl(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
-        row, count, logged = group.row, len(group.texts), dict[str, Any]()
+    def _start_trl(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
+        row, count = group.row, len(group.texts)
+        logged: dict[str, Any] = {}
         if clashes := [name for name in self.ambiguous_columns if name in row]:
             raise PacelineError(ambiguous_column(clashes[0]))
         prompt = as_chat(row["prompt"], self._system_prompt) if is_chat else as_text(row["prompt"])
-        result = self._call(
-            {name: [value] * count for name, value in row.items()}
-            | {
-                "prompts": [prompt] * count,
-                "completions": [
-                    [{"role": "assistant", "content": t}] if is_chat else t for t in group.texts
-                ],
-                "completion_ids": group.ids,
-                "truncated": list(group.truncated or [False] * count),
-                "begins_in_thinking": [group.begins_in_thinking] * count,
-                "trainer_state": SimpleNamespace(global_step=group.step, max_steps=group.steps),
-                "log_metric": lambda name, value: logged.update({name: [value] * count}),
-                "log_extra": lambda column, values: logged.update({column: list(values)}),
-            }
-        )
+        replies = [[{"role": "assistant", "content": text}] for text in group.texts]
+        arguments = {
+            "prompts": [prompt] * count,
+            "completions": replies if is_chat else list(group.texts),
+            "completion_ids": group.ids,
+            "truncated": list(group.truncated or [False] * count),
+            "begins_in_thinking": [group.begins_in_thinking] * count,
+            "trainer_state": SimpleNamespace(global_step=group.step, max_steps=group.steps),
+            "log_metric": lambda name, value: logged.update({name: [value] * count}),
+            "log_extra": lambda column, values: logged.update({column: list(values)}),
+        }
+        result = self._call({name: [value] * count for name, value in row.items()} | arguments)
 
         async def finish() -> Scores:
             return self._scores(await _resolved(result), logged, count)
 
         return finish()
 
-    def _as_verl(self, group: Sampled) -> Coroutine[Any, Any, Scores]:
+    def _start_verl(self, group: Sampled) -> Coroutine[Any, Any, Scores]:
         row, count = group.row, len(group.texts)
         shared = {
             "data_source": row.get("data_source"),
@@ -185,11 +185,8 @@ class RewardFunction:
             return self._function(**wanted | self._arguments)
 
     def _scores(self, result: Any, logged: dict[str, Any], count: int) -> Scores:
-        if (
-            isinstance(result, str | Mapping)
-            or not hasattr(result, "__len__")
-            or len(result) != count
-        ):
+        is_list = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
+        if not is_list or len(result) != count:
             raise ValueError(f"{self.name} must return a list of {count} scores: {result!r:.200}")
         scores = {"": list(map(as_score, result))}
         for name, values in logged.items():

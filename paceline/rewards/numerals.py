@@ -3,17 +3,14 @@
 import re
 from fractions import Fraction
 
-_EXPONENT = (
-    r"[eE](?P<e>[-+\u2212]?\d{1,4})(?!\d)"
-    r"| ?(?:\\times|\\cdot|[x*\u00d7\u00b7]) ?10\^(?P<brace>[{(])?"
-    r"(?P<power>[-+\u2212]?\d{1,4})(?(brace)[})]|(?!\d))"
-)
-# A minus right after a number or a bracket is a subtraction, not a sign.
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)\]])[-\u2212\u2013])?(?:\\?\$)?"
-    r"(?P<digits>\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)(?:\.\d+)?"
-    rf"|\d+(?:\.\d+|/[1-9]\d*(?!\.?\d))?|(?<![\w.])\.\d+)(?:{_EXPONENT})?"
-)
+_E_NOTATION = r"[eE](?P<e>[-+\u2212]?\d{1,4})(?!\d)"  # "e-3"
+_TIMES_TEN = r" ?(?:\\times|\\cdot|[x*\u00d7\u00b7]) ?10\^"  # " \times 10^"
+_POWER = r"(?P<brace>[{(])?(?P<power>[-+\u2212]?\d{1,4})(?(brace)[})]|(?!\d))"  # "8", "{-3}"
+_EXPONENT = f"{_E_NOTATION}|{_TIMES_TEN}{_POWER}"
+_SIGN = r"(?P<sign>(?<![\w)\]])[-\u2212\u2013])"  # "-3", but not the subtraction in "5-3"
+_GROUPED = r"\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)(?:\.\d+)?"  # "1,000.5", "1{,}000"
+_UNGROUPED = r"\d+(?:\.\d+|/[1-9]\d*(?!\.?\d))?|(?<![\w.])\.\d+"  # "12", "1.5", "3/4", ".5"
+NUMBER = re.compile(rf"{_SIGN}?(?:\\?\$)?(?P<digits>{_GROUPED}|{_UNGROUPED})(?:{_EXPONENT})?")
 _SCIENTIFIC = re.compile(rf"(?<![\w.^])(?P<whole>\d+)(?:\.(?P<decimals>\d+))?(?:{_EXPONENT})")
 _MAX_DIGITS = 1000
 

@@ -1,23 +1,22 @@
 """The two shapes in which a reward can get prompts and completions: text, or chat messages."""
 
 import re
-from typing import Any
 
+from paceline.data.chats import Message
 from paceline.errors import PacelineError
 
-Message = dict[str, Any]
-
 _SHAPES = {"text": "strings", "chat": "lists of messages"}
+# Python's messages for the likes of `text[0]["content"]`, `chat.split()` and `text + chat`.
+_MIXED = r'can only concatenate (str \(not "list"\)|list \(not "str"\))'
 _TEXT_USED_AS_CHAT = re.compile(
     r"string indices must be integers"
     r"|'str' object has no attribute '(get|items|keys|values|pop|copy|append)'"
     r"|'str' object is not a mapping|must be a mapping, not str"
-    r'|can only concatenate (str \(not "list"\)|list \(not "str"\))'
-    r"|too many values to unpack \(expected 1"
+    rf"|too many values to unpack \(expected 1|{_MIXED}"
 )
 _CHAT_USED_AS_TEXT = re.compile(
     r"'list' object has no attribute|got 'list'|, not '?list'?$|expected str instance, list found"
-    r'|can only concatenate (str \(not "list"\)|list \(not "str"\))'
+    f"|{_MIXED}"
 )
 
 

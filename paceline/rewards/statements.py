@@ -4,27 +4,27 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from paceline.rewards.equivalence import MAX_LENGTH
+from paceline.rewards.answers import MAX_LENGTH
 
-_MOST_STATEMENTS = 8
-_OPENING = re.compile(
-    r"(?:^A:|\b(?P<final>final )?answer(?: to (?:the|this|your) (?:question|problem))?\*{0,2}"
-    r"(?:(?P<verb> (?:is|(?:would|should|must|will) be)\b):?| ?[:=]|(?(final):?$|(?!))))"
-    r"[*\s]{0,20}(?:(?:therefore|thus|about|approximately|exactly|equal to|simply|just),? )?",
-    re.IGNORECASE | re.MULTILINE,
-)
-# A dollar sign closes math only after no space and before no digit, so prices stay prose.
-_MATH = re.compile(
-    r"\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|\$(?:[^$\n]*[^\s$]\$(?!\d)| [^$\n]+ \$(?!\d))|\{[^{}]*\}",
-    re.DOTALL,
-)
-_SENTENCE_END = re.compile(r"\n|[.?](?=\**(?:\s|$))|(?<![\d\\)])!")
-# A word starts prose, unless it joins two values or is a unit within a sum: 9 eggs * 2 = 18.
-_PROSE = re.compile(
-    r"(?:^|(?<![-+=*/^\s])\s+|(?<=\*\*)\s+)\(?(?!(?:and|or) [^a-z]|(?:and|or) [a-z] ?=)"
-    r"(?:[^\W\d_]{2,}(?![(\w^]| [-+*/\u00d7] .{0,80}=| =)|[aI] [a-z]{2})"
-    r"|;|\s\u2013\s|\u2014"
-)
+_MAX_STATEMENTS = 8
+
+_ANSWER = r"\b(?P<final>final )?answer(?: to (?:the|this|your) (?:question|problem))?\*{0,2}"
+_VERB = r"(?P<verb> (?:is|(?:would|should|must|will) be)\b):?"
+_LABEL_END = r" ?[:=]|(?(final):?$|(?!))"  # "Final answer" needs no colon at the end of a line.
+_FILLER = r"[*\s]{0,20}(?:(?:therefore|thus|about|approximately|exactly|equal to|simply|just),? )?"
+# "A: ", "**Answer**: ", "final answer would be about "
+_OPENING = re.compile(rf"(?:^A:|{_ANSWER}(?:{_VERB}|{_LABEL_END})){_FILLER}", re.I | re.M)
+_NUMBERED_STEPS = re.compile(r"1[.)] +\S")  # "1. First"
+
+_INLINE_MATH = r"\$(?:[^$\n]*[^\s$]\$(?!\d)| [^$\n]+ \$(?!\d))"  # "$x$", but not "$5 or $6"
+_MATH = re.compile(rf"\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|{_INLINE_MATH}|\{{[^{{}}]*\}}", re.S)
+_SENTENCE_END = re.compile(r"\n|[.?](?=\**(?:\s|$))|(?<![\d\\)])!")  # Not in "1.5" or "5!".
+
+_GAP = r"(?:^|(?<![-+=*/^\s])\s+|(?<=\*\*)\s+)\(?"  # The space in "18 eggs", but not in "2 + ab".
+_CONJUNCTION = r"(?:and|or) [^a-z]|(?:and|or) [a-z] ?="  # "and 4", "or x = 2"
+# "eggs" or "a dozen", but no function or unit within a sum: "sin(x)", "9 eggs * 2 = 18".
+_WORD = r"[^\W\d_]{2,}(?![(\w^]| [-+*/\u00d7] .{0,80}=| =)|[aI] [a-z]{2}"
+_PROSE_START = re.compile(rf"{_GAP}(?!{_CONJUNCTION})(?:{_WORD})|;|\s\u2013\s|\u2014")
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,21 @@ class Statement:
 
 def statements(text: str) -> Iterator[Statement]:
     """Yields a text's statements of its answer, from the last one back."""
-    for opening in reversed(list(_OPENING.finditer(text))[-_MOST_STATEMENTS:]):
+    for opening in reversed(list(_OPENING.finditer(text))[-_MAX_STATEMENTS:]):
         rest = text[opening.end() : opening.end() + MAX_LENGTH]
-        if "\n" in opening[0] and re.match(r"1[.)] +\S", rest):
-            continue  # A numbered list of steps follows.
+        if "\n" in opening[0] and _NUMBERED_STEPS.match(rest):
+            continue
         masked = _MATH.sub(lambda math: "0" * len(math[0]), rest)
         end = _start_of(_SENTENCE_END, masked)
-        sentence, value = (
-            rest[:stop].replace("**", "").strip().rstrip(",:")
-            for stop in (end, _start_of(_PROSE, masked[:end]))
-        )
+        sentence = _trimmed(rest[:end])
+        value = _trimmed(rest[: _start_of(_PROSE_START, masked[:end])])
         is_working = opening[0].startswith("A:") and value != sentence and rest[end:].strip(".\n ")
         if sentence and not is_working:
             yield Statement(sentence, value, bool(opening["verb"] or opening["final"]))
+
+
+def _trimmed(text: str) -> str:
+    return text.replace("**", "").strip().rstrip(",:")
 
 
 def _start_of(pattern: re.Pattern[str], text: str) -> int:

@@ -1,11 +1,11 @@
-"""Rewards that compare text."""
+"""The `exact` and `regex` rewards, which compare text."""
 
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from paceline.rewards.answers import marked_answer, marks_answer_before_cut, replies, text_of
+from paceline.rewards.answers import marked_answer, replies, text_of
 from paceline.thinking import after_thinking
 
 
@@ -18,20 +18,17 @@ def exact_reward(
     begins_in_thinking: Sequence[bool] | None = None,
     **columns: Any,
 ) -> list[float]:
-    """1 if the reply, or the answer that it marks, is the row's answer but for spacing."""
+    """Returns 1 if the reply, or the answer that it marks, is the row's answer but for spacing."""
 
     def forms(text: str) -> set[str]:
         text = text.casefold() if ignore_case else text
         return {" ".join(form.split()) for form in (text, marked_answer(text) or text)}
 
-    def matches(reply: str | None, truth: Any, is_cut: bool) -> bool:
-        if reply is None or (is_cut and not marks_answer_before_cut(reply)):
-            return False
-        return not forms(reply).isdisjoint(f for text in _accepted(truth) for f in forms(text))
+    def matches(reply: str, truth: Any) -> bool:
+        return any(forms(reply) & forms(text) for text in _accepted(truth))
 
-    cut = truncated or [False] * len(completions)
-    cases = zip(replies(completions, begins_in_thinking), answer, cut, strict=True)
-    return [float(matches(*case)) for case in cases]
+    cases = zip(replies(completions, truncated, begins_in_thinking), answer, strict=True)
+    return [float(reply is not None and matches(reply, truth)) for reply, truth in cases]
 
 
 def _accepted(answer: Any) -> list[str]:
@@ -49,7 +46,7 @@ def regex_reward(
     answer: Sequence[Any] | None = None,
     **columns: Any,
 ) -> list[float]:
-    """1 if the pattern is found. Its group named `answer`, if any, must be the row's answer too."""
+    """Returns 1 if the pattern is found, and any group named `answer` is the row's answer."""
     patterns = [pattern] * len(completions) if isinstance(pattern, str) else pattern
     scores = []
     for index, completion in enumerate(completions):

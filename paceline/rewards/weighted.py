@@ -19,6 +19,8 @@ The reward is finite, a veto, or None."""
 
 
 class WeightedReward:
+    """Scores a group with every reward function, and adds up their weighted scores."""
+
     def __init__(
         self,
         rewards: Sequence[RewardConfig],
@@ -26,27 +28,20 @@ class WeightedReward:
         system_prompt: str | None = None,
     ) -> None:
         """Imports every function and checks its signature. `shape` is `scoring.completions`."""
-        names = metric_names(rewards)
         # Under `auto`, a chat is passed as the row has it, as in TRL.
         system_prompt = system_prompt if shape == "chat" else None
-        functions = [RewardFunction(reward, system_prompt) for reward in rewards]
-        self._functions = dict(zip(names, functions, strict=True))
-        weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
-        self._weights = {name: weight for name, weight in weights.items() if weight}
+        named = dict(zip(metric_names(rewards), rewards, strict=True))
+        self._functions = {name: RewardFunction(r, system_prompt) for name, r in named.items()}
+        self._weights = {name: reward.weight for name, reward in named.items() if reward.weight}
+        functions = self._functions.values()
+        self.required_columns = [name for f in functions for name in f.required_columns]
+        self.ambiguous_columns = {name for f in functions for name in f.ambiguous_columns}
         self._shape = shape
         self._known_to_work: set[tuple[str, bool]] = set()
         """Each function's name with whether its input was a chat, once such a call has returned."""
         self.code = [function.code for function in functions]
         self.sha256 = hashlib.sha256("".join(c.sha256 for c in self.code).encode()).hexdigest()
         self._runner = asyncio.Runner()  # One loop for all calls: async clients bind to theirs.
-
-    @property
-    def required_columns(self) -> list[str]:
-        return [name for f in self._functions.values() for name in f.required_columns]
-
-    @property
-    def ambiguous_columns(self) -> set[str]:
-        return {name for f in self._functions.values() for name in f.ambiguous_columns}
 
     def __call__(self, group: Sampled) -> list[Score]:
         columns = {
@@ -111,7 +106,7 @@ class WeightedReward:
         # An empty completion fails sooner, at `completion[0]`.
         hides_cause = isinstance(error, IndexError) and not all(group.texts)
         if (
-            self._functions[name].takes_shapes
+            not self._functions[name].is_verl  # verl's input is always text.
             and (name, is_chat) not in self._known_to_work
             and (hides_cause or suggests_other_shape(error, is_chat))
         ):

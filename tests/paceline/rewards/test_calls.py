@@ -92,8 +92,8 @@ def test_a_veto_stays_last_under_the_length_penalty():
 
 
 @pytest.fixture
-def judge(tmp_path):
-    def judge(expression, shape="auto", prefix=""):
+def make_reward(tmp_path):
+    def make_reward(expression, shape="auto", prefix=""):
         """Returns a reward that scores each completion `c` of the prompt `p`, and its calls."""
         (path := tmp_path / "r.py").write_text(
             f"{prefix}def f(prompts, completions, **columns):\n"
@@ -109,7 +109,7 @@ def judge(tmp_path):
         )
         return load_reward(config), load_function(f"{path}:f", "reward")[0].calls
 
-    return judge
+    return make_reward
 
 
 def sampled(prompt="q", texts=("ab", "c"), **columns):
@@ -117,16 +117,16 @@ def sampled(prompt="q", texts=("ab", "c"), **columns):
 
 
 @pytest.mark.parametrize("prompt", ["q", CHAT])
-def test_the_chat_shape_has_the_system_prompt(judge, prompt):
-    reward, calls = judge("1", "chat")
+def test_the_chat_shape_has_the_system_prompt(make_reward, prompt):
+    reward, calls = make_reward("1", "chat")
     reward(sampled(prompt))
     ((prompts, completions, _),) = calls
     assert prompts[0] == [{"role": "system", "content": "Be brief."}, *CHAT]
     assert completions[0] == [{"role": "assistant", "content": "ab"}]
 
 
-def test_the_text_shape_gives_strings_for_a_chat(judge):
-    reward, calls = judge("1", "text")
+def test_the_text_shape_gives_strings_for_a_chat(make_reward):
+    reward, calls = make_reward("1", "text")
     reward(sampled(CHAT))
     assert calls[0][:2] == (["q", "q"], ["ab", "c"])
 
@@ -137,14 +137,16 @@ def test_the_text_shape_gives_strings_for_a_chat(judge):
     "expression",
     ["len(c[0]['content'])", "len(c[-1].get('content'))", "len(p[-1]['role'])", "len({**c[0]})"],
 )
-def test_a_reward_for_chats_that_gets_text_names_the_setting(judge, expression, texts, prefix):
+def test_a_reward_for_chats_that_gets_text_names_the_setting(
+    make_reward, expression, texts, prefix
+):
     with pytest.raises(ShapeError, match=r"scoring\.completions=chat"):
-        judge(expression, prefix=prefix)[0](sampled(texts=texts))
+        make_reward(expression, prefix=prefix)[0](sampled(texts=texts))
 
 
-def test_a_reward_for_text_that_gets_chats_names_the_setting(judge):
+def test_a_reward_for_text_that_gets_chats_names_the_setting(make_reward):
     with pytest.raises(ShapeError, match=r"scoring\.completions=text"):
-        judge("len(c.split())")[0](sampled(CHAT))
+        make_reward("len(c.split())")[0](sampled(CHAT))
 
 
 @pytest.mark.parametrize(
@@ -158,15 +160,15 @@ def test_a_reward_for_text_that_gets_chats_names_the_setting(judge):
     ],
 )
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
-def test_no_other_fault_is_blamed_on_the_shape(judge, expression, error, count):
-    reward, calls = judge(expression)
+def test_no_other_fault_is_blamed_on_the_shape(make_reward, expression, error, count):
+    reward, calls = make_reward(expression)
     with pytest.raises(error):
         reward(sampled(texts=["ab", ""]))
     assert len(calls) == count
 
 
-def test_a_column_that_the_reward_never_names_leaves_truncated_alone(judge):
-    reward, calls = judge("1")
+def test_a_column_that_the_reward_never_names_leaves_truncated_alone(make_reward):
+    reward, calls = make_reward("1")
     reward(dataclasses.replace(sampled(truncated="no"), truncated=[True, False]))
     assert calls[0][2]["truncated"] == [True, False]
 
