@@ -1,10 +1,10 @@
 """The algorithm: a few independent settings, and presets over them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
+from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section
 
 Level = Literal["token", "sequence"]
 
@@ -56,15 +56,15 @@ class AlgorithmConfig(Section):
     """The loss is the mean over tokens; the mean over completions of their means; of their sums;
     or of their sums over `sampling.max_new_tokens`."""
     correction: Literal["ratio", "decoupled", "truncated", "masked", "none"] = "ratio"
-    """`ratio` takes the ratio against the sampler. The others take it against the trainer's own
-    logprobs at the start of the step, and weight the loss by those over the sampler's: as they
-    are, cut to the bounds below, zero outside those bounds, or not at all."""
+    """The off-policy correction. `ratio` takes the ratio against the sampler. The others take it
+    against the trainer's logprobs at the start of the step, with importance weights of those over
+    the sampler's: as they are, cut to the bounds below, zero outside those bounds, or none."""
     correction_level: Level = "token"
     """`sequence` gives each token the product of its completion's weights."""
     correction_min: NonNegative = 0.0
     """The lower bound of a `truncated` or `masked` weight."""
     correction_max: Positive = 2.0
-    """The upper bound."""
+    """The upper bound of such a weight."""
     kl: NonNegative = 0.0
     """Weight of the KL penalty to the initial model, of which a copy is kept unless with LoRA."""
     entropy: float = 0.0
@@ -89,17 +89,16 @@ class AlgorithmConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
-        return (
-            PRESETS.get(str(given.get("preset")), {}) | given if isinstance(given, dict) else given
-        )
+        if not isinstance(given, dict):
+            return given
+        return PRESETS.get(str(given.get("preset")), {}) | given
 
-    @model_validator(mode="after")
-    def _every_setting_can_apply(self) -> Self:
+    def _conflicts(self) -> dict[str, object]:
         def changed(*names: str) -> bool:
             fields, preset = type(self).model_fields, PRESETS[self.preset]
             return any(getattr(self, n) != preset.get(n, fields[n].default) for n in names)
 
-        refuse_if({
+        return {
             "correction_min and correction_max need the correction truncated or masked":
                 changed("correction_min", "correction_max")
                 and self.correction not in ("truncated", "masked"),
@@ -113,5 +112,4 @@ class AlgorithmConfig(Section):
                 changed("overlong_penalty") and not self.overlong_zone,
             f"loss takes the place of {', '.join(_OF_THE_POLICY_LOSS)}":
                 self.loss and changed(*_OF_THE_POLICY_LOSS),
-        })  # fmt: skip
-        return self
+        }  # fmt: skip

@@ -1,9 +1,9 @@
-"""What every section of the config is made of."""
+"""Defines the base class and the value types that every section of the config is made of."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from paceline.net.address import split_address
 
@@ -22,6 +22,8 @@ Address = Annotated[str, AfterValidator(_checked_address)]
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses unknown keys and conflicting values."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -36,8 +38,28 @@ class Section(BaseModel):
             raise ValueError("should be a number, not true or false")
         return value
 
+    def _conflicts(self) -> Mapping[str, object]:
+        """Returns the message for each setting that could never apply, with whether it is so."""
+        return {}
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> Self:
+        refuse_if(self._conflicts())
+        return self
+
+
+def checked(is_valid: Callable[[str], object], message: str) -> AfterValidator:
+    """Returns a validator of a text. In the message, `{!r}` stands for the text refused."""
+
+    def validate(text: str) -> str:
+        if not is_valid(text):
+            raise ValueError(message.format(text))
+        return text
+
+    return AfterValidator(validate)
+
 
 def refuse_if(problems: Mapping[str, Any], error: type[Exception] = ValueError) -> None:
-    """Takes each message with whether it applies."""
+    """Raises one error that joins all the messages whose values are true."""
     if found := [message for message, applies in problems.items() if applies]:
         raise error("; ".join(found))

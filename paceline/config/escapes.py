@@ -15,16 +15,15 @@ _LATEX_T = (
     r"t(?:ag|anh?|au|binom|ext(?:bf|it|rm|sf|tt|sc|up|normal|style|color|degree|backslash)?|frac"
     r"|herefore|heta|hinspace|ilde|imes|iny|o|op|riangle[a-z]*|t)"
 )
-_ESCAPE = re.compile(
-    rf"(?P<suspect>\\(?:(?:{_LATEX_N}|{_LATEX_T})(?![A-Za-z])"
-    r"|[abefvNLP][A-Za-z]{0,20}|r[A-Za-z]{1,20}|[0_]))|\\."
-)
+_LATEX_N_OR_T = rf"(?:{_LATEX_N}|{_LATEX_T})(?![A-Za-z])"  # \neq and \times, but not \nNext
+_RARELY_MEANT = r"[abefvNLP][A-Za-z]{0,20}|r[A-Za-z]{1,20}|[0_]"  # \boxed, \frac, \right, \_
+_ESCAPE = re.compile(rf"(?P<suspect>\\(?:{_LATEX_N_OR_T}|{_RARELY_MEANT}))|\\.")
 _MEANINGS = {
     "a": "a bell", "b": "a backspace", "e": "an escape", "f": "a form feed", "n": "a new line",
     "r": "a carriage return", "t": "a tab", "v": "a vertical tab", "N": "a line break",
     "L": "a line break", "P": "a paragraph break", "0": "a null", "_": "a no-break space",
 }  # fmt: skip
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def check_escapes(quoted: str) -> None:
@@ -39,5 +38,5 @@ def check_escapes(quoted: str) -> None:
 
 def check_characters(text: str) -> None:
     """Raises ValueError if a text holds a control character other than a tab or a line's end."""
-    if control := _CONTROL.search(text):
+    if control := _CONTROL_CHARACTER.search(text):
         raise ValueError(f"the text holds the control character U+{ord(control[0]):04X}")

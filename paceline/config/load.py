@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from paceline.config.escapes import check_characters
@@ -26,19 +27,19 @@ REMOVED = {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Paths in the file are relative to it; paths in overrides, to the working directory."""
+    """Reads a config. Paths in the file are relative to it, and those in overrides to `.`."""
     defaults = {"run.dir": os.path.abspath(f"runs/{Path(path).stem}")}
     return validated(Config, defaults | read_settings(Path(path), overrides), f"{path}: ")
 
 
 def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
-    """By dotted key, with paths made absolute, and not yet validated."""
+    """Returns the settings by dotted key, with paths made absolute, not yet validated."""
     from_file = flattened(load_yaml(path), path.parent) if path else {}
-    return from_file | flattened(_parse(overrides))
+    return from_file | flattened(_parse_overrides(overrides))
 
 
 def flattened(nested: dict[str, Any], base: Path = Path()) -> dict[str, Any]:
-    return {key: _anchored(key, value, base) for key, value in _flatten(nested)}
+    return {key: _absolute_paths(key, value, base) for key, value in _flatten(nested)}
 
 
 def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S:
@@ -49,8 +50,8 @@ def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S
         raise PacelineError(prefix + "; ".join(map(_explain, causes))) from None
 
 
-def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key, with its pydantic field."""
+def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yields every dotted key with its pydantic field."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from keys(field.annotation, f"{prefix}{name}.")
@@ -62,7 +63,7 @@ KEYS = dict(keys())
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
-def _parse(overrides: Sequence[str]) -> dict[str, Any]:
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     settings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -76,7 +77,7 @@ def _parse(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _override_value(key: str, text: str) -> Any:
-    """A scalar stays as typed, for its field to read: run.dir=007 is not the number 7."""
+    """Returns a scalar as typed, for its field to read: run.dir=007 is not the number 7."""
     check_characters(text)
     is_text = key in ("data.template", "data.system_prompt")
     is_structure = text.startswith(("[", "{")) and text.rstrip().endswith(("]", "}"))
@@ -86,15 +87,15 @@ def _override_value(key: str, text: str) -> Any:
 def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if key not in SECTIONS:
-            yield _known(str(key), value), value
+            yield _checked_key(str(key), value), value
         elif isinstance(value, dict):
-            yield from ((_known(f"{key}.{name}", item), item) for name, item in value.items())
+            yield from ((_checked_key(f"{key}.{name}", item), item) for name, item in value.items())
         elif value is not None:
             example = next(known for known in KEYS if known.startswith(f"{key}."))
             raise PacelineError(f"{key} is a section, with keys such as {example}, not {value!r}")
 
 
-def _known(key: str, value: Any) -> str:
+def _checked_key(key: str, value: Any) -> str:
     inner = value if key == "rollout.engine_args" and isinstance(value, dict) else ()
     for full in key, *(f"{key}.{name}" for name in inner):
         if instead := REMOVED.get(full.rpartition(".")[2]):
@@ -109,25 +110,26 @@ def _known(key: str, value: Any) -> str:
     raise PacelineError(f"unknown key {key}: did you mean {nearest[0]}?")
 
 
-def _anchored(key: str, value: Any, base: Path) -> Any:
+def _absolute_paths(key: str, value: Any, base: Path) -> Any:
     def absolute(path: str) -> str:
         return os.path.abspath(base / os.path.expanduser(path))
 
+    def folder_or_hub_name(name: str) -> str:
+        is_folder = name.startswith((".", "~")) or os.path.isdir(absolute(name))
+        return absolute(name) if is_folder else name
+
     if isinstance(value, list) and key in ("data.train", "data.eval", "reward"):
-        return [_anchored(key, item, base) for item in value]
+        return [_absolute_paths(key, item, base) for item in value]
     if isinstance(value, dict) and key == "reward" and "name" in value:
-        return value | {"name": _anchored(key, value["name"], base)}
+        return value | {"name": _absolute_paths(key, value["name"], base)}
     if not isinstance(value, str):
         return value
     if key in PATH_KEYS and value.startswith(HUB_PREFIX):
-        name = value.removeprefix(HUB_PREFIX)
-        is_folder = name.startswith((".", "~")) or os.path.isdir(absolute(name))
-        return HUB_PREFIX + absolute(name) if is_folder else value
+        return HUB_PREFIX + folder_or_hub_name(value.removeprefix(HUB_PREFIX))
     if key in PATH_KEYS:
         return absolute(value) if value else None
     if key == "model.name" and value:
-        is_folder = value.startswith((".", "~")) or os.path.isdir(absolute(value))
-        return absolute(value) if is_folder else value
+        return folder_or_hub_name(value)
     if key in ("reward", "algorithm.loss", "agent.name"):
         if value.endswith(".py"):
             return absolute(value)

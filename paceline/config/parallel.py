@@ -21,5 +21,5 @@ class ParallelConfig:
 
     @property
     def world_size(self) -> int:
-        """The ranks that one copy takes. Experts are spread over those that split attention."""
+        """One copy takes this many ranks. Experts are spread over those that split attention."""
         return math.lcm(self.tensor, self.expert) * self.pipeline

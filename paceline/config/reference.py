@@ -30,7 +30,8 @@ command.
 def reference() -> str:
     lines, section = [_INTRODUCTION.rstrip()], ""
     for key, field in KEYS.items():
-        if section != (section := key.partition(".")[0]):
+        if section != key.partition(".")[0]:
+            section = key.partition(".")[0]
             lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         meaning = " ".join(f"{_choices(field.annotation)} {field.description}".split())
         lines.append(f"| `{key}` | {_default(field)} | {meaning} |")

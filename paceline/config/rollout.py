@@ -1,10 +1,10 @@
 """The replicas' settings."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue
 
-from paceline.config.base import Count, Natural, Positive, Section, refuse_if
+from paceline.config.base import Count, Natural, Positive, Section
 from paceline.config.parallel import ParallelConfig
 
 DECIDED_ELSEWHERE = {
@@ -48,8 +48,8 @@ class RolloutConfig(Section):
     kv_cache_gib: Positive | None = None
     """The paged KV cache on each GPU. Default: what it has left, or a tenth of a shared one."""
     max_batch_tokens: Count | None = None
-    """Most tokens that an engine with a paged cache reads in one step. Default: 8,192, or as many
-    more as the engine needs."""
+    """Most tokens, of prefill and decode, in one step of an engine with a paged cache. Default:
+    8,192, or as many more as the engine needs."""
     batching: Literal["dynamic", "static"] = "dynamic"
     """Which of Megatron's engines. A static batch holds `max_running` sequences of
     `model.max_length`."""
@@ -75,7 +75,7 @@ class RolloutConfig(Section):
 
     @property
     def ranks(self) -> int:
-        """Processes in one replica, one a GPU."""
+        """A replica has this many processes, one for each GPU."""
         return self.parallel.world_size
 
     @property
@@ -86,10 +86,9 @@ class RolloutConfig(Section):
     def time_shared(self) -> bool:
         return self.colocate == "turns"
 
-    @model_validator(mode="after")
-    def _every_setting_can_apply(self) -> Self:
+    def _conflicts(self) -> dict[str, object]:
         is_paged = self.engine == "vllm" or (self.engine, self.batching) == ("megatron", "dynamic")
-        refuse_if({
+        return {
             **{
                 f"{key} needs engine=vllm, or engine=megatron with dynamic batching":
                     getattr(self, key) and not is_paged
@@ -107,5 +106,4 @@ class RolloutConfig(Section):
                 self.ranks > 1 and self.engine == "transformers",
             f"nodes ({self.nodes}) must divide a replica's {self.ranks} GPUs":
                 self.ranks % self.nodes,
-        })  # fmt: skip
-        return self
+        }  # fmt: skip

@@ -3,13 +3,12 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from paceline.config.algorithm import AlgorithmConfig
-from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, refuse_if
-from paceline.config.insight import InsightConfig
+from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, checked
 from paceline.config.rollout import RolloutConfig
 from paceline.config.slurm import SlurmConfig
 from paceline.config.trainer import TrainerConfig
@@ -18,17 +17,13 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactl
 DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
 MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
-_SHORTEST_DEFAULT = 256  # A default length shrinks to fit those ids, but no further than this.
+_MIN_DEFAULT_TOKENS = 256  # A default length shrinks to fit those ids, but no further than this.
+MAX_IMAGE_TOKENS = 16_384
 HUB_PREFIX = "hf:"
-PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")
+PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")  # "{{prompt}}", "{{ final answer }}"
+_WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")  # "project", "entity/project"
 
 Transport = Literal["auto", "nccl", "gloo", "ipc", "grpc"]
-
-
-def _checked_template(template: str) -> str:
-    if not PLACEHOLDER.search(template):
-        raise ValueError("it needs a placeholder, such as {{prompt}}")
-    return template
 
 
 def _checked_encoding(encoding: str) -> str:
@@ -56,14 +51,17 @@ def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 Sources = Annotated[str | tuple[str, ...], BeforeValidator(_checked_sources)]
-MAX_IMAGE_TOKENS = 16_384
+_NO_PLACEHOLDER = "it needs a placeholder, such as {{{{prompt}}}}"  # Doubled for `str.format`.
+Template = Annotated[str, checked(PLACEHOLDER.search, _NO_PLACEHOLDER)]
+_BAD_PROJECT = r"expected project or entity/project, with none of \ # ? % :"
+WandbProject = Annotated[str, checked(_WANDB_PROJECT.fullmatch, _BAD_PROJECT)]
 
 
 class ModelConfig(Section):
     name: Name
     """A Hugging Face name, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """For compute and refit; `auto` is bfloat16 on a GPU. Master weights are always float32."""
+    """For compute and weight sync; `auto` is bfloat16 on a GPU. Master weights are float32."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Most tokens in a prompt and its completion. Default: the model's limit, at most
     `sampling.max_new_tokens` + 8,192. Prompts that leave no room are skipped."""
@@ -83,7 +81,7 @@ class DataConfig(Section):
     answer_column: Name | None = None
     """Default: verl's `reward_model.ground_truth`, or the first of `answer`, `final_answer`,
     `ground_truth` and `solution`."""
-    template: Annotated[str, AfterValidator(_checked_template)] | None = None
+    template: Template | None = None
     """Builds the prompt. `{{prompt}}` and any other `{{column}}` stand for the row's values."""
     encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = None
     """Of text files that have no byte order mark, such as `windows-1251`. Default: UTF-8."""
@@ -111,7 +109,7 @@ class AgentConfig(Section):
     limit_reward: float = 0.0
     """The reward of an episode that runs out of turns, time or context."""
     workers: Count = 16
-    """Most agent processes in each replica. Each plays one group's episodes at once."""
+    """Most agent processes in each replica. Each runs one group's episodes at once."""
 
 
 class ScoringConfig(Section):
@@ -134,7 +132,7 @@ class GrpoConfig(Section):
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
     max_lag: Natural = 1
-    """No token older than this many versions is trained on. 0 is on-policy."""
+    """The staleness bound: no token more versions off-policy is trained on. 0 is on-policy."""
     lead: Natural | None = None
     """Batches admitted ahead of the current step. Default: half of `max_lag`, rounded up."""
 
@@ -142,11 +140,9 @@ class GrpoConfig(Section):
     def batches_ahead(self) -> int:
         return math.ceil(self.max_lag / 2) if self.lead is None else self.lead
 
-    @model_validator(mode="after")
-    def _lead_fits_lag(self) -> Self:
-        if self.batches_ahead > self.max_lag:
-            raise ValueError(f"lead ({self.lead}) cannot be above max_lag ({self.max_lag})")
-        return self
+    def _conflicts(self) -> dict[str, object]:
+        message = f"lead ({self.lead}) cannot be above max_lag ({self.max_lag})"
+        return {message: self.batches_ahead > self.max_lag}
 
 
 class SamplingConfig(Section):
@@ -164,7 +160,7 @@ class SamplingConfig(Section):
 
     @property
     def effective_top_k(self) -> int:
-        """How many ids an engine keeps for a draw, and reports. 0 stands for all."""
+        """An engine samples from this many token ids, and reports them. 0 stands for all."""
         return self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0)
 
 
@@ -193,9 +189,10 @@ class LoraConfig(Section):
 
 class RefitConfig(Section):
     transport: Transport = "auto"
-    """`auto` takes CUDA IPC on a shared GPU, NCCL between GPUs, gloo between CPUs, else gRPC."""
+    """What carries the weight sync. `auto` takes CUDA IPC on a shared GPU, NCCL between GPUs, gloo
+    between CPUs, else gRPC."""
     bucket_mib: Count = 256
-    """The size of a bucket."""
+    """Weights are sent in buckets of this size."""
     delta: Literal["auto", "never"] = "auto"
     """`auto` sends only what changed, when that is faster."""
     stage: Literal["auto", "always", "never"] = "auto"
@@ -226,7 +223,16 @@ class RunConfig(Section):
     """Repeat bit for bit on a CPU, by sampling one group at a time. Needs one replica, lag 0."""
 
 
+class InsightConfig(Section):
+    tensorboard: bool = True
+    """Write the metrics to `tensorboard/` in the run folder too."""
+    wandb: WandbProject | None = None
+    """Send the metrics and settings to this Weights & Biases `project` or `entity/project`."""
+
+
 class Config(Section):
+    """Holds every setting of a run, in sections."""
+
     model: ModelConfig
     data: DataConfig
     reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)] = ()
@@ -248,18 +254,17 @@ class Config(Section):
 
     @property
     def longest_reportable_completion(self) -> int:
-        """The most tokens for which a group can report the ids that top-k kept for each."""
+        """A group can report the top-k ids of each token for completions up to this length."""
         ids_a_token = max(self.grpo.group_size, self.eval.samples) * self.sampling.effective_top_k
         return MAX_KEPT_IDS // max(ids_a_token, 1)
 
-    @model_validator(mode="after")
-    def _every_setting_can_apply(self) -> Self:
+    def _conflicts(self) -> dict[str, object]:
         grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
         has_length = "max_new_tokens" in sampling.model_fields_set
-        length = sampling.max_new_tokens if has_length else _SHORTEST_DEFAULT
+        length = sampling.max_new_tokens if has_length else _MIN_DEFAULT_TOKENS
         kept = max(grpo.group_size, self.eval.samples) * length * sampling.effective_top_k
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
-        refuse_if({
+        return {
             "reward is required": not self.reward and not self.agent.name,
             "an agent returns its own reward, so reward and scoring cannot apply":
                 self.agent.name and (self.reward or sets_scoring),
@@ -294,5 +299,4 @@ class Config(Section):
             "the lora settings need lora.rank": not self.lora.rank and self.lora != LoraConfig(),
             "lora.rank needs trainer.backend=transformers":
                 self.lora.rank and trainer.needs_megatron,
-        })  # fmt: skip
-        return self
+        }  # fmt: skip

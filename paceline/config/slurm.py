@@ -1,28 +1,12 @@
 """What `paceline slurm` asks the cluster for."""
 
-from typing import Annotated, Any, Literal, Self
+import posixpath
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from paceline.config.base import Count, Name, Natural, Positive, Section, refuse_if
-
-
-def _checked_line(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError(f"{text!r} is not one line of printable text")
-    return text
-
-
-def _checked_option(option: str) -> str:
-    if not option.startswith("--") or " " in option.partition("=")[0]:
-        raise ValueError(f"{option!r} is not of the form --name or --name=value")
-    return option
-
-
-def _checked_mount(path: str) -> str:
-    if not path.startswith("/"):
-        raise ValueError(f"{path!r} is not an absolute path")
-    return path
+from paceline.config.base import Count, Name, Natural, Positive, Section, checked
 
 
 def _checked_hours(hours: Any) -> Any:
@@ -31,7 +15,10 @@ def _checked_hours(hours: Any) -> Any:
     return hours
 
 
-Line = Annotated[Name, AfterValidator(_checked_line)]
+_FLAG = re.compile(r"--[^ =]*(=.*)?")  # "--exclusive", "--comment=a b"
+Line = Annotated[Name, checked(str.isprintable, "{!r} is not one line of printable text")]
+Flag = Annotated[Line, checked(_FLAG.fullmatch, "{!r} is not of the form --name or --name=value")]
+Mount = Annotated[Line, checked(posixpath.isabs, "{!r} is not an absolute path")]
 Hours = Annotated[Positive, Field(le=8760), BeforeValidator(_checked_hours)]
 
 
@@ -59,17 +46,15 @@ class SlurmConfig(Section):
     """An image with `paceline` in it. Default: none; the nodes use this Python environment."""
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
     """What runs the image."""
-    mounts: tuple[Annotated[Line, AfterValidator(_checked_mount)], ...] = ()
+    mounts: tuple[Mount, ...] = ()
     """Paths that the container sees, besides the working, the config's and the run's folder."""
-    options: tuple[Annotated[Line, AfterValidator(_checked_option)], ...] = ()
+    options: tuple[Flag, ...] = ()
     """More options for sbatch, such as `--constraint=h100`."""
 
-    @model_validator(mode="after")
-    def _every_setting_can_apply(self) -> Self:
-        refuse_if({
+    def _conflicts(self) -> dict[str, object]:
+        return {
             "mounts and container_runtime need slurm.container":
                 not self.container and (self.mounts or self.container_runtime != "pyxis"),
             "hours must be at least twice slurm.grace, or little time is left to train":
                 self.hours and self.hours * 3600 < 2 * self.grace,
-        })  # fmt: skip
-        return self
+        }  # fmt: skip

@@ -1,19 +1,10 @@
 """The trainer's settings."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from paceline.config.base import (
-    Address,
-    Count,
-    Name,
-    Natural,
-    NonNegative,
-    Positive,
-    Section,
-    refuse_if,
-)
+from paceline.config.base import Address, Count, Name, Natural, NonNegative, Positive, Section
 from paceline.config.parallel import ParallelConfig
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -54,7 +45,7 @@ class TrainerConfig(Section):
     """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
     torchrun's count, or the fewest that those sizes need."""
     recompute: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    """Activation checkpointing: keep each layer's input, and recompute the rest in backward."""
     router_replay: bool = False
     """Send each token through the experts that its sampler chose. For Qwen3-MoE."""
     router_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -72,10 +63,9 @@ class TrainerConfig(Section):
     def needs_megatron(self) -> bool:
         return self.backend == "megatron" or self.splits_model
 
-    @model_validator(mode="after")
-    def _every_setting_can_apply(self) -> Self:
+    def _conflicts(self) -> dict[str, object]:
         fewest = self.parallel.world_size
-        refuse_if({
+        return {
             f"ranks ({self.ranks}) must be a multiple of {fewest}, for these parallel sizes":
                 self.ranks % fewest,
             "the parallel sizes are Megatron's: the transformers backend shards by ranks alone":
@@ -83,5 +73,4 @@ class TrainerConfig(Section):
             "router_dtype must be float32 unless router_replay is on, as rounding would pick other "
             "experts than the sampler did":
                 self.router_dtype != "float32" and not self.router_replay,
-        })  # fmt: skip
-        return self
+        }  # fmt: skip

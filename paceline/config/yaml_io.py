@@ -20,11 +20,12 @@ MAX_BYTES, MAX_VALUES = 1 << 20, 100_000
 
 _HEADER = "# Every setting, as Paceline understood it.\n"
 _TAG = "tag:yaml.org,2002:"
-_UNTYPED = ("args", "engine_args")
-_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
-_HASHES = re.compile(r" +####")  # Prompts for GSM8K ask for this mark.
-_WORD = re.compile(r"[A-Za-z/][\w./-]*", re.ASCII)
-_PYYAML_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+(?:e[-+]\d+)?)?|\.inf|\.nan)")
+_UNTYPED = ("args", "engine_args")  # The schema does not know the types of what these keys hold.
+_YAML_1_1_BOOLEAN = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+_HASHES = re.compile(r" +####")  # Prompts for GSM8K ask for this mark: "End with #### 42".
+_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z/][\w./-]*", re.ASCII)  # Qwen/Qwen3-0.6B
+_PYYAML_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+(?:e[-+]\d+)?)?|\.inf|\.nan)")  # 1.0e-06
+_EXPONENT_WITHOUT_POINT = re.compile(r"^(-?\d+)e")  # 1e-06, which is text in YAML 1.1
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
@@ -65,13 +66,13 @@ def parse_yaml(text: str, key: str = "", is_format_1: bool = False) -> Any:
     try:
         if (root := yaml.compose(text)) is None:
             return None
-        for count, (node, is_untyped) in enumerate(_nodes(root, key.endswith(_UNTYPED))):
+        for count, (node, is_untyped) in enumerate(_walk(root, key.endswith(_UNTYPED))):
             if count == MAX_VALUES:  # A few aliases can stand for billions.
                 raise LineError(1, f"there are over {MAX_VALUES:,} values")
             if isinstance(node, ScalarNode):
                 _retag(node, is_untyped, is_format_1)
                 if not is_format_1:
-                    _check(node, text)
+                    _check_scalar(node, text)
         return yaml.constructor.construct_document(root)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -88,39 +89,39 @@ def _is_format_1(path: Path, text: str) -> bool:
     return is_in_run and "\ninsight:\n" in text and not text.startswith(_HEADER)
 
 
-def _nodes(node: Node, is_untyped: bool) -> Iterator[tuple[Node, bool]]:
+def _walk(node: Node, is_untyped: bool) -> Iterator[tuple[Node, bool]]:
     """Yields each node, with whether it is among arguments whose types the schema does not know."""
     yield node, is_untyped
     if isinstance(node, SequenceNode):
         for item in node.value:
-            yield from _nodes(item, is_untyped)
+            yield from _walk(item, is_untyped)
     elif isinstance(node, MappingNode):
         seen = set()
         for key, value in node.value:
+            line = key.start_mark.line + 1
             if not isinstance(key, ScalarNode):
                 cause = "a key must be text: put quotes around a value that starts with {"
-                raise LineError(key.start_mark.line + 1, f"not valid YAML: {cause}")
+                raise LineError(line, f"not valid YAML: {cause}")
             if key.value in seen:
-                raise LineError(
-                    key.start_mark.line + 1, f"not valid YAML: {key.value} is set twice"
-                )
+                raise LineError(line, f"not valid YAML: {key.value} is set twice")
             seen.add(key.value)
             yield key, False
-            yield from _nodes(value, is_untyped or key.value.endswith(_UNTYPED))
+            yield from _walk(value, is_untyped or key.value.endswith(_UNTYPED))
 
 
 def _retag(node: ScalarNode, is_untyped: bool, is_format_1: bool) -> None:
+    """Corrects the type that ruamel.yaml has guessed for a scalar."""
     kind = str(node.tag).removeprefix(_TAG)
     is_number = kind in ("int", "float")
     if kind in ("timestamp", "value"):  # ruamel.yaml keeps these two types of YAML 1.1.
         node.tag = _TAG + "str"
     elif is_format_1 and is_number and not _PYYAML_NUMBER.fullmatch(node.value):
         node.tag = _TAG + "str"  # PyYAML put no quotes around texts such as 1e5 and 089.
-    elif is_untyped and node.style is None and _SWITCH.fullmatch(node.value):
+    elif is_untyped and node.style is None and _YAML_1_1_BOOLEAN.fullmatch(node.value):
         node.tag = _TAG + "bool"  # As text, `strict: no` would be true to the function that got it.
 
 
-def _check(node: ScalarNode, text: str) -> None:
+def _check_scalar(node: ScalarNode, text: str) -> None:
     try:
         if node.style == '"':
             check_escapes(text[node.start_mark.index : node.end_mark.index])
@@ -150,13 +151,13 @@ class _Representer(SafeRepresenter):
         return True
 
     def represent_str(self, data: str) -> ScalarNode:
-        is_bare = _WORD.fullmatch(data) and not _SWITCH.fullmatch(data)
+        is_bare = _NEEDS_NO_QUOTES.fullmatch(data) and not _YAML_1_1_BOOLEAN.fullmatch(data)
         style = None if is_bare else "'" if data.isprintable() else '"'
         return self.represent_scalar(_TAG + "str", data, style)
 
     def represent_float(self, data: float) -> ScalarNode:
         node = super().represent_float(data)
-        node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
+        node.value = _EXPONENT_WITHOUT_POINT.sub(r"\1.0e", node.value)
         return node
 
 
