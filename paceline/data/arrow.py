@@ -25,11 +25,9 @@ def _restored(value: Any, arrow_type: Any, keeps_nulls: bool = False) -> Any:
             return json.loads(value)
     elif isinstance(arrow_type, pyarrow.StructType):
         # A message's parts keep their padding until `Rows` has taken its digest.
-        is_message = "role" in value
+        padded_key = "content" if "role" in value else None
         return {
-            key: _restored(
-                item, arrow_type[key].type, keeps_nulls or (is_message and key == "content")
-            )
+            key: _restored(item, arrow_type[key].type, keeps_nulls or key == padded_key)
             for key, item in value.items()
             if keeps_nulls or item is not None
         }

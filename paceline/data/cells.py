@@ -1,4 +1,4 @@
-"""What a table's cell can hold only as text: lists, and numbers in another country's spelling."""
+"""Reads the lists that a table's cell holds as text, and refuses ambiguous numbers."""
 
 import ast
 import contextlib
@@ -8,17 +8,16 @@ from typing import Any
 
 from paceline.data.columns import folded
 
-# NumPy, and so `Dataset.to_csv`, puts no commas between a list's items.
-_ITEM_END = re.compile(
-    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|['"].*""", re.S
-)
-_AMOUNT = re.compile(
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""  # 'it\'s', "a"
+# NumPy, and so `Dataset.to_csv`, puts no commas between items: ['a' 'b']. Group 2 is such a gap.
+_ITEM_END = re.compile(rf"""({_QUOTED}|\}})(\s+(?=['"{{]))?|['"].*""", re.S)
+_AMOUNT = re.compile(  # "-€1.234,5e3 kg"
     r"(?P<sign>[-+\u2212]?)[$€£]? ?(?P<number>\d[\d.,'\s]{0,40}(?<=\d))"
     r"(?P<exponent>(?:[eE][-+]?\d+)?)[^\d,]{0,12}"
 )
-_DECIMAL_COMMA = re.compile(r"(?:\d+|\d{1,3}(?:[.'\s]\d{3})+),\d+")
-_COMMA_GROUPS = re.compile(r"[1-9]\d{0,2},\d{3}")
-_POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
+_DECIMAL_COMMA = re.compile(r"(?:\d+|\d{1,3}(?:[.'\s]\d{3})+),\d+")  # "3,5", "1.234,5"
+_COMMA_GROUPS = re.compile(r"[1-9]\d{0,2},\d{3}")  # "1,234"
+_POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")  # "1.234.567"
 
 
 def cell_value(column: str, text: str) -> Any:
@@ -26,12 +25,12 @@ def cell_value(column: str, text: str) -> Any:
     if not text.startswith("["):
         return text
     if folded(column) == "final_answer":
-        items = _listed(text)
+        items = _parse_list(text)
         return items if items is not None and all(isinstance(i, str) for i in items) else text
     if folded(column) == "tools":
-        return _listed(text) or text
+        return _parse_list(text) or text
     if text[1:20].lstrip().startswith("{") and "role" in text:
-        items = _listed(text)
+        items = _parse_list(text)
         return items if items and all(isinstance(m, dict) and "role" in m for m in items) else text
     return text
 
@@ -65,7 +64,7 @@ def _digits(number: str) -> str:
     return re.sub(r"\D", "", number)
 
 
-def _listed(text: str) -> list[Any] | None:
+def _parse_list(text: str) -> list[Any] | None:
     """Returns the list that a text spells, as JSON or as the Python literal that pandas writes."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -11,9 +11,10 @@ Message = dict[str, Any]
 def checked_message(message: Message) -> Message:
     """Returns a message without nulls, and with each tool call's arguments as an object."""
     message = {key: value for key, value in message.items() if value is not None}
-    if "tool_calls" in message:
-        calls = _objects(message.pop("tool_calls"), "tool_calls")
-        message |= {"tool_calls": list(map(_checked_call, calls))} if calls else {}
+    if calls := _objects(message.pop("tool_calls", None), "tool_calls"):
+        for function in map(_function, calls):
+            function["arguments"] = _object(function.get("arguments"), "a tool call's arguments")
+        message["tool_calls"] = calls
     return message
 
 
@@ -23,8 +24,7 @@ def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
         schemas = _objects(tools, "tools")
     except ValueError as error:
         raise ValueError(f"{error}. If the column holds no tool schemas, rename it") from None
-    for schema in schemas:
-        function = _function(schema)
+    for function in map(_function, schemas):
         if isinstance(function.get("parameters"), str):
             function["parameters"] = _object(function["parameters"], "a tool's parameters")
     return schemas or None
@@ -47,12 +47,6 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = _function(call)
-    function["arguments"] = _object(function.get("arguments"), "a tool call's arguments")
-    return call
 
 
 def _function(entry: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ def folded(name: str) -> str:
 
 
 class Columns:
+    """Turns records into rows that have a `prompt`, and an `answer` if there is one."""
+
     def __init__(self, settings: DataConfig, required: Collection[str]) -> None:
         """`required` are the columns that the reward cannot do without."""
         self._settings, self._required = settings, required
@@ -39,23 +41,23 @@ class Columns:
         return f"expected a column named {', '.join(PROMPT_COLUMNS)}, or set data.prompt_column"
 
     def known(self, names: Iterable[str]) -> int:
-        """How many of these names mean something, or 0 if none could give a prompt."""
+        """Returns how many of these names mean something, or 0 if none could give a prompt."""
         present = set(map(folded, names))
         prompts = set(map(folded, self._prompts if self._needs_prompt else self._placeholders))
         known = prompts | set(map(folded, [*self._answers, *self._required]))
         return len(present & known) if present & prompts else 0
 
     def row(self, record: Any) -> Row:
-        """The record with `prompt` first, then `answer` if it has one. Raises ValueError."""
+        """Returns the record as a row that starts with `prompt` and `answer`. Raises ValueError."""
         if not isinstance(record, dict):
             raise ValueError(f"expected an object with a prompt, not {record!r:.40}")
         prompts, _, aliases = self._found(tuple(record))
         column = next((name for name in prompts if record[name] is not None), None)
         if column is None and self._needs_prompt:
+            if prompts:
+                raise ValueError(f"{prompts[0]} is empty")
             has = ", ".join(f"{name:.40}" for name in list(record)[:20]) or "nothing"
-            raise ValueError(
-                f"{prompts[0]} is empty" if prompts else f"{self.expected}; it has {has}"
-            )
+            raise ValueError(f"{self.expected}; it has {has}")
         row = {"prompt": None, "answer": None, **record}
         row["prompt"] = _checked_prompt(column, record[column]) if column else ""
         row["answer"] = self.answer(record)
@@ -80,10 +82,8 @@ class Columns:
         names = self._found(tuple(record))[1]
         # Elsewhere, an empty list may be the very answer.
         values = [record[n] for n in names if record[n] != [] or folded(n) != "final_answer"]
-        if (
-            isinstance(verl := record.get("reward_model"), dict)
-            and not self._settings.answer_column
-        ):
+        verl = record.get("reward_model")
+        if isinstance(verl, dict) and not self._settings.answer_column:
             values.insert(0, verl.get("ground_truth"))
         for value in values:
             value = value.strip() if isinstance(value, str) else value
@@ -92,12 +92,12 @@ class Columns:
         return None
 
     def _find(self, names: tuple[str, ...]) -> tuple[list[str], list[str], dict[str, str]]:
-        """The record's own names for the prompt, for the answer and for other wanted columns."""
+        """Returns a record's own names for the prompt, the answer and other wanted columns."""
 
         def own(wanted: str) -> list[str]:
-            alike = (
-                [wanted] if wanted in names else [n for n in names if folded(n) == folded(wanted)]
-            )
+            if wanted in names:
+                return [wanted]
+            alike = [name for name in names if folded(name) == folded(wanted)]
             if len(alike) > 1:
                 raise ValueError(f"both {alike[0]!r} and {alike[1]!r} could be the {wanted}")
             return alike
@@ -110,7 +110,7 @@ class Columns:
         return [name for wanted in self._prompts for name in own(wanted)], answers, aliases
 
     def _templated(self, template: str, row: Row) -> Any:
-        """In a chat, the template wraps the last user message."""
+        """Returns the prompt with the template applied, in a chat to the last user message."""
 
         def fill(prompt: Any) -> str:
             values = row | {"prompt": prompt}
@@ -144,7 +144,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _take_reply_as_answer(row: Row) -> None:
-    """Under `messages`, a chat holds its worked reply too. The model must not be shown that."""
+    """Removes the worked reply that ends a `messages` chat, as the model must not see it."""
     chat = row["prompt"]
     if isinstance(chat, list) and len(chat) > 1 and chat[-1]["role"] == "assistant":
         reply = chat.pop().get("content")

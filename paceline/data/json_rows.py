@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays, one value at a time."""
+"""Reads JSON Lines and JSON arrays, one value at a time."""
 
 import json
 import re
@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline.data.limits import MAX_ROW_BYTES, OVER_LIMIT, TOO_DEEP
+from paceline.data.text import BLOCK_SIZE
 from paceline.errors import LineError
 
-_BLOCK = 1 << 20
-_WRAPPER = {"data", "meta", "metadata", "schema", "version"}
+_WRAPPER_KEYS = {"data", "meta", "metadata", "schema", "version"}
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files have BOMs inside; DOS ends one with Ctrl-Z.
 
 
 def read_json(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts."""
+    """Yields each row, with the line on which it starts."""
     text = _Cursor(blocks)
     while first := text.peek():
         if first != "[":
-            yield from _unwrapped(text.line, text.value())
+            line = text.line
+            yield from ((line, row) for row in _unwrapped(text.value()))
             continue
         text.skip()
         while text.peek() != "]":
@@ -30,11 +31,10 @@ def read_json(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         text.skip()
 
 
-def _unwrapped(line: int, value: Any) -> list[tuple[int, Any]]:
-    """Many exports put their rows into {"data": [...]}."""
-    if isinstance(value, dict) and isinstance(value.get("data"), list) and value.keys() <= _WRAPPER:
-        return [(line, row) for row in value["data"]]
-    return [(line, value)]
+def _unwrapped(value: Any) -> list[Any]:
+    """Returns the rows in a value, as many exports put theirs into {"data": [...]}."""
+    is_wrapper = isinstance(value, dict) and value.keys() <= _WRAPPER_KEYS
+    return value["data"] if is_wrapper and isinstance(value.get("data"), list) else [value]
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,10 +55,10 @@ class _Cursor:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not blank. Empty at the end."""
+        """Returns the next character that is not blank, or "" at the end."""
         while True:
             self._move(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read(_BLOCK):
+            if self._at < len(self._text) or not self._read(BLOCK_SIZE):
                 return self._text[self._at : self._at + 1]
 
     def skip(self) -> None:
@@ -73,7 +73,7 @@ class _Cursor:
                 may_go_on = "Unterminated" in error.msg or error.pos > len(self._text) - 16
                 if may_go_on and held > MAX_ROW_BYTES:
                     raise LineError(self.line, OVER_LIMIT) from None
-                if not may_go_on or not self._read(max(held, _BLOCK)):
+                if not may_go_on or not self._read(max(held, BLOCK_SIZE)):
                     raise LineError(self.line, self._explain(error)) from None
             except RecursionError:
                 raise LineError(self.line, TOO_DEEP) from None
@@ -85,8 +85,8 @@ class _Cursor:
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._text.count("\n", self._at, error.pos)
-        place = f"column {error.colno}" if line == self.line else f"line {line}"
-        return f"not valid JSON: {error.msg.removesuffix(' at')} at {place}"
+        position = f"column {error.colno}" if line == self.line else f"line {line}"
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at {position}"
 
     def _move(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)

@@ -1,4 +1,4 @@
-"""How large and how deep a row may be."""
+"""Bounds how large and how deep a row may be."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 def plain(record: Any) -> Any:
-    """Within the limits, and of JSON's types alone, which is how a row reaches the reward."""
+    """Checks a record's limits, and returns it in JSON's types, as a reward will get it."""
     size, level, is_json = 0, [record], True
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []

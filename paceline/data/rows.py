@@ -17,11 +17,9 @@ from paceline.data.pictures import anchor_images
 from paceline.data.sources import expand, records
 from paceline.errors import PacelineError
 
-__all__ = ["Row", "Rows", "each_row", "read_rows"]
-
 
 class Rows(Sequence[Row]):
-    """Memory grows by eight bytes a row. The rest lies in a temporary file with no name."""
+    """Keeps rows in an unnamed temporary file, so memory grows by only eight bytes a row."""
 
     def __init__(self, name: str, rows: Iterable[Row]) -> None:
         self.name, self.has_chats = name, False
@@ -34,7 +32,8 @@ class Rows(Sequence[Row]):
                 self._ends.append(self._ends[-1] + written)
                 if not row.keys() <= self._columns.keys():
                     self._columns |= dict.fromkeys(row)
-                is_chat = not isinstance(prompt := row["prompt"], str)
+                prompt = row["prompt"]
+                is_chat = not isinstance(prompt, str)
                 self.has_chats |= is_chat
                 prompts.update((_chat_text(prompt) if is_chat else prompt).encode() + b"\0")
             self._file.flush()
@@ -42,35 +41,37 @@ class Rows(Sequence[Row]):
             folder = tempfile.gettempdir()
             raise PacelineError(f"cannot keep the rows in {folder}: {error.strerror}") from None
         self.digest = prompts.hexdigest()
-        """Of the prompts, in their order and with their padding. Checkpoints store it."""
+        """Checkpoints store this digest of the prompts, in order and with their padding."""
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        """A row has None for the columns that only other rows have."""
+        """Returns a row, with None for the columns that only other rows have."""
         start, end = self._ends[index], self._ends[index + 1]
         return self._columns | marshal.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-def each_row(sources: Sources, *arguments: Any) -> Iterator[Row]:
+def each_row(sources: Sources, settings: DataConfig) -> Iterator[Row]:
     """Yields the rows that `read_rows` would hold, without keeping them."""
-    return map(without_padded_parts, _checked_rows(sources, *arguments))
+    return map(without_padded_parts, _checked_rows(sources, settings, (), "train"))
 
 
-def read_rows(sources: Sources, *arguments: Any, limit: int | None = None) -> Rows:
-    """Takes the arguments of `_checked_rows`."""
-    rows = itertools.islice(_checked_rows(sources, *arguments), limit)
-    return Rows(", ".join(listed(sources)), rows)
-
-
-def _checked_rows(
+def read_rows(
     sources: Sources,
     settings: DataConfig,
     required: Collection[str] = (),
     split: str = "train",
+    limit: int | None = None,
+) -> Rows:
+    """Reads rows that have the `required` columns. `split` is for a hub source that names none."""
+    rows = itertools.islice(_checked_rows(sources, settings, required, split), limit)
+    return Rows(", ".join(listed(sources)), rows)
+
+
+def _checked_rows(
+    sources: Sources, settings: DataConfig, required: Collection[str], split: str
 ) -> Iterator[Row]:
-    """`required` are the columns that the reward needs. `split` is for a hub source without one."""
     columns = Columns(settings, required)
     for source in (file for pattern in listed(sources) for file in expand(pattern)):
         number, folder = 0, os.path.dirname(os.path.abspath(source))

@@ -1,4 +1,4 @@
-"""From what `data.train` names to records, each with the place that it came from."""
+"""Reads the records of the files and hub data sets that `data.train` names."""
 
 import glob
 import itertools
@@ -18,24 +18,25 @@ from paceline.errors import LineError, PacelineError, first_line
 
 Records = Iterator[tuple[int, Any]]
 
-_BATCH = 256  # Rows may hold images.
-_NOT_READ = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
+_BATCH_ROWS = 256  # Rows may hold images.
+_HUB_SOURCE = re.compile(r"(.*?)(?::([\w.-]+))?(?:@([^/@]+))?")  # "openai/gsm8k:main@test"
+_UNSUPPORTED = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 
 
 def expand(source: str) -> list[str]:
-    """The files that a pattern matches, in order."""
+    """Returns the files that a pattern matches, in order."""
     if source.startswith(HUB_PREFIX) or Path(source).exists() or glob.escape(source) == source:
         return [source]
     return sorted(glob.glob(source)) or [source]
 
 
 def records(source: str, columns: Columns, encoding: str | None, split: str) -> Records:
-    """Numbered from 1: by line for text, and by row otherwise."""
+    """Yields each record with its number from 1: its line in text, and its row otherwise."""
     if source.startswith(HUB_PREFIX):
-        yield from enumerate(_hub(source, split), 1)
+        yield from enumerate(_read_hub(source, split), 1)
         return
     try:
-        yield from _file(Path(source), columns, encoding)
+        yield from _read_file(Path(source), columns, encoding)
     except LineError as error:
         raise PacelineError(f"{source}:{error.line}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -47,15 +48,15 @@ def records(source: str, columns: Columns, encoding: str | None, split: str) -> 
         raise PacelineError(f"cannot read {source}: {cause}") from None
 
 
-def _file(path: Path, columns: Columns, encoding: str | None) -> Records:
+def _read_file(path: Path, columns: Columns, encoding: str | None) -> Records:
     if path.exists() and not path.is_file() and not path.is_dir():
         raise OSError("it is not a regular file")
     with open_bytes(path) as raw:
         magic = raw.read(4)
-    if magic in _NOT_READ:
-        raise OSError(f"it is {_NOT_READ[magic]}: save it as CSV, JSONL or Parquet")
+    if magic in _UNSUPPORTED:
+        raise OSError(f"it is {_UNSUPPORTED[magic]}: save it as CSV, JSONL or Parquet")
     if magic == b"PAR1":
-        yield from enumerate(_parquet(path), 1)
+        yield from enumerate(_read_parquet(path), 1)
         return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     blocks = read_text(path, encoding)
@@ -68,23 +69,23 @@ def _file(path: Path, columns: Columns, encoding: str | None) -> Records:
     yield from read_json(blocks) if is_json else read_table(blocks, columns, usual)
 
 
-def _parquet(path: Path) -> Iterator[Any]:
+def _read_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
         with open_bytes(path) as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            for batch in file.iter_batches(_BATCH, use_threads=False):
+            for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
                 yield from arrow_records(batch)
     except pyarrow.ArrowException as error:
         raise OSError(first_line(error)) from None
 
 
-def _hub(source: str, split: str) -> Iterator[Any]:
+def _read_hub(source: str, split: str) -> Iterator[Any]:
     import datasets
 
     datasets.disable_progress_bars()
-    parts = re.fullmatch(r"(.*?)(?::([\w.-]+))?(?:@([^/@]+))?", source.removeprefix(HUB_PREFIX))
+    parts = _HUB_SOURCE.fullmatch(source.removeprefix(HUB_PREFIX))
     assert parts
     name, subset, split = parts[1], parts[2], parts[3] or split
     try:
@@ -95,5 +96,5 @@ def _hub(source: str, split: str) -> Iterator[Any]:
             data = datasets.load_dataset(name, subset, split=split)
     except Exception as error:
         raise PacelineError(f"cannot load {source} (split {split}): {first_line(error)}") from None
-    for batch in data.with_format("arrow").iter(_BATCH):
+    for batch in data.with_format("arrow").iter(_BATCH_ROWS):
         yield from arrow_records(batch)

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays text, as it was typed."""
+"""Reads CSV and TSV. Every cell stays text, as it was typed."""
 
 import contextlib
 import csv
@@ -19,7 +19,7 @@ _IS_TOTALS = "this looks like a row of totals: delete it"
 
 
 def read_table(blocks: Iterator[str], columns: Columns, usual: str) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts. `usual` is the delimiter if nothing tells."""
+    """Yields each row with its first line. `usual` is the delimiter if the header shows none."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = split_lines(blocks)
     head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
@@ -37,8 +37,9 @@ def read_table(blocks: Iterator[str], columns: Columns, usual: str) -> Iterator[
         if cells[0].strip("\ufeff ") == header[0] and [c.strip() for c in cells[1:]] == header[1:]:
             continue  # Joined files repeat their header.
         if len(cells) < width or "".join(cells[width:]).strip():
-            hint = f": put quotes around a cell that holds {delimiter!r}" * (len(cells) > width)
-            raise LineError(line, f"the header has {width} cells and this row {len(cells)}{hint}")
+            cause = f"the header has {width} cells and this row {len(cells)}"
+            hint = f": put quotes around a cell that holds {delimiter!r}"
+            raise LineError(line, cause + hint if len(cells) > width else cause)
         totals_at = line if cells[0].strip(" :").casefold() in _TOTALS else None
         if totals_at and "" in cells[:width]:
             raise LineError(line, _IS_TOTALS)
@@ -53,14 +54,13 @@ def read_table(blocks: Iterator[str], columns: Columns, usual: str) -> Iterator[
 
 
 def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[int, str]:
-    """The line that names the most known columns, and the delimiter under which it does."""
+    """Returns the line that names the most known columns, with the delimiter that splits it."""
 
     def known(candidate: tuple[int, str]) -> int:
+        index, delimiter = candidate
         with contextlib.suppress(csv.Error):
-            line, delimiter = head[candidate[0]], candidate[1]
-            return columns.known(
-                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            )
+            reader = csv.reader([head[index]], delimiter=delimiter, skipinitialspace=True)
+            return columns.known(next(reader))
         return 0
 
     best = max(itertools.product(range(len(head)), usual + DELIMITERS), key=known)

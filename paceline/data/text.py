@@ -13,7 +13,7 @@ import webencodings
 from paceline.data.limits import MAX_ROW_BYTES, OVER_LIMIT
 from paceline.errors import LineError
 
-_BLOCK = 1 << 20
+BLOCK_SIZE = 1 << 20
 
 # Bad bytes become a null, whose line is easy to find. No text holds one of its own, but UTF-16
 # that is taken for UTF-8 is full of them.
@@ -40,7 +40,7 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     )
     newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
     with open_bytes(path) as file:
-        for block in itertools.chain(iter(lambda: file.read(_BLOCK), b""), [b""]):
+        for block in itertools.chain(iter(lambda: file.read(BLOCK_SIZE), b""), [b""]):
             try:
                 text = newlines.decode(block, final=not block)
             except UnicodeError:  # Python's "utf-16" calls no handler for a missing mark.
