@@ -11,7 +11,7 @@ __all__ = ["AsyncClient", "CallError", "Client", "PacelineError"]
 
 
 def __getattr__(name: str) -> Any:
-    """Every command imports this package, and gRPC would double the time that `--help` takes."""
+    """Imports a public name on first use, as gRPC would double the time that `--help` takes."""
     if name not in __all__:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     module = "paceline.errors" if name.endswith("Error") else "paceline.client"

@@ -1,4 +1,4 @@
-"""What a user's own loss gets. See `algorithm.loss` in docs/algorithms.md."""
+"""Defines what a user's own loss function gets. See `algorithm.loss` in docs/algorithms.md."""
 
 import inspect
 from collections.abc import Callable
@@ -17,17 +17,17 @@ class Tokens:
     """The sampled tokens of one micro-batch, whole completions end to end. Each is [tokens]."""
 
     logprobs: "Tensor"
-    """Under the weights being trained. It has a gradient."""
+    """These come from the weights being trained, and have a gradient."""
     old_logprobs: "Tensor"
-    """What the ratio is taken against: see `algorithm.correction`."""
+    """The importance ratio is taken against these: see `algorithm.correction`."""
     sampler_logprobs: "Tensor"
     advantages: "Tensor"
     completion: "Tensor"
-    """Which completion each token belongs to, counted from 0."""
+    """This says which completion each token belongs to, counted from 0."""
     entropy: "Tensor | None" = None
-    """With a gradient. A user's own loss always gets it."""
+    """It has a gradient. A user's own loss always gets it."""
     reference_logprobs: "Tensor | None" = None
-    """Under the initial model, if `algorithm.kl` is above 0."""
+    """These come from the initial model, if `algorithm.kl` is above 0."""
 
     def completion_sum(self, values: "Tensor") -> "Tensor":
         """Gives each token the sum of `values` over its completion."""
@@ -38,7 +38,7 @@ class Tokens:
 
 
 Loss = Callable[[Tokens], "Tensor"]
-"""Returns one loss a token."""
+"""A loss function returns the loss of each token."""
 
 
 def load_loss(spec: str) -> Loss:

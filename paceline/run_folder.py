@@ -1,11 +1,10 @@
-"""Where a run keeps what it writes."""
+"""Names and reads the files in a run's folder."""
 
 import contextlib
 import itertools
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +12,36 @@ from paceline.config.yaml_io import dump_yaml, load_yaml
 from paceline.errors import PacelineError
 from paceline.storage import write_atomically
 
-_CONFIG, _CONFIG_BESIDE_THE_USERS = "config.yaml", "config.resolved.yaml"
+_RESOLVED_CONFIG = "config.resolved.yaml"  # Used when config.yaml is the user's own.
 _MODEL_STEP = "paceline.json"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    root: Path
+    """Names the files that a run writes, and tells what state they are in."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.address = root / "address"
+        self.metrics = root / "metrics.jsonl"
+        self.rollouts = root / "rollouts.jsonl"
+        self.submitted = root / "submitted.jsonl"
+        self.timeline = root / "timeline.jsonl"
+        self.tensorboard = root / "tensorboard"
+        self.report = root / "report.html"
+        self.checkpoints = root / "checkpoints"
+        self.model = root / "model"
 
     @property
     def config(self) -> Path:
-        """The run's resolved settings."""
-        beside = self.root / _CONFIG_BESIDE_THE_USERS
-        return beside if beside.exists() else self.root / _CONFIG
-
-    @property
-    def address(self) -> Path:
-        return self.root / "address"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def rollouts(self) -> Path:
-        return self.root / "rollouts.jsonl"
-
-    @property
-    def submitted(self) -> Path:
-        return self.root / "submitted.jsonl"
-
-    @property
-    def timeline(self) -> Path:
-        return self.root / "timeline.jsonl"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.root / "tensorboard"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
+        """This file holds the run's resolved settings."""
+        resolved = self.root / _RESOLVED_CONFIG
+        return resolved if resolved.exists() else self.root / "config.yaml"
 
     def log(self, process: str) -> Path:
         return self.root / "logs" / f"{process}.log"
 
     def steps_saved(self) -> list[Path]:
-        """The checkpoints, oldest first."""
+        """Returns the checkpoints, oldest first."""
         found = (p for p in self.checkpoints.glob("step_*") if p.name[5:].isdecimal())
         return sorted(found, key=lambda path: int(path.name[5:]))
 
@@ -90,11 +64,11 @@ class RunFolder:
         """Records the resolved settings. A config.yaml of the user's own is left as it is."""
         path = self.config
         if path.exists() and (path.samefile(source) or not _lists_every_section(path, settings)):
-            path = self.root / _CONFIG_BESIDE_THE_USERS
+            path = self.root / _RESOLVED_CONFIG
         write_atomically(path, dump_yaml(settings))
 
     def check_unused(self) -> None:
-        """A folder counts as used once it holds results: a failed start leaves none."""
+        """Raises if the folder holds results. A failed start leaves none, so it does not count."""
         files = self.metrics, self.rollouts, self.submitted
         has_rows = any(path.exists() and path.stat().st_size for path in files)
         if has_rows or self.model.exists() or self.steps_saved():
@@ -109,7 +83,7 @@ class RunFolder:
             raise PacelineError(f"run.dir: cannot create {self.root}: {error.strerror}") from None
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The whole rows written so far."""
+        """Returns the whole rows written so far."""
         return list(each_row(self.metrics))
 
 
@@ -126,7 +100,7 @@ def _lists_every_section(path: Path, settings: dict[str, Any]) -> bool:
 
 
 def each_row(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole rows of a JSONL file that may be growing, or not there yet."""
+    """Yields the whole rows of a JSONL file that may be growing, or not there yet."""
     if path.exists():
         with path.open("rb") as file:
             for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
@@ -134,16 +108,17 @@ def each_row(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def each_row_backwards(path: Path) -> Iterator[dict[str, Any]]:
-    """The same from the last row on, without reading what is not asked for."""
+    """Yields the whole rows of a JSONL file, last first, reading only as far as is asked for."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        place, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
-        while place:
-            size = min(place, max(len(rest), 1 << 16))
-            place = file.seek(place - size)
+        offset = file.seek(0, os.SEEK_END)
+        rest, is_whole = b"", False
+        while offset:
+            size = min(offset, max(len(rest), 1 << 16))
+            offset = file.seek(offset - size)
             lines = (file.read(size) + rest).split(b"\n")
-            rest = lines.pop(0) if place else b""
+            rest = lines.pop(0) if offset else b""
             for line in reversed(lines):
                 if is_whole:  # What follows the last newline is not.
                     yield _parse(path, line)

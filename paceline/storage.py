@@ -1,4 +1,4 @@
-"""Writing that survives a crash, and says so plainly when the disk is full."""
+"""Writes files so that they survive a crash, and says so plainly when the disk is full."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from paceline.errors import PacelineError, first_line
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write inside the block into an error that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -40,7 +41,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that a crash cannot leave half of it under its own name."""
+    """Removes a folder after renaming it, so that a crash cannot leave half of it in place."""
     doomed = path.with_name(f".{path.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
     if path.exists():
@@ -63,7 +64,8 @@ def crc(path: Path) -> int:
     return total
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
+    partial.touch(mode)
     partial.write_text(text, "utf-8")
     os.replace(partial, path)

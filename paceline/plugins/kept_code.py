@@ -9,14 +9,13 @@ import importlib.machinery
 import importlib.util
 import json
 import linecache
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
-from paceline.errors import PacelineError
+from paceline.storage import write_atomically, writing
 
 FILE_NAME = "kept_code.json"
 
@@ -55,15 +54,15 @@ class Code(NamedTuple):
     """All that another process needs to import a user's file or module as this one did."""
 
     source: str
-    """The file's absolute path, or the module's name."""
+    """This is the file's absolute path, or the module's name."""
     module: str
-    """The name that it is imported under."""
+    """It is imported under this name."""
     sha256: str
-    """Covers its own file, and the modules beside it that it imports."""
+    """The digest covers its own file, and the modules beside it that it imports."""
     modules: Modules
-    """Empty for Paceline's own code, which is never kept."""
+    """There are none for Paceline's own code, which is never kept."""
     folders: list[str]
-    """What it needs on `sys.path`."""
+    """It needs these on `sys.path`."""
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
@@ -71,7 +70,7 @@ class Code(NamedTuple):
         return code._replace(modules={name: Source(*s) for name, s in code.modules.items()})
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _KeptSourceLoader(importlib.machinery.SourceFileLoader):
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source.path)
         self._code = source.code
@@ -105,13 +104,13 @@ class KeptModules:
                 self.inherited[code.source] = code
                 self.add(code.modules)
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if not (source := self.modules.get(name)):
             return None
         return importlib.util.spec_from_file_location(
             name,
             source.path,
-            loader=_Loader(name, source),
+            loader=_KeptSourceLoader(name, source),
             submodule_search_locations=[] if source.is_package else None,
         )
 
@@ -123,15 +122,11 @@ def save(run_folder: Path, kept: Iterable[Code]) -> str:
     """Writes users' code into the run folder. Returns the file's SHA-256, or "" without any."""
     if not (own := {code.source: code for code in kept if code.modules}):
         return ""
-    content, partial = json.dumps([*own.values()]).encode(), run_folder / f".{FILE_NAME}.partial"
-    try:
+    content = json.dumps([*own.values()])
+    with writing(run_folder / FILE_NAME):
         run_folder.mkdir(parents=True, exist_ok=True)
-        partial.touch(0o600)  # A user's code may hold a key.
-        partial.write_bytes(content)
-        os.replace(partial, run_folder / FILE_NAME)
-    except OSError as error:
-        raise PacelineError(f"cannot write {run_folder / FILE_NAME}: {error.strerror}") from None
-    return hashlib.sha256(content).hexdigest()
+        write_atomically(run_folder / FILE_NAME, content, mode=0o600)  # Code may hold an API key.
+    return hashlib.sha256(content.encode()).hexdigest()
 
 
 def load(run_folder: Path, sha256: str | None = None) -> list[Code]:

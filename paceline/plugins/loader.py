@@ -15,8 +15,7 @@ from paceline.plugins import user_modules
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.kept_code import KEPT, Code, Modules, Source
 
-_folders: set[str] = set()
-"""The folders that were put on `sys.path` for users' code."""
+_added_folders: set[str] = set()  # What users' code has put on `sys.path`.
 
 
 def load_function(spec: str, key: str) -> tuple[Callable[..., Any], Code]:
@@ -39,7 +38,7 @@ def load_function(spec: str, key: str) -> tuple[Callable[..., Any], Code]:
 @functools.cache
 def _load(source: str) -> tuple[ModuleType, Code]:
     if code := KEPT.inherited.get(source):
-        _search_too(code.folders)
+        _add_to_sys_path(code.folders)
         return _import(code.module), code
     if source.endswith(".py"):
         name, root = _keep_file(Path(source))
@@ -47,9 +46,10 @@ def _load(source: str) -> tuple[ModuleType, Code]:
     else:
         # A console script, unlike `python -m`, leaves the working directory out.
         name, root, folders = source, None, [os.getcwd()]
-        _search_too(folders)
+        _add_to_sys_path(folders)
     before = set(sys.modules)
-    module, package = _import(name), name.partition(".")[0]
+    module = _import(name)
+    package = name.partition(".")[0]
     if package in user_modules.OUR_PACKAGES or not (own := user_modules.find(name)):
         text = Path(module.__file__).read_bytes() if module.__file__ else b""
         return module, Code(source, name, _digest(text, {}), {}, folders)
@@ -69,10 +69,10 @@ def _import(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
-def _search_too(folders: list[str]) -> None:
+def _add_to_sys_path(folders: list[str]) -> None:
     """Puts folders last on `sys.path`, where they hide no installed package."""
     sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    _folders.update(folders)
+    _added_folders.update(folders)
 
 
 def _keep_file(path: Path) -> tuple[str, Path]:
@@ -80,20 +80,21 @@ def _keep_file(path: Path) -> tuple[str, Path]:
     name = next((name for name, kept in KEPT.modules.items() if kept.path == str(path)), None)
     source = KEPT.modules[name] if name else Source.read(path)
     depth = user_modules.package_depth(source)
+    # Its outermost package is as far up as its relative imports reach, or as __init__.py files do.
     top = path.parents[min(max(depth, 1), len(path.parents)) - 1]
     while top != top.parent and _is_package(top.parent):
         top = top.parent
     root = top.parent if _is_package(top) else top
-    _search_too([str(path.parent), str(root)])
+    _add_to_sys_path([str(path.parent), str(root)])
     if name:
         return name, root
     if not depth:  # Its package's __init__.py is not run, as that may import much more.
-        KEPT.add({_alias(path): source})
-        return _alias(path), root
+        KEPT.add({_unique_module_name(path): source})
+        return _unique_module_name(path), root
 
     package = Source.of_package(top)
     is_found_by_name = top.name.isidentifier() and user_modules.find(top.name) == package
-    name = top.name if is_found_by_name else _alias(top)
+    name = top.name if is_found_by_name else _unique_module_name(top)
     KEPT.add({name: package})
     for part in path.parent.relative_to(top).parts:
         name, top = f"{name}.{part.replace('.', '_')}", top / part
@@ -108,7 +109,7 @@ def _is_package(folder: Path) -> bool:
     return (folder / "__init__.py").is_file()
 
 
-def _alias(path: Path) -> str:
+def _unique_module_name(path: Path) -> str:
     """Returns a module name that no other file or folder has."""
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:8]
     return f"_plugin_{path.stem.replace('.', '_')}_{digest}"
@@ -119,8 +120,8 @@ def _refuse_name_clashes(modules: Modules, folders: list[str]) -> None:
     names = {n for name, s in modules.items() for n in user_modules.imported_names(name, s)}
     for name in sorted(names & KEPT.modules.keys()):
         found, own = KEPT.modules[name], _files_named(name, folders)
-        is_anothers = found.path not in own and found.path in _files_named(name, _folders)
-        if is_anothers and own and Source.read(own[0]).text != found.text:
+        is_foreign = found.path not in own and found.path in _files_named(name, _added_folders)
+        if is_foreign and own and Source.read(own[0]).text != found.text:
             raise PacelineError(
                 f"both {own[0]} and {found.path} are imported as {name}: "
                 "rename one, or use relative imports"

@@ -1,6 +1,7 @@
 """Finds the modules that belong to a user's function, as opposed to installed libraries."""
 
 import ast
+import contextlib
 import importlib.machinery
 import importlib.util
 import sys
@@ -13,7 +14,7 @@ from paceline.plugins.kept_code import KEPT, Modules, Source
 OUR_PACKAGES = ("paceline", "refit", "rollout_svc", "trainer_svc")
 
 
-def is_installed(name: str, path: str) -> bool:
+def _is_library(name: str, path: str) -> bool:
     """Returns whether a module is part of Python, of Paceline or of an installed library."""
     return (
         name.partition(".")[0] in OUR_PACKAGES
@@ -29,7 +30,7 @@ def imported(names: Iterable[str], package: str) -> Modules:
         spec = getattr(sys.modules.get(name), "__spec__", None)
         if not spec or spec.name != name or not (path := spec.origin or "").endswith(".py"):
             continue
-        is_wanted = name.partition(".")[0] == package or not is_installed(name, path)
+        is_wanted = name.partition(".")[0] == package or not _is_library(name, path)
         if is_wanted and (source := find(name)):
             modules[name] = source
     return modules
@@ -47,7 +48,7 @@ def reachable(name: str, root: Path) -> Modules:
             continue
         seen.add(current)
         source = find(current, under=root)
-        if source and not is_installed(current, source.path):
+        if source and not _is_library(current, source.path):
             modules[current] = source
             waiting += imported_names(current, source)
     return modules
@@ -56,7 +57,7 @@ def reachable(name: str, root: Path) -> Modules:
 def imported_names(name: str, source: Source) -> Iterator[str]:
     """Yields the full name of every module that a module's import statements could load."""
     package = name if source.is_package else name.rpartition(".")[0]
-    for node in _nodes(source):
+    for node in _ast_nodes(source):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _with_parents(alias.name)
@@ -72,7 +73,7 @@ def imported_names(name: str, source: Source) -> Iterator[str]:
 def package_depth(source: Source) -> int:
     """Returns how many packages a file needs around it: 2 for `from .. import x`, often 0."""
     depths = [int(source.is_package)]
-    for node in _nodes(source):
+    for node in _ast_nodes(source):
         if isinstance(node, ast.ImportFrom):
             depths.append(node.level)
         elif isinstance(node, ast.Name) and node.id == "__package__":
@@ -84,20 +85,18 @@ def find(name: str, under: Path | None = None) -> Source | None:
     """Returns the source that importing a name would run, without importing anything."""
     if source := KEPT.modules.get(name):
         return source if _is_under(source.path, under) else None
-    if not (spec := _spec(name)):
+    if not (spec := _find_spec(name)):
         return None
     folders = list(spec.submodule_search_locations or ())
-    try:
+    with contextlib.suppress(OSError):  # It is in an archive, or unreadable. Importing says which.
         if spec.origin and spec.origin.endswith(".py") and _is_under(spec.origin, under):
             return Source.read(spec.origin)
         if not spec.origin and len(folders) == 1 and _is_under(folders[0], under):
             return Source.of_package(Path(folders[0]))
-    except OSError:
-        pass  # It is in an archive, or unreadable. An import of it will say which.
     return None
 
 
-def _spec(name: str) -> importlib.machinery.ModuleSpec | None:
+def _find_spec(name: str) -> importlib.machinery.ModuleSpec | None:
     package, _, last = name.rpartition(".")
     if not package or name in sys.modules:
         try:
@@ -105,7 +104,7 @@ def _spec(name: str) -> importlib.machinery.ModuleSpec | None:
         except (ImportError, ValueError):
             return None
     # For a dotted name, importlib.util.find_spec would import the package.
-    if not (parent := _spec(package)) or not parent.submodule_search_locations:
+    if not (parent := _find_spec(package)) or not parent.submodule_search_locations:
         return None
     return importlib.machinery.PathFinder.find_spec(last, list(parent.submodule_search_locations))
 
@@ -120,7 +119,7 @@ def _with_parents(name: str) -> Iterator[str]:
         name = name.rpartition(".")[0]
 
 
-def _nodes(source: Source) -> Iterator[ast.AST]:
+def _ast_nodes(source: Source) -> Iterator[ast.AST]:
     try:
         return ast.walk(ast.parse(source.code))
     except (SyntaxError, ValueError):
