@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from paceline.config import Config
 from paceline.launch.child import Tail
 from paceline.report.pace import measure, recent_rows
-from paceline.report.verdict import judge
+from paceline.report.verdict import diagnose
 from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2
 
@@ -80,7 +80,7 @@ class Display:
         if all(row["reward/flat_groups"] == 1 for row in steps):
             self.say("\nwarning: no group's rewards differed, so the model learned nothing")
         if pace := measure(recent_rows(self._folder), self._config.grpo):
-            verdict = judge(pace, self._config.grpo)
+            verdict = diagnose(pace, self._config.grpo)
             self.say(
                 f"\n{verdict.headline}. The trainer was busy {pace.trainer_busy:.0%} of the time, "
                 f"and the replicas {pace.replicas_busy:.0%}.\n{verdict.advice}"

@@ -1,4 +1,4 @@
-"""Turns any number of steps into a few points, and those into places on a chart, in percent."""
+"""Reduces any number of steps to a few points, and positions those on a chart, in percent."""
 
 import itertools
 import math
@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_POINTS = 240
-MAX_STEPS_DRAWN, MAX_LANES, MAX_BARS = 20, 16, 1200
+MAX_STEPS_DRAWN, MAX_REPLICAS_DRAWN, MAX_BARS = 20, 16, 1200
 
 
 @dataclass
 class Series:
-    """Neighbouring steps are merged into their mean, or their peak, as often as needed."""
+    """Holds a metric, merging neighbouring steps into their mean or peak to bound its size."""
 
     label: str
     peak: bool = False
@@ -46,7 +46,7 @@ class Axis:
         self._low: float = first * gap if pad else low
         self._high: float = last * gap if pad else high
         ticks = ((self.at(n * gap), f"{n * gap:,.10g}") for n in range(first, last + 1))
-        self.ticks = [(place, text) for place, text in ticks if 0 <= place <= 100]
+        self.ticks = [(position, text) for position, text in ticks if 0 <= position <= 100]
 
     def at(self, value: float) -> float:
         return round(100 * (value - self._low) / (self._high - self._low), 2)
@@ -63,7 +63,7 @@ def line_chart(series: list[Series], last_step: int, *, whole: bool = False) -> 
 
 
 def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """The last few rows of timeline.jsonl: a lane for the trainer, and one for each replica."""
+    """Lays out the last rows of timeline.jsonl as bars, for the trainer and each replica."""
     sizes = itertools.accumulate(len(row["groups"]) for row in reversed(rows[-MAX_STEPS_DRAWN:]))
     shown = rows[-max(1, sum(size <= MAX_BARS for size in sizes)) :]
     if not (spans := [(row["step"], *span) for row in shown for span in row["trainer"]]):
@@ -77,22 +77,20 @@ def timeline_chart(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
         return {"kind": kind, "x": left, "width": width, "title": f"{title}, {ended - began:.2f} s"}
 
     trainer = [bar(name, began, ended, f"step {n}: {name}") for n, name, began, ended in spans]
-    dp_size = [("trainer", [[one for one in trainer if one["width"] >= 0.03]])]
+    processes = [("trainer", [[one for one in trainer if one["width"] >= 0.03]])]
     groups = sorted((g for row in shown for g in row["groups"]), key=lambda g: g["began"])
     names = sorted({group["replica"] for group in groups}, key=lambda name: (len(name), name))
-    drawn = [group for group in groups if group["replica"] in names[:MAX_LANES]]
+    drawn = [group for group in groups if group["replica"] in names[:MAX_REPLICAS_DRAWN]]
     drawn = drawn[:: math.ceil(len(drawn) / MAX_BARS) or 1]
-    for name in names[:MAX_LANES]:
-        tracks, ends = list[list[dict[str, Any]]](), list[float]()
+    for name in names[:MAX_REPLICAS_DRAWN]:
+        tracks: dict[int, list[dict[str, Any]]] = {}
+        ends: dict[int, float] = {}  # When each track is free again.
         for group in (group for group in drawn if group["replica"] == name):
-            track = next((n for n, at in enumerate(ends) if at <= group["began"]), len(ends))
-            if track == len(ends):
-                tracks.append([])
-                ends.append(0)
+            track = next((n for n, end in ends.items() if end <= group["began"]), len(ends))
             ends[track] = group["ended"]
             title = f"prompt {group['prompt_id']}, up to {max(group['lengths'], default=0)} tokens"
             kind = "eval" if group["held_out"] else "sample"
-            tracks[track].append(bar(kind, group["began"], group["ended"], title))
-        dp_size.append((name, tracks))
+            tracks.setdefault(track, []).append(bar(kind, group["began"], group["ended"], title))
+        processes.append((name, list(tracks.values())))
     steps = shown[0]["step"], shown[-1]["step"]
-    return {"x": x, "lanes": dp_size, "steps": steps, "left_out": len(groups) - len(drawn)}
+    return {"x": x, "processes": processes, "steps": steps, "left_out": len(groups) - len(drawn)}

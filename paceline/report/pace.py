@@ -24,9 +24,8 @@ ENOUGH_STEPS = 3
 @dataclass(frozen=True)
 class Recent:
     rows: list[Row]
-    """Of the timeline, oldest first. All are from one start of the trainer."""
-    metrics: dict[int, Row]
-    """By step."""
+    """These are the timeline's last rows, oldest first, from one start of the trainer."""
+    metrics: dict[int, Row]  # By step.
     settings: Row
 
 
@@ -39,9 +38,8 @@ def recent_rows(folder: RunFolder) -> Recent:
         groups += len(row["groups"])
         if len(rows) == MAX_STEPS or (groups > MAX_GROUPS and len(rows) > ENOUGH_STEPS):
             break
-    metrics = {
-        m["step"]: m for m in itertools.islice(each_row_backwards(folder.metrics), len(rows))
-    }
+    last_metrics = itertools.islice(each_row_backwards(folder.metrics), len(rows))
+    metrics = {row["step"]: row for row in last_metrics}
     try:
         return Recent(rows[::-1], metrics, load_yaml(folder.config))
     except PacelineError as error:
@@ -49,8 +47,8 @@ def recent_rows(folder: RunFolder) -> Recent:
 
 
 def measure(recent: Recent, grpo: GrpoConfig) -> Pace | None:
-    """None if no step ran with the pipeline full."""
-    steady = _steady(recent.rows, grpo.batches_ahead)
+    """Returns the average steady step, or None if no step ran with the pipeline full."""
+    steady = _steady_steps(recent.rows, grpo.batches_ahead)
     steps = {row["step"] for row in steady}
     visits = [
         _visit(group, counts=row["step"] in steps and not group["held_out"])
@@ -64,7 +62,7 @@ def measure(recent: Recent, grpo: GrpoConfig) -> Pace | None:
     is_alone = steady[0]["replicas"] == 1  # Then it may share the learner's device.
     learning = [span for row in recent.rows for span in _spans(row, "learn") if is_alone]
     spells = [_spell(group) for row in steady for group in row["groups"]]
-    replica = with_decode_rates(_limits(steady, recent.settings, grpo), spells, learning)
+    replica = with_decode_rates(_replica_limits(steady, recent.settings, grpo), spells, learning)
     replica = with_score(visits, replica, learning)
     groups = with_delays(visits, replica, learning)
     tokens = statistics.fmean(work.tokens for work in groups) * grpo.prompts_per_step
@@ -74,11 +72,11 @@ def measure(recent: Recent, grpo: GrpoConfig) -> Pace | None:
         sampling=busy_seconds(counted) / len(steady),
         replicas=steady[0]["replicas"],
         steps=len(steady),
-        inputs=SimulationInputs(groups, replica, _trainer(steady, recent, tokens, grpo)),
+        inputs=SimulationInputs(groups, replica, _trainer_rates(steady, recent, tokens, grpo)),
     )
 
 
-def _steady(rows: list[Row], lead: int) -> list[Row]:
+def _steady_steps(rows: list[Row], lead: int) -> list[Row]:
     # The first batches go to replicas that are still starting, and sampling is ahead of the last.
     steps = [row for row in rows if _spent([row], "learn")]
     steady = [row for row in steps[1 + lead : -lead or None] if row["replicas"]]
@@ -96,15 +94,17 @@ def _spell(group: Row) -> Spell:
     return Spell(group["ended"], *group.get("decoding", (0, 0, 0)))
 
 
-def _limits(steady: list[Row], settings: Row, grpo: GrpoConfig) -> ReplicaRates:
+def _replica_limits(steady: list[Row], settings: Row, grpo: GrpoConfig) -> ReplicaRates:
     capacity = statistics.mode(group["capacity"] for row in steady for group in row["groups"])
     scorers = settings["agent" if settings["agent"]["name"] else "scoring"]["workers"]
     # The trainer gives a replica twice as many groups as run at once.
     return ReplicaRates(capacity * grpo.group_size // 2, capacity, scorers)
 
 
-def _trainer(steady: list[Row], recent: Recent, tokens: float, grpo: GrpoConfig) -> TrainerRates:
-    """`tokens` are a step's."""
+def _trainer_rates(
+    steady: list[Row], recent: Recent, tokens: float, grpo: GrpoConfig
+) -> TrainerRates:
+    """Returns the trainer's rates, given the tokens in an average step."""
 
     def mean(key: str) -> float:
         return statistics.fmean(recent.metrics.get(row["step"], {}).get(key, 0) for row in steady)
@@ -114,6 +114,7 @@ def _trainer(steady: list[Row], recent: Recent, tokens: float, grpo: GrpoConfig)
         for row in steady
     )
     snapshot, algorithm = _spent(steady, "refit"), recent.settings["algorithm"]
+    refills = algorithm["max_refills"] if algorithm["dynamic_sampling"] else 0
     return TrainerRates(
         micro_batch_tokens=recent.settings["trainer"]["micro_batch_tokens"],
         learn_each=(_spent(steady, "learn") - updating) / tokens,
@@ -121,7 +122,7 @@ def _trainer(steady: list[Row], recent: Recent, tokens: float, grpo: GrpoConfig)
         save=_spent(steady, "save"),
         refit=max(mean("time/refit") - snapshot, 0),
         pause=mean("time/refit_pause"),
-        refills=algorithm["dynamic_sampling"] * algorithm["max_refills"] * grpo.prompts_per_step,
+        refills=refills * grpo.prompts_per_step,
     )
 
 
@@ -130,5 +131,5 @@ def _spans(row: Row, *phases: str) -> list[tuple[float, float]]:
 
 
 def _spent(rows: list[Row], *phases: str) -> float:
-    """In an average step."""
+    """Returns the seconds that the trainer spends in these phases in an average step."""
     return sum(end - start for row in rows for start, end in _spans(row, *phases)) / len(rows)

@@ -1,4 +1,4 @@
-"""One HTML page about a run, of a bounded size, with no script and nothing to fetch."""
+"""Renders one HTML page about a run, of a bounded size, with no script and nothing to fetch."""
 
 import itertools
 import statistics
@@ -15,7 +15,7 @@ from paceline.config.schema import GrpoConfig
 from paceline.errors import PacelineError, describe, first_line
 from paceline.report.charts import Series, line_chart, timeline_chart
 from paceline.report.pace import Row, measure, recent_rows
-from paceline.report.verdict import judge, seconds
+from paceline.report.verdict import diagnose, seconds
 from paceline.run_folder import RunFolder, each_row, each_row_backwards
 
 MAX_LAGS, MAX_ROLLOUTS_READ, MAX_CHARACTERS = 17, 256, 1500
@@ -28,21 +28,21 @@ def render(folder: RunFolder) -> str:
         cause = "it has no config.yaml" if folder.root.is_dir() else "it is no folder"
         raise PacelineError(f"{folder.root} holds no run: {cause}")
     try:
-        facts = _facts(folder)
+        values = _template_values(folder)
     except OSError as error:
         raise PacelineError(f"cannot read {error.filename}: {error.strerror}") from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = describe(error) if isinstance(error, KeyError) else first_line(error)
         raise PacelineError(f"{folder.root} holds no run, or a damaged one: {cause}") from None
-    pages = jinja2.Environment(
+    jinja = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    pages.filters |= {"seconds": seconds, "clipped": _clipped}
+    jinja.filters |= {"seconds": seconds, "clipped": _clipped}
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    return pages.from_string(template).render(facts)
+    return jinja.from_string(template).render(values)
 
 
-def _facts(folder: RunFolder) -> dict[str, Any]:
+def _template_values(folder: RunFolder) -> dict[str, Any]:
     if not folder.metrics.exists():
         raise PacelineError(f"{folder.root} holds no run: it has no metrics.jsonl")
     recent = recent_rows(folder)
@@ -55,7 +55,7 @@ def _facts(folder: RunFolder) -> dict[str, Any]:
         "model": model.name if model.is_absolute() else str(model),  # The page gets passed on.
         "grpo": grpo,
         "pace": pace,
-        "verdict": pace and judge(pace, grpo),
+        "verdict": pace and diagnose(pace, grpo),
         "timeline": timeline_chart(recent.rows),
         "samples": {step: groups for step, groups in samples if groups},
         **_metrics(folder),
@@ -108,7 +108,7 @@ def _metrics(folder: RunFolder) -> dict[str, Any]:
 
 
 def _samples(rollouts: Iterator[Row]) -> tuple[int, list[Row]]:
-    """Of the first step met, the best and worst completion of the two most uneven groups."""
+    """Returns the first step met, with the best and worst of its two most uneven groups."""
     rows, groups = list(itertools.islice(rollouts, MAX_ROLLOUTS_READ)), defaultdict(list)
     for row in rows:
         if row["step"] == rows[0]["step"]:
@@ -136,7 +136,7 @@ def _as_text(prompt: str | list[Row]) -> str:
 
 
 def _clipped(text: str, limit: int = MAX_CHARACTERS) -> str:
-    """Keeps both ends, as the answer is usually last."""
+    """Shortens a text in the middle, as the answer is usually last."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-limit // 2 :]}"
     return text

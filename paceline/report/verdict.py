@@ -1,4 +1,4 @@
-"""Which side holds a run back, and whether more replicas would help. No I/O."""
+"""Finds which side is the bottleneck of a run, and whether more replicas would help."""
 
 import bisect
 import functools
@@ -22,7 +22,7 @@ _SPEED_UP = 0.2  # The share by which the trainer is made faster, to see what a 
 
 @dataclass(frozen=True)
 class Pace:
-    """An average step, in seconds."""
+    """Describes where an average step's time goes, in seconds."""
 
     working: float
     """The trainer learns, refits and saves."""
@@ -32,9 +32,9 @@ class Pace:
     """A replica holds a group, summed over the replicas."""
     replicas: int
     steps: int
-    """How many were measured."""
+    """This many steps were measured."""
     inputs: SimulationInputs
-    """To simulate the same run with another fleet or lag."""
+    """These let the simulator repeat the run with another fleet or lag."""
 
     @property
     def step(self) -> float:
@@ -53,7 +53,7 @@ class Pace:
 class Verdict:
     bottleneck: Side
     replicas: int | None
-    """How many would balance the run, if any number would."""
+    """This many would balance the run, if any number would."""
     advice: str
 
     @property
@@ -65,37 +65,41 @@ class Verdict:
         }[self.bottleneck]
 
 
-def judge(pace: Pace, grpo: GrpoConfig) -> Verdict:
-    """Simulates other fleets and lags, with several replicas on devices of their own."""
-    have, fleets = pace.replicas, _Fleets(pace.inputs, grpo)
-    enough, miss = fleets.enough(have), fleets.step(have) / pace.step - 1
-    doubt = f" The simulator is {abs(miss):.0%} off this run, so take that as rough."
-    doubt *= abs(miss) > SLACK
+def diagnose(pace: Pace, grpo: GrpoConfig) -> Verdict:
+    """Finds the bottleneck by simulating other fleets and lags, each replica on its own device."""
+    have, simulated = pace.replicas, _SimulatedRun(pace.inputs, grpo)
+    enough = simulated.enough(have)
+    miss = abs(simulated.step(have) / pace.step - 1)
+    doubt = ""
+    if miss > SLACK:
+        doubt = f" The simulator is {miss:.0%} off this run, so take that as rough."
 
     if pace.trainer_busy > 1 - SLACK:
-        if enough >= have and pace.replicas_busy > 1 - SLACK:
+        if enough < have:
+            advice = f"In simulation, {_count(enough)} would be enough.{doubt}"
+            return Verdict("trainer", enough, advice)
+        if pace.replicas_busy > 1 - SLACK:
             return Verdict("neither", have, f"Keep {_count(have)}.")
-        if enough >= have:
-            verb = "is" if have == 1 else "are"
-            return Verdict("trainer", have, f"{_count(have)} {verb} enough. More cannot help.")
-        return Verdict(
-            "trainer", enough, f"In simulation, {_count(enough)} would be enough.{doubt}"
-        )
+        verb = "is" if have == 1 else "are"
+        return Verdict("trainer", have, f"{_count(have)} {verb} enough. More cannot help.")
 
     size, advice = max(enough, have), "In simulation, more replicas gain little."
+    can_balance = pace.working > (1 - SLACK) * simulated.step(size)
+    side: Side = "replicas"
     if enough > have:
         advice = (
             f"In simulation, {_count(enough)} on devices of their own cut a step "
-            f"from {seconds(fleets.step(have))} to {seconds(fleets.step(enough))}."
+            f"from {seconds(simulated.step(have))} to {seconds(simulated.step(enough))}."
         )
-    if pace.working > (1 - SLACK) * fleets.step(size):
-        return Verdict("replicas" if enough > have else "trainer", size, advice + doubt)
-    side: Side = "replicas" if enough > have else fleets.slower_side(have)
-    return Verdict(side, None, f"{advice} {_beyond_replicas(fleets, size)}{doubt}")
+    else:  # A trainer that is nearly always busy is the bottleneck, even if replicas are as busy.
+        side = "trainer" if can_balance else simulated.slower_side(have)
+    if can_balance:
+        return Verdict(side, size, advice + doubt)
+    return Verdict(side, None, f"{advice} {_staleness_advice(simulated, size)}{doubt}")
 
 
-class _Fleets:
-    """One run, on fleets of any size."""
+class _SimulatedRun:
+    """Simulates one run on fleets of any size."""
 
     def __init__(self, inputs: SimulationInputs, grpo: GrpoConfig) -> None:
         self.inputs, self.grpo = inputs, grpo
@@ -109,23 +113,23 @@ class _Fleets:
         return 1 + bisect.bisect(range(1, largest), False, key=lambda n: self.step(n) <= goal)
 
     def slower_side(self, size: int) -> Side:
-        """Where the sides overlap, the busier need not be the one that a step waits for."""
+        """Returns the side that a step waits for. Where they overlap, it may be the less busy."""
         faster = replace(self.inputs, trainer=self.inputs.trainer.scaled(1 - _SPEED_UP))
-        gain = 1 - _Fleets(faster, self.grpo).step(size) / self.step(size)
+        gain = 1 - _SimulatedRun(faster, self.grpo).step(size) / self.step(size)
         # Speeding up both sides would gain all of it, so the rest is the replicas'.
         return "trainer" if gain > _SPEED_UP / 2 else "replicas"
 
 
-def _beyond_replicas(fleets: _Fleets, size: int) -> str:
-    """For a trainer that would wait even with enough replicas."""
-    grpo = fleets.grpo
+def _staleness_advice(simulated: _SimulatedRun, size: int) -> str:
+    """Suggests a larger lag, for a trainer that would wait even with enough replicas."""
+    grpo = simulated.grpo
     if grpo.batches_ahead:
         key, value = "max_lag", 2 * grpo.max_lag + 2
         cause = "The slowest groups and the refit keep the trainer waiting"
     else:
         key, value = "lead" if grpo.max_lag else "max_lag", 1
         cause = f"At grpo.{key}=0 the two sides take turns"
-    looser = _Fleets(fleets.inputs, grpo.model_copy(update={"lead": None, key: value}))
+    looser = _SimulatedRun(simulated.inputs, grpo.model_copy(update={"lead": None, key: value}))
     reset = " and the default lead" if grpo.lead is not None and key != "lead" else ""
     size = max(looser.enough(size), size)
     step = seconds(looser.step(size))
@@ -133,7 +137,7 @@ def _beyond_replicas(fleets: _Fleets, size: int) -> str:
 
 
 def _count(replicas: int) -> str:
-    return f"{replicas} replica{'s' * (replicas != 1)}"
+    return "1 replica" if replicas == 1 else f"{replicas} replicas"
 
 
 def seconds(value: float) -> str:

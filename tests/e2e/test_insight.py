@@ -6,7 +6,7 @@ import pytest
 
 from paceline.report.pace import measure, recent_rows
 from paceline.report.page import render
-from paceline.report.verdict import judge
+from paceline.report.verdict import diagnose
 from paceline.run_folder import each_row
 from tests.support.records import Page, scalars
 
@@ -27,7 +27,7 @@ def loss(tokens):
 
 def verdict_of(project):
     grpo = project.config().grpo
-    return judge(measure(recent_rows(project.folder), grpo), grpo)
+    return diagnose(measure(recent_rows(project.folder), grpo), grpo)
 
 
 def test_a_slow_reward_binds_the_replicas_and_its_flat_groups_are_warned_of(project):

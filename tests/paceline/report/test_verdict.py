@@ -5,7 +5,7 @@ import yaml
 
 from paceline.config.schema import GrpoConfig
 from paceline.report.pace import measure, recent_rows
-from paceline.report.verdict import Pace, judge
+from paceline.report.verdict import Pace, diagnose
 from paceline.run_folder import RunFolder
 from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
 from paceline.simulation.run import simulate
@@ -40,7 +40,7 @@ def pace_of(grpo, replicas, sampling, fixed):
     ],
 )
 def test_the_verdict(sampling, fixed, replicas, grpo, expected, words):
-    verdict = judge(pace_of(GrpoConfig(**grpo), replicas, sampling, fixed), GrpoConfig(**grpo))
+    verdict = diagnose(pace_of(GrpoConfig(**grpo), replicas, sampling, fixed), GrpoConfig(**grpo))
     assert (verdict.bottleneck, verdict.replicas) == expected and words in verdict.advice
     assert "rough" not in verdict.advice
 
@@ -49,12 +49,12 @@ def test_a_trainer_that_waits_for_its_own_refit_is_the_bottleneck():
     replica, trainer = ReplicaRates(64, 64, decode=1), TrainerRates(1, 1 / 8, refit=20)
     inputs = SimulationInputs((Work((1,)),), replica, trainer)
     step = simulate(inputs, GrpoConfig(), 1, 50).step
-    assert judge(Pace(1, step - 1, 1, 1, 5, inputs), GrpoConfig()).bottleneck == "trainer"
+    assert diagnose(Pace(1, step - 1, 1, 1, 5, inputs), GrpoConfig()).bottleneck == "trainer"
 
 
 def test_the_verdict_says_when_the_simulator_misses_the_run_itself():
     pace = dataclasses.replace(pace_of(GrpoConfig(), 1, 36, 0), waiting=62)
-    assert "is 50% off this run" in judge(pace, GrpoConfig()).advice
+    assert "is 50% off this run" in diagnose(pace, GrpoConfig()).advice
 
 
 def measured(root, rows, metrics=(), **sections):
@@ -97,7 +97,7 @@ def test_only_a_lone_replica_is_found_to_share_the_learners_device(tmp_path, rep
 def test_more_replicas_help_a_queue_but_not_long_completions(tmp_path):
     def advice(lasting, decoding=None):
         grpo, rows = {"prompts_per_step": 6, "max_lag": 0}, steps(3, lasting, decoding=decoding)
-        return judge(measured(tmp_path, rows, grpo=grpo), GrpoConfig(**grpo)).advice
+        return diagnose(measured(tmp_path, rows, grpo=grpo), GrpoConfig(**grpo)).advice
 
     queued = [(6 * (1 + place // 2), 9) for place in range(6)]
     assert "cut a step from 20 s" in advice(queued, [[9, 54, 0.01]] + [[0, 0, 0]] * 5)
