@@ -120,7 +120,7 @@ class Columns:
 
         if isinstance(chat := row["prompt"], str):
             return fill(chat)
-        users = [m for m in chat if m["role"] == "user" and isinstance(m["content"], str)]
+        users = [m for m in chat if m["role"] == "user" and isinstance(m.get("content"), str)]
         if not users:
             raise ValueError("data.template needs a user message that is text")
         users[-1]["content"] = fill(users[-1]["content"])

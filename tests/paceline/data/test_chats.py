@@ -136,3 +136,11 @@ def test_a_table_may_hold_tools_as_text(tmp_path, spell):
 def test_broken_tools_and_arguments_are_refused(tmp_path, record, message):
     with pytest.raises(PacelineError, match=message):
         rows_of(written(tmp_path / "a.jsonl", [record]))
+
+
+def test_a_template_refuses_a_user_message_that_has_only_tool_calls(tmp_path):
+    message = {"role": "user", "tool_calls": [{"name": "f", "arguments": {}}]}
+    path = written(tmp_path / "rows.jsonl", [{"prompt": [message]}])
+    data = DataConfig(train=str(path), template="Q: {{prompt}}")
+    with pytest.raises(PacelineError, match=r"rows.jsonl:1: data.template needs a user message"):
+        read_rows(data.train, data)
