@@ -19,7 +19,7 @@ from paceline.errors import LineError, PacelineError, first_line
 Records = Iterator[tuple[int, Any]]
 
 _BATCH_ROWS = 256  # Rows may hold images.
-_HUB_SOURCE = re.compile(r"(.*?)(?::([\w.-]+))?(?:@([^/@]+))?")  # "openai/gsm8k:main@test"
+_HUB_SOURCE = re.compile(r"(.*?)(?::([\w.-]+))?(?:@([^/@]+))?", re.S)  # "openai/gsm8k:main@test"
 _UNSUPPORTED = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 
 

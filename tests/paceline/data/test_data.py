@@ -287,3 +287,9 @@ def test_paceline_data_shows_the_rows_as_they_will_be_read(tmp_path):
     assert shown("my [1].csv") == ROWS
     assert shown("run.yaml", "--limit", "1") == [ROWS[0] | {"prompt": "1"}]
     assert shown("my [1].csv", "data.template={{answer}}?")[1]["prompt"] == "2.50?"
+
+
+def test_a_hub_source_with_a_line_break_is_refused_in_words(tmp_path):
+    data = DataConfig(train=f"hf:{tmp_path}\n")  # As YAML reads a value after `>` or `|`.
+    with pytest.raises(PacelineError, match="cannot load hf:"):
+        read_rows(data.train, data)
