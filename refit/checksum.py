@@ -14,7 +14,7 @@ from torch import Tensor
 from refit.plan import BUCKET_ALIGNMENT, Plan
 
 _ODD = 0x2545F4914F6CDD1D
-# Every torch call must win the interpreter back from a busy engine, so few calls are made.
+# Every torch call must win the GIL back from a busy engine, so few calls are made.
 _BUCKETS_AT_ONCE = 16
 
 
@@ -23,7 +23,7 @@ class Checksum:
         self._sums: list[Tensor] = []
 
     def update(self, data: Tensor, buckets: int = 1) -> None:
-        """`data` holds that many buckets of one size. Does not wait for the device."""
+        """Adds `data`, which holds `buckets` buckets of one size. Does not wait for the device."""
         words = data.view(torch.int64).view(buckets, -1, BUCKET_ALIGNMENT // 8)
         rows = words.sum(2).add_(torch.arange(words.shape[1], device=words.device), alpha=_ODD)
         for _ in range(2):
@@ -42,10 +42,10 @@ def digest(sums: bytes) -> str:
 
 
 def bucket_sums(plan: Plan, flat: Tensor) -> bytes:
-    """Of a run of buckets. Those of several shards join into the whole's."""
+    """Returns the sums of consecutive buckets. Those of several shards join into the whole's."""
     total, whole = Checksum(), len(flat) - len(flat) % plan.bucket_size
-    for run in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size) if whole else ():
-        total.update(run, len(run) // plan.bucket_size)
+    for batch in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size) if whole else ():
+        total.update(batch, len(batch) // plan.bucket_size)
     if whole < len(flat):
         total.update(flat[whole:])
     return total.sums()

@@ -1,43 +1,86 @@
-"""The sending side of one Refit call."""
+"""The sending side of one Refit call: to whom it goes, what it carries, and the call itself."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from paceline.errors import PacelineError
 from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb
-from refit.snapshots import Payload
+from paceline.v1.refit_pb2_grpc import RefitServiceStub
+from refit.store import ByteSource
+
+_SLOWEST_LOAD = 100e6
+"""A receiver is silent while it verifies and loads, at no fewer bytes a second than this."""
+
+
+@dataclass(eq=False)
+class Peer:
+    """A receiver as the sender sees it. It is a joiner until it has committed a version."""
+
+    name: str
+    stub: RefitServiceStub
+    transport: str
+    local_host: str
+    """This machine's address, as the receiver reaches it."""
+    on_commit: Callable[[int, str], None]
+    """Is called with each committed version and its checksum."""
+    on_give_up: Callable[[str], None]
+    version: int | None = None
+    joiner_broadcasts: int = 0
+    """The broadcasts for joiners that it has been in. Nobody can tell who made one fail."""
+    catch_up_seconds: float = 0.0
+    """How long its last transfer took, if that was not the fleet's broadcast."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One version's bytes: all of them, or a delta against the version `base`."""
+
+    version: int
+    checksum: str
+    data: ByteSource
+    base: int | None = None
 
 
 class Delivery:
-    def __init__(self, name: str, stub: Any, timeout: float) -> None:
-        self.name, self._timeout = name, timeout
-        self._call = stub.Refit()
-        self.base: int | None = None
-        self.group = ""
-        self.is_excused = False
-        """It was cut short for reasons that are not this receiver's fault."""
-        self.outcome: asyncio.Future[Any] = asyncio.Future()
+    """One Refit call to one peer. Every wait in it has a deadline."""
 
-    async def offer(self, offer: pb.Offer) -> None:
-        """Returns once the receiver is ready, and starts watching for its verdict."""
-        await self._write(offer=offer)
+    payload: Payload
+    """What `start` has announced."""
+
+    def __init__(self, peer: Peer, offer: pb.Offer, timeout: float) -> None:
+        self.peer, self._offer, self._timeout = peer, offer, timeout
+        self._call: Any = peer.stub.Refit()  # type: ignore[call-arg]
+        self.ready = pb.Ready()
+        self.is_blameless = False
+        """Whether it was cancelled for a reason that is not this receiver's fault."""
+        self.outcome: asyncio.Future[pb.RefitResponse] = asyncio.Future()
+
+    async def offer(self) -> None:
+        """Returns once the receiver is ready, and starts watching for its commit."""
+        await self._write(offer=self._offer)
         async with rpc.deadline(self._timeout, "answer to the offer"):
-            ready = (await rpc.read(self._call)).ready
-        self.base, self.group = ready.base if ready.HasField("base") else None, ready.group
+            self.ready = (await rpc.read(self._call)).ready
         self.outcome = asyncio.create_task(rpc.read(self._call))
         self.outcome.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def start(self, payload: Payload, **route: Any) -> None:
-        await self._write(start=payload.start(**route))
+        """Announces the payload, and the one field of `Start.route` by which it comes."""
+        self.payload = payload
+        start = pb.Start(version=payload.version, checksum=payload.checksum, **route)
+        if payload.base is not None:
+            start.delta.CopyFrom(pb.Delta(base=payload.base, size=len(payload.data)))
+        await self._write(start=start)
 
     async def chunk(self, data: bytes) -> None:
         await self._write(chunk=data)
 
-    async def committed(self, payload: Payload, extra_seconds: float = 0) -> pb.Committed:
-        async with rpc.deadline(self._timeout + extra_seconds, "commit"):
+    async def committed(self) -> pb.Committed:
+        async with rpc.deadline(self._timeout + self._offer.plan.size / _SLOWEST_LOAD, "commit"):
             committed = (await self.outcome).committed
-        if committed.checksum != payload.snapshot.checksum:
+        if committed.checksum != self.payload.checksum:
             raise PacelineError("the receiver committed other weights than were sent")
         return committed
 
@@ -45,12 +88,15 @@ class Delivery:
     def is_open(self) -> bool:
         return not self._call.done()
 
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._call.add_done_callback(lambda _: callback())
+
     def close(self) -> None:
         """Aborts the transfer on the receiver, if it is still under way."""
         self._call.cancel()
 
     def cancel_without_blame(self) -> None:
-        self.is_excused = True
+        self.is_blameless = True
         self.close()
 
     async def _write(self, **message: Any) -> None:

@@ -4,7 +4,7 @@ The flat bytes are read as 16-bit words, bucket by bucket, and each bucket in bl
 So the deltas of several shards join into that of the whole. A bucket is encoded as:
 
     one byte a block     how many of its words changed
-    one byte a change    the word's place in its block
+    one byte a change    the word's index in its block
     two bytes a change   the word's new value
 """
 
@@ -15,7 +15,7 @@ BLOCK = 255
 
 
 def encode(base: Tensor, new: Tensor, bucket_size: int, limit: int) -> Tensor | None:
-    """None if the delta would be over `limit` bytes."""
+    """Returns the delta from `base` to `new`, or None if it would be over `limit` bytes."""
     parts, size = [], 0
     for old_words, words in zip(_words(base, bucket_size), _words(new, bucket_size), strict=True):
         changed, blocks = old_words != words, _blocks(words)
@@ -23,9 +23,9 @@ def encode(base: Tensor, new: Tensor, bucket_size: int, limit: int) -> Tensor | 
         size += blocks + 3 * count
         if size > limit:
             return None
-        places = changed.nonzero_static(size=count).squeeze(1)
-        edges = torch.searchsorted(places, torch.arange(blocks + 1, device=new.device) * BLOCK)
-        parts += [edges.diff().byte(), (places % BLOCK).byte(), words[places].view(torch.uint8)]
+        indices = changed.nonzero_static(size=count).squeeze(1)
+        edges = torch.searchsorted(indices, torch.arange(blocks + 1, device=new.device) * BLOCK)
+        parts += [edges.diff().byte(), (indices % BLOCK).byte(), words[indices].view(torch.uint8)]
     return torch.cat(parts)
 
 
@@ -37,10 +37,10 @@ def apply(flat: Tensor, delta: Tensor, bucket_size: int) -> None:
         if len(counts) < _blocks(words) or len(delta) < 3 * count:
             raise ValueError("the delta is cut short")
         offsets, values, delta = delta[:count], delta[count : 3 * count], delta[3 * count :]
-        places = torch.repeat_interleave(counts, output_size=count) * BLOCK + offsets
+        indices = torch.repeat_interleave(counts, output_size=count) * BLOCK + offsets
         if count:
             # The clone aligns the values to two bytes.
-            words[places.clamp_(max=len(words) - 1)] = values.clone().view(torch.int16)
+            words[indices.clamp_(max=len(words) - 1)] = values.clone().view(torch.int16)
 
 
 def _words(flat: Tensor, bucket_size: int) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The plan: where each tensor lies in one flat run of bytes, and how that is cut into buckets."""
+"""The layout of a version's bytes, which the sender and every receiver share."""
 
 import math
 from collections.abc import Mapping
@@ -32,12 +32,14 @@ class Entry:
         return self.offset + self.size
 
     def view(self, data: Tensor) -> Tensor:
-        """This tensor, over `data`, which holds exactly its bytes."""
+        """Returns this tensor as a view of `data`, which holds exactly its bytes."""
         return data.view(self.dtype).view(self.shape)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Says where each tensor lies in one flat buffer, and how that is cut into buckets."""
+
     entries: tuple[Entry, ...]
     size: int
     bucket_size: int
@@ -52,12 +54,12 @@ class Plan:
         return cls(tuple(entries), size, min(size, _round_up(bucket_size, BUCKET_ALIGNMENT)))
 
     def shard(self, rank: int, ranks: int) -> range:
-        """The bytes that one rank keeps of a snapshot: a run of whole buckets."""
+        """Returns the bytes that one rank keeps of a snapshot, which are whole buckets."""
         each = _round_up(-(-self.size // ranks), self.bucket_size)
         return range(self.size)[rank * each : (rank + 1) * each]
 
     def check_covers(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Engines accept a partial update in silence, so the names are checked here."""
+        """Raises unless the plan has just these tensors, as engines accept a partial update."""
         offered = {entry.name: entry.shape for entry in self.entries}
         for name in sorted(offered.keys() | shapes.keys()):
             if name not in shapes:

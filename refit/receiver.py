@@ -1,4 +1,4 @@
-"""Turns a payload into a verified version inside a model. Blocking, for one thread."""
+"""Turns a payload into a verified version inside a model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
@@ -13,9 +13,9 @@ from paceline.types import Version
 from paceline.v1 import refit_pb2
 from refit import delta
 from refit.checksum import Checksum, checksum
-from refit.pack import unpack, views
+from refit.flatten import unflatten, views
 from refit.plan import Plan
-from refit.transports.base import Transport
+from refit.transports.base import Transfer
 
 Swap = Callable[[Weights, Version], float]
 """Pauses the model, loads all of the weights and returns the pause in seconds. If the weights
@@ -29,6 +29,8 @@ def has_room_to_stage(size: int, device: torch.device) -> bool:
 
 
 class Receiver:
+    """Verifies a version in a staging buffer, or else while it loads. Its methods block."""
+
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], swap: Swap, device: torch.device
     ) -> None:
@@ -51,7 +53,7 @@ class Receiver:
             self._plan = plan
         return self._staged
 
-    def receive(self, incarnation: str, start: refit_pb2.Start, transport: Transport) -> float:
+    def receive(self, incarnation: str, start: refit_pb2.Start, transfer: Transfer) -> float:
         """Returns the pause in seconds, or raises and leaves the version uncommitted."""
         plan, stage, version = self._plan, self._stage, Version(incarnation, start.version)
         assert plan
@@ -60,9 +62,9 @@ class Receiver:
             raise PacelineError(f"the delta's base, version {start.delta.base}, is not here")
         if start.delta.size > plan.size:
             raise PacelineError("the delta is larger than the weights")
-        buckets = transport.buckets(start.delta.size if is_delta else plan.size, plan.bucket_size)
+        buckets = transfer.buckets(start.delta.size if is_delta else plan.size, plan.bucket_size)
         if stage is None:
-            arriving = unpack(plan, self._verified(buckets, start.checksum), self._device)
+            arriving = unflatten(plan, self._verified(buckets, start.checksum), self._device)
             return self._swap(arriving, version)
 
         self._staged = None
@@ -80,7 +82,7 @@ class Receiver:
     def _verified(self, buckets: Iterable[Tensor], expected: str) -> Iterator[Tensor]:
         total = Checksum()
         for bucket in buckets:
-            # A copy: the sender may overwrite shared memory between the checksum and the load.
+            # It is copied, as the sender may overwrite shared memory between checksum and load.
             bucket = bucket.to(self._device, copy=True)
             total.update(bucket)
             yield bucket

@@ -1,28 +1,20 @@
 """The sender's copies of the weights: at most two, so training can go on while one is sent."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from paceline.models.weights import Weights
-from paceline.v1 import refit_pb2
 from refit.checksum import digest
+from refit.delivery import Delivery, Payload
 from refit.store import SnapshotStore
-from refit.transports.base import ByteSource
 
 OnOwner = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Runs a function on the thread that owns the weights."""
-
-
-class Reader(Protocol):
-    @property
-    def is_open(self) -> bool: ...
-
-    def cancel_without_blame(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -30,69 +22,71 @@ class Snapshot:
     version: int
     checksum: str
     slot: int
-    readers: list[Reader] = field(default_factory=list)
+    readers: list[Delivery] = field(default_factory=list)
     deltas: dict[int, asyncio.Future[Tensor | None]] = field(default_factory=dict)
 
     @property
-    def is_read(self) -> bool:
+    def is_being_read(self) -> bool:
         return any(reader.is_open for reader in self.readers)
 
 
-@dataclass(frozen=True)
-class Payload:
-    snapshot: Snapshot
-    data: ByteSource
-    base: int | None = None
-    """Set when `data` is a delta."""
-
-    def start(self, **route: Any) -> refit_pb2.Start:
-        delta = None if self.base is None else refit_pb2.Delta(base=self.base, size=len(self.data))
-        version, checksum = self.snapshot.version, self.snapshot.checksum
-        return refit_pb2.Start(version=version, checksum=checksum, delta=delta, **route)
-
-
 class Snapshots:
-    def __init__(self, store: SnapshotStore) -> None:
-        self._store = store
-        self._kept: list[Snapshot] = []  # Oldest first.
-        self._taking = asyncio.Lock()
+    """Decides which slot a new version overwrites, and hands out payloads of the newest."""
+
+    def __init__(self, store: SnapshotStore, use_deltas: bool) -> None:
+        self.store, self._use_deltas = store, use_deltas
+        self.version: int | None = None
+        """The newest version that was published."""
+        self._kept: list[Snapshot] = []  # The oldest comes first.
+        self._lock = asyncio.Lock()
+        self._published, self._reader_closed = asyncio.Event(), asyncio.Event()
 
     async def take(
         self, version: int, weights: Callable[[], Weights], on_owner: OnOwner, patience: float
     ) -> Snapshot:
-        async with self._taking:
+        async with self._lock:
             slot = await self._reclaim(patience) if len(self._kept) == 2 else len(self._kept)
-            sums = await on_owner(lambda: self._store.fill(slot, weights))
+            sums = await on_owner(lambda: self.store.fill(slot, weights))
             self._kept.append(Snapshot(version, digest(sums), slot))
+            self.version = version
+            self._published.set()
+            self._published = asyncio.Event()
             return self._kept[-1]
 
-    async def payload(self, readers: Iterable[Reader], base: int | None) -> Payload:
-        """The newest version, as a delta if `base` is still kept and little has changed.
+    async def wait_for_next(self) -> None:
+        await self._published.wait()
 
-        The snapshot is not overwritten while `readers` use it, short of excusing them.
+    async def payload(self, readers: list[Delivery], allow_delta: bool = True) -> Payload:
+        """Returns the newest version, as a delta if the readers share a base that is still kept.
+
+        The snapshot is not overwritten while they use it, short of cancelling them.
         """
-        async with self._taking:
-            snapshot = self._kept[-1]
-            snapshot.readers = [r for r in (*snapshot.readers, *readers) if r.is_open]
+        bases = {r.ready.base if r.ready.HasField("base") else None for r in readers}
+        base = bases.pop() if allow_delta and self._use_deltas and len(bases) == 1 else None
+        for reader in readers:
+            reader.on_close(self._reader_closed.set)
+        async with self._lock:
+            new = self._kept[-1]
+            new.readers = [reader for reader in (*new.readers, *readers) if reader.is_open]
             old = next((kept for kept in self._kept if kept.version == base), None)
-            if old and old.version not in snapshot.deltas:
-                encoding = asyncio.to_thread(self._store.delta, old.slot, snapshot.slot)
-                snapshot.deltas[old.version] = asyncio.ensure_future(encoding)
-        data = await asyncio.shield(snapshot.deltas[old.version]) if old else None
-        return (
-            Payload(snapshot, self._store.data(snapshot.slot))
-            if data is None
-            else Payload(snapshot, data, base)
-        )
+            if old and old.version not in new.deltas:
+                encoding = asyncio.to_thread(self.store.delta, old.slot, new.slot)
+                new.deltas[old.version] = asyncio.ensure_future(encoding)
+        delta = await asyncio.shield(new.deltas[old.version]) if old else None
+        if delta is None:
+            return Payload(new.version, new.checksum, self.store.data(new.slot))
+        return Payload(new.version, new.checksum, delta, base)
 
     async def _reclaim(self, patience: float) -> int:
         """Frees the older snapshot, unless a slow reader is on it: that one must get to finish."""
         older, newer = self._kept
         await asyncio.gather(*newer.deltas.values())  # They read both slots.
-        deadline = time.monotonic() + patience
-        while older.is_read and newer.is_read and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
-        victim = newer if older.is_read else older
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while older.is_being_read and newer.is_being_read:
+                    self._reader_closed.clear()
+                    await self._reader_closed.wait()
+        victim = newer if older.is_being_read else older
         for reader in victim.readers:
             reader.cancel_without_blame()
         self._kept.remove(victim)

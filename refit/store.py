@@ -1,6 +1,6 @@
-"""Where the bytes of the sender's two snapshots lie."""
+"""Holds the bytes of the sender's two snapshots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -8,39 +8,42 @@ from torch import Tensor
 
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import gpu_uuid, side_stream, synchronize, total_memory
-from paceline.v1 import refit_pb2
 from refit import delta
 from refit.checksum import bucket_sums
-from refit.pack import pack
+from refit.flatten import flatten
 from refit.plan import Plan
-from refit.transports import ipc
-from refit.transports.base import ByteSource
 
 MAX_DELTA_FRACTION = 1 / 8
 
 
+class ByteSource(Protocol):
+    """A span of bytes, such as a flat tensor. Each piece may have to be waited for."""
+
+    def __len__(self) -> int: ...
+
+    def split(self, size: int, /) -> Iterable[Tensor]: ...
+
+
 class SnapshotStore(Protocol):
-    """Has the slots 0 and 1. Its methods block."""
+    """Keeps two snapshots, in the slots 0 and 1, on the device `home`. Its methods block."""
 
     home: torch.device
 
     @property
     def gpu(self) -> str:
-        """The GPU that holds whole snapshots, if one does."""
+        """The UUID of the GPU on which `data` is one whole tensor, or else an empty string."""
 
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
-        """Returns the buckets' sums."""
+        """Copies the weights into a slot, and returns its buckets' sums for the checksum."""
 
     def data(self, slot: int) -> ByteSource: ...
 
     def delta(self, old: int, new: int) -> Tensor | None:
-        """None if too much has changed."""
-
-    def ipc_route(self, slot: int) -> refit_pb2.IpcRoute: ...
+        """Returns the delta between two slots, or None if too much has changed."""
 
 
 class LocalSnapshotStore:
-    """One rank's part of the store. By default, all of it."""
+    """Keeps the bytes `span` of each snapshot in this process, and by default all of them."""
 
     def __init__(
         self,
@@ -55,20 +58,19 @@ class LocalSnapshotStore:
         fits = 2 * len(self._span) <= total_memory(device) // 8
         self.home = home or (device if fits else torch.device("cpu"))
         self._slots: dict[int, Tensor] = {}
-        self._routes: dict[int, refit_pb2.IpcRoute] = {}
 
     @property
     def gpu(self) -> str:
         return gpu_uuid(self.home) if len(self._span) == self._plan.size else ""
 
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
-        is_away = self.home != self._device
+        is_offloaded = self.home != self._device
         if slot not in self._slots:
             self._slots[slot] = torch.zeros(
-                len(self._span), dtype=torch.uint8, device=self.home, pin_memory=is_away
+                len(self._span), dtype=torch.uint8, device=self.home, pin_memory=is_offloaded
             )
-        pack(self._plan, weights(), self._slots[slot], self._span.start)
-        if is_away:
+        flatten(self._plan, weights(), self._slots[slot], self._span.start)
+        if is_offloaded:
             synchronize(self._device)
         return bucket_sums(self._plan, self._slots[slot])
 
@@ -76,7 +78,7 @@ class LocalSnapshotStore:
         return self._slots[slot]
 
     def read(self, slot: int, start: int, stop: int) -> Tensor:
-        """Onto the host. The bounds count from the start of the plan."""
+        """Copies bytes to the host. The bounds count from the start of the plan."""
         with side_stream(self.home, "read"):
             return self._slots[slot][start - self._span.start : stop - self._span.start].cpu()
 
@@ -88,8 +90,3 @@ class LocalSnapshotStore:
             data = delta.encode(self._slots[old], self._slots[new], self._plan.bucket_size, limit)
             synchronize(self.home)
         return data
-
-    def ipc_route(self, slot: int) -> refit_pb2.IpcRoute:
-        if slot not in self._routes:
-            self._routes[slot] = ipc.share(self._slots[slot])
-        return self._routes[slot]

@@ -1,155 +1,113 @@
-"""A broadcast over a dedicated NCCL or gloo group, outside torch's default group."""
+"""The NCCL and gloo transports: one broadcast for the fleet, and a stream for who misses it."""
 
-import concurrent.futures
+import asyncio
 import contextlib
-import os
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
 
+import grpc
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from paceline.errors import PacelineError
-from paceline.torch_utils.devices import side_stream, synchronize
-from refit.transports.base import ByteSource, bucket_sizes
+from paceline.v1 import refit_pb2 as pb
+from refit.delivery import Delivery, Peer
+from refit.routing import choose_route
+from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf
+from refit.transports.broadcaster import ATTEMPTS_PER_VERSION, Broadcaster
+from refit.transports.communicator import Communicator
+from refit.transports.stream import StreamSender
 
-BUFFERS = 2
-_POLL_SECONDS = 0.0005
 
+class CollectiveSender(SendingHalf):
+    def __init__(self, context: SenderContext, backend: str) -> None:
+        self._context, self._backend = context, backend
+        self._stream = StreamSender(context)
+        self._fleet = Broadcaster(context, backend)
+        # Joiners use a separate process group, so they never delay serving replicas.
+        self._for_joiners = Broadcaster(context, backend)
+        self._joiners: set[Peer] = set()
 
-class Communicator:
-    """Rank 0 sends and the others receive. Every wait has a deadline and ends at `abort`.
+    def reaches(self, gpu: str) -> bool:
+        uses_gloo = self._context.device.type == "cpu" or self._context.settings.transport == "gloo"
+        return uses_gloo if self._backend == "gloo" else bool(gpu) and not uses_gloo
 
-    Collectives touch only the group's own two buckets. gloo cannot be interrupted, so a peer that
-    wakes from a freeze may still finish an abandoned one; it then writes where nobody looks.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        store: Callable[[], dist.Store],
-        rank: int,
-        size: int,
-        device: torch.device,
-        host: str,
-        timeout: float,
-    ) -> None:
-        self.name, self._device, self._timeout = name, device, timeout
-        self._aborted = threading.Event()
-        self._buffers: list[Tensor] = []
-        self._formed: concurrent.futures.Future[None] = concurrent.futures.Future()
-        # gloo's destructor waits for abandoned work, so it must run on the group's own thread.
-        # Others reach the backend under this lock alone, and keep no reference to it.
-        self._backend: Any = None
-        self._using = threading.Lock()
-        # Forming blocks and cannot be interrupted, so it gets a thread that can be left behind.
-        arguments = store, rank, size, host
-        threading.Thread(target=self._live, args=arguments, name=name, daemon=True).start()
-
-    @property
-    def is_alive(self) -> bool:
-        return not self._aborted.is_set()
-
-    def abort(self) -> None:
-        self._aborted.set()
-
-    def send(self, payload: ByteSource, bucket_size: int) -> None:
-        with side_stream(self._device, "broadcast"), self._aborting():
-            flying: deque[Any] = deque()
-            for index, bucket in enumerate(payload.split(bucket_size)):
-                if len(flying) == BUFFERS:
-                    self._finish(flying.popleft())
-                buffer = self._buffer(index, bucket_size)[: len(bucket)]
-                flying.append(self._broadcast(buffer.copy_(bucket, non_blocking=True)))
-            for work in flying:
-                self._finish(work)
-
-    def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
-        with self._aborting():
-            flying: deque[tuple[Any, Tensor]] = deque()
-            for index, length in enumerate(bucket_sizes(size, bucket_size)):
-                if len(flying) == BUFFERS:
-                    yield self._arrived(*flying.popleft())
-                buffer = self._buffer(index, bucket_size)[:length]
-                flying.append((self._broadcast(buffer), buffer))
-            for work, buffer in flying:
-                yield self._arrived(work, buffer)
-
-    def _buffer(self, index: int, size: int) -> Tensor:
-        if not self._buffers or len(self._buffers[0]) != size:
-            self._buffers = list(torch.empty(BUFFERS, size, dtype=torch.uint8, device=self._device))
-        return self._buffers[index % BUFFERS]
-
-    def _broadcast(self, buffer: Tensor) -> Any:
-        self._poll(self._formed.done, "forming the group")
-        self._formed.result()
-        with self._using:
-            if self._backend is None:
-                raise PacelineError("the broadcast was aborted")
-            return self._backend.broadcast(buffer, 0)
-
-    def _arrived(self, work: Any, buffer: Tensor) -> Tensor:
-        self._finish(work)
-        return buffer
-
-    def _finish(self, work: Any) -> None:
-        # With a dead peer this can report success. Only the checksum commits a version.
-        self._poll(work.is_completed, "a bucket's broadcast")
-        work.wait()
-
-    def _poll(self, is_done: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + self._timeout
-        while self.is_alive and not is_done():
-            if time.monotonic() > deadline:
-                raise PacelineError(f"{what} took over {self._timeout:g} s")
-            time.sleep(_POLL_SECONDS)
-        if not self.is_alive:
-            raise PacelineError("the broadcast was aborted")
-
-    @contextlib.contextmanager
-    def _aborting(self) -> Iterator[None]:
-        """A transfer that ends early leaves the ranks out of step, so it ends the group."""
+    async def send(self, delivery: Delivery) -> pb.Committed:
+        peer = delivery.peer
+        if peer.version is None:
+            self._joiners.add(peer)
+        else:
+            await self._wait_for_open_broadcast(peer)
+        route = choose_route(
+            is_joiner=peer.version is None,
+            broadcast_is_open=self._fleet.is_open,
+            joiners=len(self._joiners),
+            joiner_broadcasts_left=ATTEMPTS_PER_VERSION - peer.joiner_broadcasts,
+        )
+        if route == "broadcast":
+            return await self._fleet.send(delivery)
+        began = time.monotonic()
         try:
-            yield
-        except BaseException:
-            self.abort()
-            raise
+            if route == "joiner_broadcast":
+                peer.joiner_broadcasts += 1
+                committed = await self._for_joiners.send(delivery)
+            else:
+                self.forget(peer)
+                committed = await self._stream.send(delivery)
+        finally:
+            self._joiners.discard(peer)
+            if not self._joiners:
+                self._for_joiners.close()  # This frees its buckets.
+        peer.catch_up_seconds = time.monotonic() - began
+        return committed
 
-    def _live(self, open_store: Callable[[], dist.Store], rank: int, size: int, host: str) -> None:
-        try:
-            store = open_store()
-            self._backend = backend = self._form(store, rank, size, host)
-        except Exception as error:
-            self._formed.set_exception(error)
-            return
-        self._formed.set_result(None)
-        self._aborted.wait()
-        # Abort, never destroy: destroying waits for peers that may be dead.
-        backend.abort()
-        with self._using:
-            self._backend = None
+    def expect(self, peer: Peer) -> None:
+        self._fleet.expect(peer)
 
-    def _form(self, store: dist.Store, rank: int, size: int, host: str) -> Any:
-        backends: Any = dist
-        if self._device.type == "cpu":
-            options = backends.ProcessGroupGloo._Options()
-            options._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
-            options._timeout = timedelta(seconds=2 * self._timeout)
-            return backends.ProcessGroupGloo(store, rank, size, options)
-        # By default, torch's watchdog answers a dead peer by killing this process.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        options = backends.ProcessGroupNCCL.Options()
-        options._timeout = timedelta(seconds=10 * self._timeout)
-        options.group_name = self.name
-        group = backends.ProcessGroupNCCL(store, rank, size, options)
-        with side_stream(self._device, "form"):
-            # NCCL connects during its first collective, and blocks the caller while it does.
-            hello = torch.zeros(1, device=self._device)
-            synchronize(self._device)
-            group.broadcast(hello, 0)
-        return group
+    def forget(self, peer: Peer) -> None:
+        self._fleet.forget(peer)
+
+    def close(self) -> None:
+        self._fleet.close()
+        self._for_joiners.close()
+
+    async def _wait_for_open_broadcast(self, peer: Peer) -> None:
+        """Lets a peer that missed a broadcast wait for the next, as long as its last stream took.
+
+        Where steps are quicker than a stream, a peer that always streamed would never catch up.
+        """
+        patience = min(peer.catch_up_seconds, self._context.settings.timeout)
+        peer.catch_up_seconds = 0.0
+        if patience and self._fleet.works and not self._fleet.is_open:
+            self.expect(peer)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._context.snapshots.wait_for_next()
+
+
+class CollectiveReceiver(ReceivingHalf):
+    _communicator: Communicator | None = None
+
+    def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> Communicator:
+        route, source, timeout = start.collective, self._source, self._source.settings.timeout
+        if not self._communicator or self._communicator.name != route.group:
+            self.close()
+            self._communicator = Communicator(
+                route.group,
+                lambda: dist.TCPStore(
+                    source.host, route.store_port, timeout=timedelta(seconds=timeout)
+                ),
+                route.rank,
+                route.size,
+                self._device if route.backend == "nccl" else torch.device("cpu"),
+                source.local_host,
+                timeout,
+            )
+        return self._communicator
+
+    def announce(self, ready: pb.Ready) -> None:
+        if self._communicator and self._communicator.is_alive:
+            ready.group = self._communicator.name
+
+    def close(self) -> None:
+        if self._communicator:
+            self._communicator.abort()

@@ -2,18 +2,39 @@
 
 from collections.abc import Iterator
 
+import grpc
 import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.v1 import refit_pb2
+from paceline.v1 import refit_pb2 as pb
+from refit.delivery import Delivery
+from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf, Source
 
 _MAPPINGS_KEPT = 2  # A sender has two snapshots, and mapping one takes milliseconds.
 
 
-def share(flat: Tensor) -> refit_pb2.IpcRoute:
+class IpcSender(SendingHalf):
+    def __init__(self, context: SenderContext) -> None:
+        self._snapshots = context.snapshots
+        self._routes: dict[int, pb.IpcRoute] = {}  # Each slot is shared once, by its address.
+
+    def reaches(self, gpu: str) -> bool:
+        return bool(gpu) and gpu == self._snapshots.store.gpu
+
+    async def send(self, delivery: Delivery) -> pb.Committed:
+        payload = await self._snapshots.payload([delivery], allow_delta=False)
+        flat = payload.data
+        assert isinstance(flat, Tensor)
+        if flat.data_ptr() not in self._routes:
+            self._routes[flat.data_ptr()] = _share(flat)
+        await delivery.start(payload, ipc=self._routes[flat.data_ptr()])
+        return await delivery.committed()
+
+
+def _share(flat: Tensor) -> pb.IpcRoute:
     _, handle, size, offset, counter, counter_offset, _, _ = flat.untyped_storage()._share_cuda_()
-    return refit_pb2.IpcRoute(
+    return pb.IpcRoute(
         memory_handle=handle,
         size=size,
         offset=offset,
@@ -22,34 +43,37 @@ def share(flat: Tensor) -> refit_pb2.IpcRoute:
     )
 
 
-class Mappings:
-    """A mapping keeps a dead sender's memory alive, so drop this along with the sender."""
+class IpcReceiver(ReceivingHalf):
+    """Its mappings keep a dead sender's memory alive, so it is dropped along with the sender."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._open: dict[bytes, Tensor] = {}
+    def __init__(self, source: Source, device: torch.device) -> None:
+        super().__init__(source, device)
+        self._mapped: dict[bytes, Tensor] = {}
 
-    def get(self, route: refit_pb2.IpcRoute) -> Tensor:
+    def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> "_IpcTransfer":
+        return _IpcTransfer(start.ipc, self)
+
+    def map(self, route: pb.IpcRoute) -> Tensor:
         key = route.SerializeToString()
-        if key not in self._open:
-            if len(self._open) == _MAPPINGS_KEPT:
-                self._open.clear()
+        if key not in self._mapped:
+            if len(self._mapped) == _MAPPINGS_KEPT:
+                self._mapped.clear()
             torch.cuda.init()
             # No event is needed: the sender waits for its snapshot before it offers it.
             storage = torch.UntypedStorage._new_shared_cuda(
                 self._device.index, route.memory_handle, route.size, route.offset,
                 route.counter_handle, route.counter_offset, b"", False,
             )  # fmt: skip
-            self._open[key] = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
-        return self._open[key]
+            self._mapped[key] = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+        return self._mapped[key]
 
 
-class Ipc:
-    def __init__(self, route: refit_pb2.IpcRoute, mappings: Mappings) -> None:
-        self._route, self._mappings, self._aborted = route, mappings, False
+class _IpcTransfer:
+    def __init__(self, route: pb.IpcRoute, receiver: IpcReceiver) -> None:
+        self._route, self._receiver, self._aborted = route, receiver, False
 
     def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
-        for bucket in self._mappings.get(self._route)[:size].split(bucket_size):
+        for bucket in self._receiver.map(self._route)[:size].split(bucket_size):
             if self._aborted:
                 raise PacelineError("the transfer was aborted")
             yield bucket

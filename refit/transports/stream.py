@@ -1,35 +1,52 @@
-"""Chunks on the refit call itself. It needs no group, so it suits joiners and far replicas."""
+"""The gRPC transport sends chunks on the Refit call. It suits joiners, as it needs no group."""
 
 import asyncio
 import concurrent.futures
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
+import grpc
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.net import rpc
 from paceline.torch_utils.devices import side_stream
-from refit.transports.base import ByteSource, bucket_sizes
+from paceline.v1 import refit_pb2 as pb
+from refit.delivery import Delivery
+from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf, bucket_sizes
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
-_GULP_SIZE = 64 * CHUNK_SIZE
+_BLOCK_SIZE = 64 * CHUNK_SIZE
 _BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
 
 Write = Callable[[bytes], Awaitable[None]]
 
 
-async def send(payload: ByteSource, write: Write) -> None:
-    # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
-    blocks = map(_to_host, payload.split(_GULP_SIZE))
-    while (data := await asyncio.to_thread(next, blocks, None)) is not None:
-        for chunk in data.split(CHUNK_SIZE):
-            await write(chunk.numpy().tobytes())
+class StreamSender(SendingHalf):
+    def __init__(self, context: SenderContext) -> None:
+        self._context = context
+
+    def reaches(self, gpu: str) -> bool:
+        return True
+
+    async def send(self, delivery: Delivery) -> pb.Committed:
+        payload = await self._context.snapshots.payload([delivery])
+        await delivery.start(payload, stream=pb.StreamRoute())
+        write: Write = delivery.chunk
+        if delivery.peer.version is None:
+            write = _throttled(write, self._context.learner_is_busy)
+        # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
+        blocks = map(_to_host, payload.data.split(_BLOCK_SIZE))
+        while (block := await asyncio.to_thread(next, blocks, None)) is not None:
+            for chunk in block.split(CHUNK_SIZE):
+                await write(chunk.numpy().tobytes())
+        return await delivery.committed()
 
 
-def throttled(write: Write, is_busy: Callable[[], bool]) -> Write:
-    """Streaming keeps the interpreter from the learner, so a busy one gets most of the time."""
+def _throttled(write: Write, is_busy: Callable[[], bool]) -> Write:
+    """Pauses a joiner's stream while the learner is busy, as the two contend for the GIL."""
     began = time.monotonic()
 
     async def paced(chunk: bytes) -> None:
@@ -49,21 +66,27 @@ def _to_host(data: Tensor) -> Tensor:
         return data.cpu()
 
 
-class Stream:
+class StreamReceiver(ReceivingHalf):
+    def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> "_StreamTransfer":
+        return _StreamTransfer(context, self._source.settings.timeout)
+
+
+class _StreamTransfer:
     """Lets the receiving thread pull chunks from the event loop, one ahead."""
 
-    def __init__(self, read: Callable[[], Awaitable[bytes]], timeout: float) -> None:
-        self._read, self._timeout = read, timeout
+    def __init__(self, context: grpc.aio.ServicerContext, timeout: float) -> None:
+        self._context, self._timeout = context, timeout
         self._loop = asyncio.get_running_loop()
         self._aborted: concurrent.futures.Future[bytes] = concurrent.futures.Future()
 
     def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
-        buffer, chunks, rest = np.empty(min(size, bucket_size), np.uint8), self._chunks(size), b""
+        buffer = np.empty(min(size, bucket_size), np.uint8)
+        chunks, rest = self._chunks(size), memoryview(b"")
         for length in bucket_sizes(size, bucket_size):
             filled = 0
             while filled < length:
                 chunk = memoryview(rest or next(chunks))
-                piece, rest = chunk[: length - filled], chunk[length - filled :]  # type: ignore[assignment]
+                piece, rest = chunk[: length - filled], chunk[length - filled :]
                 buffer[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
                 filled += len(piece)
             yield torch.from_numpy(buffer[:length])
@@ -73,23 +96,23 @@ class Stream:
             self._aborted.set_exception(PacelineError("the stream was aborted"))
 
     def _chunks(self, size: int) -> Iterator[bytes]:
-        coming = self._fetch()
+        prefetch = self._fetch()
         while size > 0:
-            either = [self._aborted, coming]
+            either = [self._aborted, prefetch]
             concurrent.futures.wait(either, self._timeout, concurrent.futures.FIRST_COMPLETED)
             if not any(future.done() for future in either):
-                coming.cancel()
+                prefetch.cancel()
                 raise PacelineError(f"no chunk within {self._timeout:g} s")
-            chunk = (self._aborted if self._aborted.done() else coming).result()
+            chunk = (self._aborted if self._aborted.done() else prefetch).result()
             if not 0 < len(chunk) <= size:
                 raise PacelineError("a chunk is empty, or runs past the payload")
             size -= len(chunk)
             if size:
-                coming = self._fetch()
+                prefetch = self._fetch()
             yield chunk
 
     def _fetch(self) -> concurrent.futures.Future[bytes]:
         async def read() -> bytes:
-            return await self._read()
+            return (await rpc.read(self._context)).chunk
 
         return asyncio.run_coroutine_threadsafe(read(), self._loop)

@@ -9,7 +9,7 @@ from paceline.errors import PacelineError
 from paceline.models.hf import assign_weights, empty_model, named_weights, weight_shapes
 from refit import delta
 from refit.checksum import checksum, digest
-from refit.pack import pack, unpack, views
+from refit.flatten import flatten, unflatten, views
 from refit.plan import Plan
 from refit.store import LocalSnapshotStore
 from tests.support.models import DEVICE, configure, random_model
@@ -19,7 +19,7 @@ from tests.support.receivers import CPU, assert_identical, awkward_weights
 def packed(weights, bucket_size=1024):
     plan = Plan.of(weights.items(), bucket_size)
     flat = torch.zeros(plan.size, dtype=torch.uint8)
-    pack(plan, weights.items(), flat)
+    flatten(plan, weights.items(), flat)
     return plan, flat
 
 
@@ -29,7 +29,7 @@ def test_tensors_return_bit_for_bit_from_one_reused_bucket(bucket_size):
     plan = Plan.from_proto(plan.to_proto())
     reused = torch.empty(plan.bucket_size, dtype=torch.uint8)
     buckets = (reused[: len(bucket)].copy_(bucket) for bucket in flat.split(plan.bucket_size))
-    assert_identical(dict(unpack(plan, buckets, CPU)), awkward_weights(0))
+    assert_identical(dict(unflatten(plan, buckets, CPU)), awkward_weights(0))
     assert_identical(dict(views(plan, flat)), awkward_weights(0))
 
 

@@ -3,15 +3,17 @@
 import asyncio
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from paceline.config.schema import RefitConfig
 from paceline.errors import PacelineError
+from refit import routing
 from refit import sender as sender_module
 from refit.service import Source
-from refit.transports import stream
+from refit.transports import communicator, stream
 from tests.support.receivers import (
     Gate,
     Rig,
@@ -28,10 +30,30 @@ pytestmark = pytest.mark.timeout(50)
 
 @pytest.fixture
 async def rig(monkeypatch):
-    monkeypatch.setattr(sender_module, "PATIENCE", 0.5)
+    monkeypatch.setattr(sender_module, "PATIENCE", 600)
     rig = Rig()
     yield rig
     await rig.close()
+
+
+@pytest.fixture
+def pass_deadline(monkeypatch, caplog):
+    """Runs the collectives' clock ahead, until that many broadcasts have been aborted."""
+    clock = SimpleNamespace(ahead=0, sleep=time.sleep)
+    clock.monotonic = lambda: time.monotonic() + clock.ahead
+    monkeypatch.setattr(communicator, "time", clock)
+
+    async def pass_deadline(aborted):
+        while caplog.text.count("A broadcast was aborted") < aborted:
+            clock.ahead += 1000
+            await asyncio.sleep(0.005)
+
+    return pass_deadline
+
+
+def set_patience(rig, seconds):
+    """Changes how long a broadcast waits for a member that is expected."""
+    vars(rig.sender._transports["gloo"]._context)["patience"] = seconds
 
 
 async def group_of(rig, *names, **options):
@@ -158,17 +180,20 @@ async def test_a_slow_joiner_holds_nobody_finishes_its_version_and_then_takes_a_
 
 
 async def test_a_joiner_enters_the_group_though_versions_come_faster_than_it_can_stream(rig):
-    def slow_stream(buckets):
-        time.sleep(1.5 if joiner.routes[-1] == "stream" else 0)
-        return buckets
+    def as_if_the_stream_was_slow(*_):
+        peer.catch_up_seconds = 600 if peer.catch_up_seconds else 0
 
     await group_of(rig, "quick")
-    joiner = await rig.add("joiner")
-    joiner.meddle = slow_stream
-    while len(joiner.versions) < 2:
-        await rig.publish()
-        await rig.reach("quick")
-        await asyncio.sleep(0.05)
+    gate, joiner = Gate(), await rig.add("joiner")
+    joiner.meddle, peer = at_bucket(1, gate), rig.peers["joiner"]
+    peer.on_commit = as_if_the_stream_was_slow
+    await until(gate.reached.is_set)
+    await rig.publish()
+    await rig.reach("quick")
+    gate.opened.set()
+    await until(lambda: peer in rig.sender._transports["gloo"]._fleet._expected)
+    assert joiner.versions == [1]  # It has missed version 2, and waits for the next broadcast.
+    await rig.refit()
     assert joiner.routes[:2] == ["stream", "collective"]
 
 
@@ -176,17 +201,16 @@ async def test_a_joiners_stream_gives_way_to_a_busy_learner_and_is_never_starved
     for name, value in ("CHUNK_SIZE", 4096), ("_BURST_SECONDS", 0), ("_PAUSE_SECONDS", 600):
         monkeypatch.setattr(stream, name, value)
     await group_of(rig, "member", route="grpc")
-    is_busy = True
-    rig.sender._is_busy = lambda: is_busy
+    rig.is_busy = True
     joiner = await rig.add("joiner")
     await until(lambda: joiner.routes)
     await rig.publish()
     await rig.reach("member")
     assert not joiner.versions
-    is_busy = False
+    rig.is_busy = False
     await rig.reach()
 
-    is_busy = True
+    rig.is_busy = True
     monkeypatch.setattr(stream, "_PAUSE_SECONDS", 0.01)
     await rig.add("another")
     await rig.reach()
@@ -196,9 +220,14 @@ async def test_a_member_that_is_slow_to_load_misses_the_broadcast_and_gets_the_s
     quick, slow = await group_of(rig, "quick", "slow")
     gate, swap = Gate(), slow.service._receiver._swap
     slow.service._receiver._swap = lambda *arguments: gate(swap(*arguments))
-    for _ in range(3):
+    await rig.publish()
+    await rig.reach("quick")
+    await until(gate.reached.is_set)
+    set_patience(rig, 0.01)
+    for _ in range(2):
         await rig.publish()
         await rig.reach("quick")
+    set_patience(rig, 600)
     gate.opened.set()
     await rig.reach()
     await rig.refit()
@@ -206,33 +235,38 @@ async def test_a_member_that_is_slow_to_load_misses_the_broadcast_and_gets_the_s
     assert (slow.versions, slow.routes[-2:]) == ([0, 1, 2, 4, 5], ["stream", "collective"])
 
 
-async def test_a_member_that_freezes_mid_broadcast_is_left_behind_at_the_deadline():
-    rig = Rig(timeout=1)
+async def test_a_member_that_freezes_mid_broadcast_is_left_behind_at_the_deadline(
+    rig, pass_deadline
+):
     good, frozen = await group_of(rig, "good", "frozen")
     frozen.meddle = at_bucket(1, gate := Gate())
     await rig.publish()
+    await until(gate.reached.is_set)
+    set_patience(rig, 0.01)
+    await pass_deadline(aborted=1)
     await rig.reach("good")
     assert_identical(good.weights, rig.weights)
     assert frozen.versions == [0, 1]
     gate.opened.set()
-    await rig.close()
 
 
-async def test_a_group_that_cannot_form_gives_way_to_the_stream():
-    rig = Rig(timeout=1)
+async def test_a_group_that_cannot_form_gives_way_to_the_stream(rig, pass_deadline):
     sink = await rig.add("walled off")
     await rig.refit()
     real_open = sink.service._open
 
-    def open_wrongly(source, start, context):
+    def open_wrongly(start, context):
         if start.HasField("collective"):
             start.collective.size += 1  # It waits for a rank that never comes.
-        return real_open(source, start, context)
+        return real_open(start, context)
 
     sink.service._open = open_wrongly
-    await rig.refit()
+    await rig.publish()
+    for attempt in 1, 2:
+        await until(lambda attempt=attempt: sink.routes.count("collective") >= attempt)
+        await pass_deadline(aborted=attempt)
+    await rig.reach()
     assert sink.routes == ["stream", "collective", "collective", "stream"]
-    await rig.close()
 
 
 @pytest.mark.parametrize(
@@ -288,7 +322,7 @@ async def test_a_transport_that_cannot_reach_a_receiver_is_refused_with_those_th
 async def test_a_crowd_of_joiners_shares_broadcasts_and_holds_nobody_up(
     rig, monkeypatch, one_fails
 ):
-    monkeypatch.setattr(sender_module, "MAX_STREAMING_JOINERS", 1)
+    monkeypatch.setattr(routing, "MAX_STREAMING_JOINERS", 1)
     (serving,) = await group_of(rig, "serving")
     first, gate = await Sink().start(), Gate()
     first.meddle = at_bucket(2, gate)

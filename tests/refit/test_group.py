@@ -1,17 +1,19 @@
 import queue
 import threading
-import time
 
 import pytest
 import torch
 
 from paceline.errors import PacelineError
-from refit.transports.collective import Communicator
+from refit.transports.communicator import Communicator
 
 
-def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives_on(monkeypatch):
+@pytest.mark.parametrize("when", ["forming", "broadcasting"])
+def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives_on(
+    monkeypatch, when
+):
     """gloo's destructor can block for minutes, so the event loop must never run it."""
-    destroyers = queue.SimpleQueue()
+    destroyers, sender_waits = queue.SimpleQueue(), threading.Event()
 
     class Stuck:
         def broadcast(self, *_):
@@ -27,16 +29,22 @@ def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives
         def is_completed(self):
             return False
 
-    def form_and_be_aborted(group, *_):
-        time.sleep(0.05)  # The sender is waiting by now.
-        group.abort()
+    def poll(*arguments, real=Communicator._poll):
+        sender_waits.set()
+        real(*arguments)
+
+    def form(group, *_):
+        if when == "forming":
+            assert sender_waits.wait(60)
+            group.abort()
         return Stuck()
 
-    for form in form_and_be_aborted, lambda *_: Stuck():
-        monkeypatch.setattr(Communicator, "_form", form)
-        group = Communicator(
-            "own", lambda: None, 0, 2, torch.device("cpu"), "127.0.0.1", timeout=0.2
-        )
-        with pytest.raises(PacelineError) as kept:
-            group.send(torch.zeros(8, dtype=torch.uint8), 4)
-        assert destroyers.get(timeout=10) == "own", kept
+    monkeypatch.setattr(Communicator, "_poll", poll)
+    monkeypatch.setattr(Communicator, "_form", form)
+    timeout, cause = (600, "was aborted") if when == "forming" else (0.2, "a bucket's broadcast")
+    group = Communicator("own", lambda: None, 0, 2, torch.device("cpu"), "127.0.0.1", timeout)
+    if when == "broadcasting":
+        group._formed.result(60)
+    with pytest.raises(PacelineError, match=cause) as kept:
+        group.send(torch.zeros(8, dtype=torch.uint8), 4)
+    assert destroyers.get(timeout=60) == "own", kept

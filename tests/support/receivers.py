@@ -83,20 +83,20 @@ class Sink:
         self.service.follow(Source("run", "127.0.0.1", "127.0.0.1", RefitConfig(**settings)))
         real_open = self.service._open
 
-        def open_transport(source, start, context):
-            transport, sink = real_open(source, start, context), self
+        def open_transfer(start, context):
+            transfer, sink = real_open(start, context), self
             self.routes.append(start.WhichOneof("route"))
 
             class Meddled:
-                abort = transport.abort
+                abort = transfer.abort
 
                 def buckets(self, size, bucket_size):
                     sink.sizes.append(size)
-                    return sink.meddle(transport.buckets(size, bucket_size))
+                    return sink.meddle(transfer.buckets(size, bucket_size))
 
             return Meddled()
 
-        self.service._open = open_transport
+        self.service._open = open_transfer
 
     def swap(self, weights, version):
         kept = dict(weights)  # Like a loader that reads nothing until it has seen every tensor.
@@ -117,6 +117,7 @@ class Sink:
 
 class Rig:
     def __init__(self, device=CPU, home=None, incarnation="run", **settings):
+        self.is_busy = False
         self.weights, self.version, self.gave_up = awkward_weights(0, device), -1, {}
         self.plan = Plan.of(self.weights.items(), 1024)
         self.sender = Sender(
@@ -125,6 +126,7 @@ class Rig:
             device,
             RefitConfig(**settings),
             LocalSnapshotStore(self.plan, device, home),
+            is_busy=lambda: self.is_busy,
         )
         self.peers, self.sinks = {}, []
 

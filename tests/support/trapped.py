@@ -7,7 +7,7 @@ from pathlib import Path
 from paceline import storage
 from paceline.cli import main
 from refit import receiver
-from refit.transports.collective import Communicator
+from refit.transports.communicator import Communicator
 
 
 def spring(moment):

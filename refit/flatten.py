@@ -1,6 +1,6 @@
-"""Between named tensors and the flat bytes of a plan."""
+"""Converts between named tensors and the flat bytes of a plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from refit.plan import Plan
 
 
 def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:
-    """Every tensor of the plan, over `flat`."""
+    """Returns every tensor of the plan as a view of `flat`."""
     return [(entry.name, entry.view(flat[entry.offset : entry.end])) for entry in plan.entries]
 
 
 @torch.no_grad()
-def pack(plan: Plan, weights: Weights, flat: Tensor, start: int = 0) -> None:
+def flatten(plan: Plan, weights: Weights, flat: Tensor, start: int = 0) -> None:
     """Copies into `flat` those bytes of `weights` that the plan has from `start` on."""
     for (name, tensor), entry in zip(weights, plan.entries, strict=True):
         if (name, tensor.dtype, tensor.shape) != (entry.name, entry.dtype, entry.shape):
@@ -24,15 +24,14 @@ def pack(plan: Plan, weights: Weights, flat: Tensor, start: int = 0) -> None:
         low, high = max(entry.offset, start), min(entry.end, start + len(flat))
         if low < high:
             data = tensor.contiguous().view(-1).view(torch.uint8)
-            own = (
-                data if high - low == entry.size else data[low - entry.offset : high - entry.offset]
-            )
-            flat[low - start : high - start].copy_(own, non_blocking=True)
+            if high - low < entry.size:
+                data = data[low - entry.offset : high - entry.offset]
+            flat[low - start : high - start].copy_(data, non_blocking=True)
 
 
-def unpack(plan: Plan, buckets: Iterable[Tensor], device: torch.device) -> Weights:
-    """Each tensor as soon as its last byte arrives. Buckets are reused, so each is a copy."""
-    arriving: Iterator[Tensor] = iter(buckets)
+def unflatten(plan: Plan, buckets: Iterable[Tensor], device: torch.device) -> Weights:
+    """Yields each tensor once its last byte arrives, as a copy, because buckets are reused."""
+    arriving = iter(buckets)
     bucket, start = torch.empty(0), 0
     for entry in plan.entries:
         data, filled = torch.empty(entry.size, dtype=torch.uint8, device=device), 0
