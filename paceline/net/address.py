@@ -1,4 +1,4 @@
-"""`host:port` strings."""
+"""Parses `host:port` strings, and finds this machine's addresses and free ports."""
 
 import contextlib
 import ipaddress
@@ -20,7 +20,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def checked_host(host: str) -> str:
-    """A name or an IP address that others can dial, with no port."""
+    """Returns `host` if it is a name or an IP address that others can dial, with no port."""
     host = host.strip("[]")
     with contextlib.suppress(ValueError):
         split_address(join_address(host, 0))
@@ -46,10 +46,10 @@ def is_wildcard(host: str) -> bool:
 
 
 def reachable_host(listen: str) -> str:
-    """Where other machines reach a server that listens on the host `listen`.
+    """Returns where other machines reach a server that listens on the host `listen`.
 
-    For a wildcard: the address that this machine's name resolves to, unless that is loopback, as
-    on Debian. Then that of the default route's interface, or of any other. No packet is sent.
+    For a wildcard, that is the address of this machine's name, unless it is loopback, as on
+    Debian. Then it is that of the default route's interface, or of any other. No packet is sent.
     """
     if not is_wildcard(listen):
         return listen
@@ -82,7 +82,7 @@ def _default_interfaces() -> list[str]:
 
 
 def local_host_towards(address: str) -> str:
-    """This machine's IP address on the route to `address`. No packet is sent."""
+    """Returns this machine's IP address on the route to `address`. No packet is sent."""
     host, port = split_address(address)
     # IPv4 first: a name such as localhost often has an IPv6 entry that nothing listens on.
     family, kind, _, _, peer = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
@@ -97,8 +97,8 @@ def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socke
 
 
 def free_port(host: str) -> int:
-    """For a server that starts later. Meanwhile any socket may be given one of the kernel's own
-    choice, so this one lies below those if it can."""
+    """Returns a port for a server that starts later, if possible below the kernel's ephemeral
+    ports, as any socket may be given one of those meanwhile."""
     lowest = int(_KERNEL_PORTS.read_text().split()[0]) if _KERNEL_PORTS.exists() else 49152
     ports = range(20000, min(lowest, 30000))  # Kubernetes has its own from there on.
     for port in random.SystemRandom().sample(ports, min(len(ports), 100)):

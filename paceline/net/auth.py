@@ -20,7 +20,7 @@ _TOKEN, _TOKEN_FILE, _API_KEY = "PACELINE_TOKEN", "PACELINE_TOKEN_FILE", "PACELI
 _TLS_FILES = "PACELINE_TLS_CA", "PACELINE_TLS_CERT", "PACELINE_TLS_KEY"
 
 WITHOUT_SECRETS = dict.fromkeys([_TOKEN, _TOKEN_FILE, *_TLS_FILES, _API_KEY], "")
-"""For the environment of a child that runs users' code, which might print it."""
+"""Blanks the secrets for a child that runs users' code, which might print its environment."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Tls:
     """What a server's certificate must name, if not the host that was dialled."""
 
     def check(self) -> None:
-        """gRPC would say only that it cannot bind, or cannot connect."""
+        """Raises if a file is unusable. gRPC would say only that it cannot bind or connect."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_verify_locations(self.ca)
@@ -60,7 +60,7 @@ class Credentials:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """An empty variable counts as unset."""
+        """Reads the credentials. An empty variable counts as unset."""
         return cls(_token(), _tls())
 
     @property
@@ -68,18 +68,18 @@ class Credentials:
         return f"Bearer {self.token}"
 
     def admits(self, authorization: str) -> bool:
-        """Of the token alone: a certificate is checked before there is any call."""
+        """Checks the token alone, as a certificate is checked before there is any call."""
         given = authorization.encode(errors="replace")
         return not self.token or hmac.compare_digest(given, self.authorization.encode())
 
 
 def is_insecure() -> bool:
-    """Whether the user has chosen to let anyone call, on this machine or on the network."""
+    """Returns whether the user has chosen to let anyone call, on this machine or on the network."""
     return os.environ.get("PACELINE_INSECURE") == "1"
 
 
 def check_exposure(address: str) -> Credentials:
-    """The credentials that guard `address`. Raises if it needs some and there are none."""
+    """Returns the credentials that guard `address`. Raises if it needs some and there are none."""
     credentials = Credentials.from_environment()
     is_guarded = credentials.token or credentials.tls or is_loopback(split_address(address)[0])
     if not is_guarded and not is_insecure():
@@ -91,7 +91,7 @@ def check_exposure(address: str) -> Credentials:
 
 
 def api_key(host: str) -> str:
-    """What guards `paceline serve` on `host`. Raises if it needs a key and there is none."""
+    """Returns the key that guards `paceline serve` on `host`. Raises if one is lacking."""
     key = os.environ.get(_API_KEY, "")
     if not (key or is_loopback(host) or is_insecure()):
         raise PacelineError(f"{host} is not loopback: set {_API_KEY} or PACELINE_INSECURE=1")

@@ -1,11 +1,11 @@
 """Channels whose every call carries the credentials."""
 
-import functools
 from typing import Any
 
 import grpc
 
 from paceline.net.auth import Credentials
+from paceline.net.patches import add_metadata
 
 MAX_MESSAGE_BYTES = 128 << 20
 
@@ -13,11 +13,10 @@ LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
-_KINDS_OF_CALL = "unary_unary", "unary_stream", "stream_unary", "stream_stream"
 
 
 def connect(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
-    """The credentials default to the environment's."""
+    """Opens an asyncio channel. The credentials default to the environment's."""
     return _open(grpc.aio, address, credentials or Credentials.from_environment())
 
 
@@ -34,18 +33,12 @@ def _open(api: Any, address: str, credentials: Credentials) -> Any:
         ("grpc.enable_http_proxy", 0),
     ]
     if tls := credentials.tls:
-        options += [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
+        if tls.name:
+            options.append(("grpc.ssl_target_name_override", tls.name))
         files = (path.read_bytes() for path in (tls.ca, tls.key, tls.certificate))
         channel = api.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
     else:
         channel = api.insecure_channel(address, options)
     if credentials.token:
-        # gRPC's call credentials need TLS, and its interceptors change how a stream is cancelled.
-        metadata = (("authorization", credentials.authorization),)
-        for kind in _KINDS_OF_CALL:
-            setattr(channel, kind, functools.partial(_method, getattr(channel, kind), metadata))
+        add_metadata(channel, "authorization", credentials.authorization)
     return channel
-
-
-def _method(make: Any, metadata: Any, *arguments: Any, **options: Any) -> Any:
-    return functools.partial(make(*arguments, **options), metadata=metadata)

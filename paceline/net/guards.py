@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
+from grpc.aio import ServicerContext
 from grpc_health.v1 import health
 
 from paceline.net.address import split_address
 from paceline.net.auth import Credentials
+from paceline.net.patches import KINDS_OF_CALL
 from paceline.net.peers import is_own_user
-
-_KINDS_OF_CALL = "unary_unary", "unary_stream", "stream_unary", "stream_stream"
 
 
 class TokenGuard(grpc.aio.ServerInterceptor):
@@ -27,7 +27,7 @@ class TokenGuard(grpc.aio.ServerInterceptor):
         if self._credentials.admits(given) or _is_health(details):
             return await continuation(details)
 
-        async def refuse(_: Any, context: Any) -> None:
+        async def refuse(_: Any, context: ServicerContext) -> None:
             await context.abort(
                 grpc.StatusCode.UNAUTHENTICATED,
                 f"the token is {'wrong' if given else 'missing'}: "
@@ -41,7 +41,7 @@ class UserGuard(grpc.aio.ServerInterceptor):
     """Refuses any call from another OS user. Only a handler learns the peer, so it wraps each."""
 
     def __init__(self) -> None:
-        self._addresses: list[Any] = []
+        self._addresses: list[tuple[str, int]] = []
 
     def listens_on(self, host: str, port: int) -> None:
         # gRPC binds both for this name, whatever the hosts file says.
@@ -52,14 +52,14 @@ class UserGuard(grpc.aio.ServerInterceptor):
         handler = await continuation(details)
         if handler is None or _is_health(details):
             return handler
-        kind = next(kind for kind in _KINDS_OF_CALL if getattr(handler, kind))
+        kind = next(kind for kind in KINDS_OF_CALL if getattr(handler, kind))
         method = getattr(handler, kind)
 
-        async def answer(request: Any, context: Any) -> Any:
+        async def answer(request: Any, context: ServicerContext) -> Any:
             await self._check(context)
             return await method(request, context)
 
-        async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
+        async def stream(request: Any, context: ServicerContext) -> AsyncIterator[Any]:
             await self._check(context)
             async with contextlib.aclosing(method(request, context)) as responses:
                 async for response in responses:
@@ -67,7 +67,7 @@ class UserGuard(grpc.aio.ServerInterceptor):
 
         return handler._replace(**{kind: stream if inspect.isasyncgenfunction(method) else answer})
 
-    async def _check(self, context: Any) -> None:
+    async def _check(self, context: ServicerContext) -> None:
         with contextlib.suppress(ValueError):
             peer = split_address(unquote(context.peer()).partition(":")[2])
             if any(is_own_user(peer, own) for own in self._addresses):

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from paceline.errors import PacelineError
 from paceline.net import address
@@ -19,21 +20,20 @@ class _Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """The socket, and its URL."""
+    """Returns a listening socket and its URL."""
     try:
         listener = address.listen(host, port, backlog=2048)
     except OSError as error:
-        raise PacelineError(
-            f"cannot listen on {address.join_address(host, port)}: {error.strerror}"
-        ) from None
+        wanted = address.join_address(host, port)
+        raise PacelineError(f"cannot listen on {wanted}: {error.strerror}") from None
     return listener, f"http://{address.join_address(host, listener.getsockname()[1])}"
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: Any, listener: socket.socket, grace: int, **options: Any
+    app: ASGIApp, listener: socket.socket, grace: int, **options: Any
 ) -> AsyncIterator[None]:
-    """On the way out, requests under way get `grace` seconds to end. `options` are uvicorn's."""
+    """Serves `app`, and on exit gives requests `grace` seconds to end. `options` are uvicorn's."""
     config = uvicorn.Config(
         app,
         interface="asgi3",

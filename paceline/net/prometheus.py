@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, ProcessCollector, make_asgi_app
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
 
 from paceline.net import http
 from paceline.net.address import split_address
@@ -21,7 +22,7 @@ MAX_CONNECTIONS = 64
 
 @contextlib.asynccontextmanager
 async def serving(address: str | None, metrics: Collector) -> AsyncIterator[None]:
-    """Does nothing without an address. The metrics are collected on the event loop."""
+    """Serves the metrics if there is an address. They are collected on the event loop."""
     if not address:
         yield
         return
@@ -31,7 +32,7 @@ async def serving(address: str | None, metrics: Collector) -> AsyncIterator[None
     page = make_asgi_app(registry)
     refusal = PlainTextResponse("the token is wrong\n", 401, {"WWW-Authenticate": "Bearer"})
 
-    async def app(scope: Any, receive: Any, send: Any) -> None:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
         await (page if credentials.admits(given) else refusal)(scope, receive, send)
 

@@ -12,7 +12,7 @@ from paceline.errors import PacelineError, Stopped
 T = TypeVar("T")
 
 PROTOCOL = 1
-"""Raised whenever a trainer and a replica of different releases could not work together."""
+"""It goes up whenever a trainer and a replica of different releases could not work together."""
 
 CALL_FAILURES = grpc.aio.AioRpcError, grpc.aio.UsageError, PacelineError
 """A peer may be evicted at any moment. That cancels its calls, and closes its channel to more."""
@@ -20,7 +20,7 @@ CALL_FAILURES = grpc.aio.AioRpcError, grpc.aio.UsageError, PacelineError
 
 @asynccontextmanager
 async def deadline(seconds: float, awaited: str) -> AsyncIterator[None]:
-    """`asyncio.timeout`, with an error that says what did not come."""
+    """Works as `asyncio.timeout`, with an error that says what did not come."""
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -39,18 +39,18 @@ async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T
 
 
 async def answer(call: Awaitable[T]) -> T:
+    """Awaits a call. grpc.aio reports a cancelled one as if the waiting task were cancelled."""
     try:
         return await call
     except asyncio.CancelledError:
         task = asyncio.current_task()
         if task and task.cancelling():
             raise
-        # grpc.aio reports a cancelled call as if the waiting task had been cancelled.
         raise PacelineError("the call was cancelled") from None
 
 
 async def read(stream: Any) -> Any:
-    """The next message of a call or a servicer context. The end of the stream is an error."""
+    """Returns the next message of a call or a servicer context, or raises at the stream's end."""
     if (message := await answer(stream.read())) is grpc.aio.EOF:
         raise PacelineError("the other side ended the call")
     return message

@@ -1,8 +1,7 @@
-"""The gRPC plumbing that both services share."""
+"""The gRPC server that both services run."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,13 +20,10 @@ from paceline.v1 import (
     trainer_pb2_grpc,
 )
 
-T = TypeVar("T")
-
-
 MAX_GROUPS = 4096
-"""Under way on one replica."""
+"""The most groups under way on one replica."""
 MAX_GENERATIONS = 256
-"""Generate calls under way on one service."""
+"""The most Generate calls under way on one service."""
 
 
 _SERVICES: dict[str, Callable[..., None]] = {
@@ -50,10 +46,8 @@ class Server:
         elif not (credentials.tls or is_insecure()):
             guards.append(same_user)
         # With SO_REUSEPORT, two runs on one port would each get half of the calls.
-        self._server = grpc.aio.server(
-            options=[*LIMITS, ("grpc.so_reuseport", 0)],
-            interceptors=guards,
-        )
+        options = [*LIMITS, ("grpc.so_reuseport", 0)]
+        self._server = grpc.aio.server(options=options, interceptors=guards)
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         self._names: list[str] = []
         try:
@@ -71,7 +65,7 @@ class Server:
         mutual = grpc.ssl_server_credentials(own, tls.ca.read_bytes(), require_client_auth=True)
         return self._server.add_secure_port(listen, mutual)
 
-    def add(self, service: str, servicer: Any) -> None:
+    def add(self, service: str, servicer: object) -> None:
         _SERVICES[service](servicer, self._server)
         self._names.append(f"paceline.v1.{service}")
 
@@ -98,7 +92,7 @@ class Limit:
         self.count, self._most, self._what = 0, most, what
 
     @asynccontextmanager
-    async def held(self, context: Any) -> AsyncIterator[None]:
+    async def held(self, context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
         if self.count >= self._most:
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
