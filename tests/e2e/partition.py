@@ -5,12 +5,15 @@ Trainer and replicas run in two network namespaces of the test's own, joined by 
 
 import contextlib
 import os
+import re
 import subprocess
 
 import pytest
 
 from paceline.errors import STOPPED
+from tests.e2e import leases
 from tests.support.history import check_history
+from tests.support.project import wait_until
 
 DROP_ALL = """
 table inet cut {
@@ -22,6 +25,11 @@ table inet cut {
 
 def run(*command, **options):
     subprocess.run(command, check=True, timeout=30, text=True, **options)
+
+
+def is_member(log):
+    """Reads the trainer's log, as its status cannot be asked from outside its namespace."""
+    return len(re.findall(f"far{leases.SUFFIX} has joined", log)) > log.count("Lost far")
 
 
 @pytest.fixture
@@ -44,19 +52,22 @@ def hosts():
 def test_a_partition_heals_by_itself(hosts, project):
     near, far = ({"prefix": host, "env": {"PACELINE_INSECURE": "1"}} for host in hosts)
     project.set({"grpo.steps": 100_000, "reward": "reward.py:slow", "run.resume": True})
-    project.set({"trainer.listen": "192.0.2.1:0", "rollout.lease": 3, "refit.timeout": 6})
+    project.set({"trainer.listen": "192.0.2.1:0", **leases.SHORT_LEASE})
     trainer = project.trainer(**near)
     project.replica("--name", "near", **near)
     cut_off = project.replica("--name", "far", **far)
-    trainer.wait_for("with far, near")
+    both = f"with far{leases.SUFFIX}, near"
+    leases.mark(trainer, start=0)(both)
 
+    trainer_says, replica_says = leases.mark(trainer), leases.mark(cut_off)
+    wait_until(lambda: is_member(trainer.output), "far to be in the fleet")
     run(*far["prefix"], "nft", "-f", "-", input=DROP_ALL)
-    trainer.wait_for("Lost far")
-    cut_off.wait_for("Out of the fleet")
+    trainer_says("Lost far")
+    replica_says("Out of the fleet")
     project.wait_for_steps(5)
-    groups = trainer.output.count("with far, near")
+    trainer_says = leases.mark(trainer)
     run(*far["prefix"], "nft", "delete", "table", "inet", "cut")
-    trainer.wait_for("with far, near", groups + 1)
+    trainer_says(both)
     project.wait_for_steps(5)
 
     trainer.terminate()

@@ -11,6 +11,7 @@ from collections import Counter
 
 import pytest
 
+from tests.e2e.leases import LEASE, SHORT_LEASE, wait_until_evicted
 from tests.support.history import check_history, check_provenance
 from tests.support.project import wait_until
 
@@ -28,7 +29,6 @@ FAULTS = [
     ("trainer", "forming", "KILL"),
     ("trainer", "checkpointing", "KILL"),
 ]
-LEASE = 3
 
 
 class Chaos:
@@ -68,7 +68,10 @@ class Chaos:
         else:
             self.trap(victim, moment, act)
         if act == "STOP":  # It wakes before its lease is over, or after.
-            time.sleep(self.rng.uniform(0.3, 2) * LEASE)
+            leases = self.rng.uniform(0.3, 2)
+            time.sleep(leases * LEASE)
+            if leases > 1:
+                wait_until_evicted(self.project, name)
             victim.send_signal(signal.SIGCONT)
         elif act == "KILL":
             victim.wait(30)
@@ -103,9 +106,8 @@ def test_no_fault_hangs_a_run_or_spoils_its_history(project):
             "scoring.workers": 1,
             "grpo": {"steps": 1_000_000, "prompts_per_step": 5, "group_size": 2, "max_lag": 2},
             "trainer.lr": 3e-4,
-            "rollout.lease": LEASE,
-            "rollout.max_retries": 100,
-            "refit": {"bucket_mib": 1, "timeout": 2 * LEASE},
+            "refit.bucket_mib": 1,
+            **SHORT_LEASE,
             "run": {
                 "dir": "run",
                 "resume": True,

@@ -1,6 +1,7 @@
 """The two services started by hand, while replicas come and go."""
 
 import json
+import re
 import signal
 from collections import defaultdict
 
@@ -13,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from paceline.errors import STOPPED
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
+from tests.e2e import leases
 from tests.support.history import check_history
 from tests.support.project import wait_until
 
@@ -70,12 +72,16 @@ def test_two_replicas_share_the_work_and_one_drains_without_losing_any(project):
 
 @pytest.mark.slow
 def test_a_frozen_replica_is_evicted_the_trainer_says_it_waits_and_it_returns(project):
-    project.set(ENDLESS | {"rollout.lease": 3})
+    project.set(ENDLESS | leases.SHORT_LEASE)
     trainer, replica = project.trainer(), project.replica("--name", "only")
     project.wait_for_steps(2)
+    trainer_says = leases.mark(trainer)
+    leases.wait_until_serving(project, "only")
     replica.send_signal(signal.SIGSTOP)
-    trainer.wait_for("Lost only: no heartbeat within 3 s")
-    trainer.wait_for(f"WARNING Waiting for a replica: paceline rollout --trainer {project.address}")
+    leases.wait_until_evicted(project, "only")
+    trainer_says(f"Lost only{leases.SUFFIX}: no heartbeat within 3 s")
+    reminder = f"WARNING Waiting for a replica: paceline rollout --trainer {project.address}"
+    trainer_says(re.escape(reminder))
     replica.send_signal(signal.SIGCONT)
     project.wait_for_steps(4)
     finish(project, trainer)
