@@ -32,11 +32,11 @@ class Replica:
     name: str
     address: str
     version: int | None
-    """None while it catches up."""
+    """The version that it serves, or None while it catches up."""
     groups: int
-    """In flight."""
+    """The groups that it has in flight."""
     capacity: int
-    """In groups. 0 for a server that only follows the weights."""
+    """The most groups that it takes, or 0 for a server that only follows the weights."""
     transport: str
     draining: bool
 
@@ -45,14 +45,14 @@ class Replica:
 class Status:
     state: State
     step: int | None
-    """The last finished one. None while starting."""
+    """The last finished step, or None while starting."""
     steps: int
     model: str
     folder: str
     metrics: dict[str, float]
-    """Of the last finished step, without its refit and its evaluation."""
+    """The last finished step's metrics, without its refit and its evaluation."""
     waiting_prompts: int
-    """Submitted, and not yet sent to a replica."""
+    """The submitted prompts that are not yet sent to a replica."""
     replicas: tuple[Replica, ...]
 
 
@@ -60,7 +60,7 @@ class Status:
 class Generation:
     text: str
     version: int
-    """It sampled the first token."""
+    """The version that sampled the first token."""
     last_version: int
     finish_reason: str
     prompt_tokens: int
@@ -105,7 +105,7 @@ class _Stubs:
 
 
 class Client(_Stubs):
-    """Any number of threads may share one. A call that fails raises CallError."""
+    """Operates a live run. Threads may share one client. A call that fails raises CallError."""
 
     _connect = staticmethod(channels.connect_blocking)
 
@@ -113,7 +113,7 @@ class Client(_Stubs):
         return _status(self._call(self._trainer.GetStatus, trainer_pb2.GetStatusRequest()))
 
     def metrics(self, from_step: int = 0) -> Iterator[dict[str, float]]:
-        """The rows of metrics.jsonl, then each new one, until the run ends."""
+        """Yields the rows of metrics.jsonl, then each new one, until the run ends."""
         call = self._control.WatchMetrics(pb.WatchMetricsRequest(from_step=max(from_step, 0)))
         try:
             with self._errors():
@@ -142,7 +142,7 @@ class Client(_Stubs):
 
     def generate(self, prompt: Prompt, **options: Unpack[_Options]) -> Generation:
         """Completes text or messages with the current weights, by default as the run samples."""
-        return _generation(self._call(self._generator.Generate, _question(prompt, options)))
+        return _generation(self._call(self._generator.Generate, _request(prompt, options)))
 
     def drain(self, replica: str) -> None:
         """Returns once the replica has answered its prompts and left."""
@@ -163,7 +163,7 @@ class Client(_Stubs):
 
 
 class AsyncClient(_Stubs):
-    """Client, for async code. Make it inside the event loop that will use it."""
+    """Has the methods of `Client`, for async code. Make it inside the loop that will use it."""
 
     _connect = staticmethod(channels.connect)
 
@@ -195,7 +195,7 @@ class AsyncClient(_Stubs):
         return list((await self._call(self._control.SubmitPrompts, _submission(rows))).prompt_ids)
 
     async def generate(self, prompt: Prompt, **options: Unpack[_Options]) -> Generation:
-        return _generation(await self._call(self._generator.Generate, _question(prompt, options)))
+        return _generation(await self._call(self._generator.Generate, _request(prompt, options)))
 
     async def drain(self, replica: str) -> None:
         await self._call(self._control.DrainReplica, pb.DrainReplicaRequest(name=replica))
@@ -231,7 +231,7 @@ def _status(message: trainer_pb2.GetStatusResponse) -> Status:
     )
 
 
-def _version(message: Any) -> int | None:
+def _version(message: trainer_pb2.GetStatusResponse | trainer_pb2.ReplicaStatus) -> int | None:
     return message.version if message.HasField("version") else None
 
 
@@ -251,11 +251,9 @@ def _submission(rows: Iterable[Row]) -> pb.SubmitPromptsRequest:
     return request
 
 
-def _question(prompt: Prompt, options: _Options) -> generate_pb2.GenerateRequest:
-    fields: dict[str, Any] = {
-        "prompt" if isinstance(prompt, str) else "messages": prompt,
-        **options,
-    }
+def _request(prompt: Prompt, options: _Options) -> generate_pb2.GenerateRequest:
+    key = "prompt" if isinstance(prompt, str) else "messages"
+    fields: dict[str, Any] = {key: prompt, **options}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     try:

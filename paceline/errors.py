@@ -45,7 +45,7 @@ class Stopped(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """Any error as a phrase for a log line or a status message."""
+    """Returns any error as a phrase for a log line or a status message."""
     if isinstance(error, grpc.aio.AioRpcError):
         return f"{error.code().name}: {error.details()}"
     if isinstance(error, PacelineError):

@@ -19,14 +19,14 @@ def _lifeline() -> int:
 
 
 def tied_to_this_process(env: dict[str, str] | None = None) -> dict[str, Any]:
-    """Popen arguments for a child that calls `die_with_parent`."""
+    """Returns the Popen arguments for a child that calls `die_with_parent`."""
     env = {**os.environ, **(env or {}), _LIFELINE: str(_lifeline())}
     # In a session of its own, a child gets no Ctrl-C, and its process group names all it starts.
     return {"env": env, "pass_fds": [_lifeline()], "start_new_session": True}
 
 
 def die_with_parent() -> None:
-    """Does nothing unless the parent used `tied_to_this_process`."""
+    """Kills this process's tree when its parent ends, if that used `tied_to_this_process`."""
     if not (descriptor := os.environ.pop(_LIFELINE, "")):
         return
 

@@ -24,15 +24,15 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     settings = with_default_length(load_config(config, overrides or []))
     check_run_folder(settings)
     inputs, gpus = check_inputs(settings), machine.visible_gpus()
-    shape, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
-    memory = estimate(settings, shape, length)
+    dims, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
+    memory = estimate(settings, dims, length)
     print(
         f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "
         f"for the trainer, and at least {machine.size(memory.replica)} for a replica"
     )
 
     errors, is_elsewhere = [], machine.is_meant_for_elsewhere(settings, gpus)
-    for finding in machine.inspect(settings, gpus, shape.parameters, memory):
+    for finding in machine.inspect(settings, gpus, dims.parameters, memory):
         if finding.is_fatal and not is_elsewhere:
             errors.append(finding.text)
         else:

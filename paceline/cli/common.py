@@ -54,10 +54,11 @@ def outlive_the_terminal() -> None:
 
 
 def become_service() -> None:
+    """Sets this process up to log to stderr, and to die with the launcher."""
     from paceline import logs, processes
 
     processes.die_with_parent()
     logs.log_to_stderr()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The event loop shares the interpreter with a busy model thread, and must not wait long.
+    # The event loop shares the GIL with a busy model thread, and must not wait long.
     sys.setswitchinterval(0.0005)

@@ -1,6 +1,8 @@
 """The commands that use a model: `generate` and `serve`."""
 
+import inspect
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,22 +13,43 @@ from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_addr
 app = typer.Typer()
 
 _MODEL_HELP = "A Hugging Face name, a folder, a run folder or a checkpoint."
-Engine = Annotated[Literal["auto", "transformers", "vllm", "megatron"], typer.Option()]
-Dtype = Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()]
-MaxLength = Annotated[
-    int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
-]
-ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")]
-MaxImageTokens = Annotated[int, typer.Option(min=1, help="Larger images are scaled down.")]
 Gpus = Annotated[int, typer.Option(min=1, help="As in the config's rollout section.")]
 
-_OF_THE_MODEL = (
-    "engine", "dtype", "max_length", "max_batch", "chat_template", "max_image_tokens",
-    "tensor_parallel", "pipeline_parallel", "expert_parallel", "nodes", "rendezvous",
-)  # fmt: skip
+
+def _model_flags(
+    engine: Annotated[Literal["auto", "transformers", "vllm", "megatron"], typer.Option()] = "auto",
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()] = "auto",
+    max_length: Annotated[
+        int | None, typer.Option(min=2, help="Of the context. Default: the model's, up to 32,768.")
+    ] = None,
+    max_batch: MaxBatch = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file, in place of the model's.")
+    ] = None,
+    max_image_tokens: Annotated[
+        int, typer.Option(min=1, help="Larger images are scaled down.")
+    ] = 1280,
+    tensor_parallel: Gpus = 1,
+    pipeline_parallel: Gpus = 1,
+    expert_parallel: Gpus = 1,
+    nodes: Gpus = 1,
+    rendezvous: Rendezvous = None,
+) -> None:
+    """Declares the flags that both commands take. Typer has no groups of options."""
+
+
+_MODEL_FLAGS = inspect.signature(_model_flags).parameters
+
+
+def _with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the shared flags in place of `**_`, in the signature that Typer reads."""
+    *own, _ = inspect.signature(command).parameters.values()
+    vars(command)["__signature__"] = inspect.Signature([*own, *_MODEL_FLAGS.values()])
+    return command
 
 
 @app.command()
+@_with_model_flags
 def generate(
     context: typer.Context,
     model: Annotated[str, typer.Option(help=_MODEL_HELP)],
@@ -42,17 +65,7 @@ def generate(
     top_k: int = 0,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
-    engine: Engine = "auto",
-    dtype: Dtype = "auto",
-    max_length: MaxLength = None,
-    max_batch: MaxBatch = None,
-    chat_template: ChatTemplate = None,
-    max_image_tokens: MaxImageTokens = 1280,
-    tensor_parallel: Gpus = 1,
-    pipeline_parallel: Gpus = 1,
-    expert_parallel: Gpus = 1,
-    nodes: Gpus = 1,
-    rendezvous: Rendezvous = None,
+    **_: Any,
 ) -> None:
     """Complete one prompt, or a file of them."""
     if (prompt is None) == (input is None):
@@ -71,28 +84,29 @@ def generate(
 
     for source in image or ():
         images.check(source)  # Before the model loads.
-    alone = {"prompt": prompt or ""} | ({"images": image} if image else {})
-    rows = read_rows(input, DataConfig(train=input)) if input else Rows("", [alone])
+    row = {"prompt": prompt or ""} | ({"images": image} if image else {})
+    rows = read_rows(input, DataConfig(train=input)) if input else Rows("", [row])
 
-    import paceline.cli.generate as generate
+    from paceline.cli import completions
     from rollout_svc.inference import AsyncModel, Sampling
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
-    with generate.opened(output) as out, tempfile.TemporaryDirectory() as scratch:
+    with completions.open_output(output) as out, tempfile.TemporaryDirectory() as scratch:
         loaded = AsyncModel(loadable(model, Path(scratch)), **options)
         if image and not loaded.generator.spec.vision:
             raise PacelineError(f"{model} takes no images")
         if not loaded.generator.spec.vision:
             refuse_images(rows.name, rows)
         if prompt is not None and not output and samples == 1:
-            uvloop.run(generate.stream_text(loaded, rows[0], sampling, raw))
-        elif failed := uvloop.run(generate.write_rows(loaded, rows, sampling, raw, samples, out)):
-            raise PacelineError(
-                f"{failed} completions could not be made: see `error` in their lines"
-            )
+            uvloop.run(completions.stream_text(loaded, rows[0], sampling, raw))
+            return
+        failed = uvloop.run(completions.write_rows(loaded, rows, sampling, raw, samples, out))
+    if failed:
+        raise PacelineError(f"{failed} completions could not be made: see `error` in their lines")
 
 
 @app.command()
+@_with_model_flags
 def serve(
     context: typer.Context,
     model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
@@ -112,17 +126,7 @@ def serve(
     allow_image_host: Annotated[
         list[str] | None, typer.Option(help="Requests may name URLs on it. May be repeated.")
     ] = None,
-    engine: Engine = "auto",
-    dtype: Dtype = "auto",
-    max_length: MaxLength = None,
-    max_batch: MaxBatch = None,
-    chat_template: ChatTemplate = None,
-    max_image_tokens: MaxImageTokens = 1280,
-    tensor_parallel: Gpus = 1,
-    pipeline_parallel: Gpus = 1,
-    expert_parallel: Gpus = 1,
-    nodes: Gpus = 1,
-    rendezvous: Rendezvous = None,
+    **_: Any,
 ) -> None:
     """Serve an OpenAI-compatible API. PACELINE_API_KEY, if set, is the key that clients need."""
     from paceline.net.auth import api_key
@@ -153,9 +157,8 @@ def serve(
 
 
 def _model_options(context: typer.Context) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """Returns the shared flags that differ from their defaults."""
     if context.params["rendezvous"]:
         check_address(context.params["rendezvous"])
-    flags = [flag for flag in context.command.params if flag.name in _OF_THE_MODEL]
-    values = {str(flag.name): (context.params[str(flag.name)], flag.default) for flag in flags}
-    return {name: value for name, (value, default) in values.items() if value != default}
+    given = context.params
+    return {name: given[name] for name, flag in _MODEL_FLAGS.items() if given[name] != flag.default}

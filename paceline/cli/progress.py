@@ -21,15 +21,13 @@ _RECENT = 20
 
 
 class Display:
+    """The launcher's `Screen` for `paceline train`."""
+
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder, self._began = config, folder, time.monotonic()
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
-        columns = (
-            SpinnerColumn(),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("{task.description}"),
-        )
+        text = TextColumn("{task.description}")
+        columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), text
         self._bar = Progress(
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal
         )
@@ -66,11 +64,8 @@ class Display:
     def summarise(self) -> None:
         rows = self._folder.read_metrics()
         steps = [row for row in rows if row["step"]]
-        tokens, elapsed = (
-            sum(row["tokens/completion"] for row in steps),
-            time.monotonic() - self._began,
-        )
-        self.say(f"\nFinished {len(steps)} steps in {_clock(elapsed)}")
+        tokens = sum(row["tokens/completion"] for row in steps)
+        self.say(f"\nFinished {len(steps)} steps in {_clock(time.monotonic() - self._began)}")
         for label, key in ("held-out reward", "eval/reward"), ("training reward", "reward/mean"):
             if values := [row[key] for row in rows if key in row]:
                 self.say(f"  {label:<16} {values[0]:.3f} -> {values[-1]:.3f}")
@@ -105,7 +100,7 @@ class Display:
 
 
 def _rate(rows: list[dict[str, Any]]) -> float:
-    """Total over total: steps come in convoys, so a mean of rates would flatter."""
+    """Returns total tokens over total time. Steps come in bursts, so a mean of rates flatters."""
     return sum(row["tokens/completion"] for row in rows) / sum(row["time/step"] for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""The launcher's services, and what they have logged."""
+"""Runs one service as a child process, and reads its log."""
 
 import re
 import signal
@@ -13,7 +13,7 @@ _LINES_SHOWN = 30
 
 
 class Tail:
-    """What is appended to a file, in whole lines."""
+    """Reads what is appended to a file, in whole lines."""
 
     def __init__(self, path: Path, *, from_start: bool = False) -> None:
         self._path = path
@@ -31,6 +31,8 @@ class Tail:
 
 
 class Child:
+    """One `paceline` process, which can be started again with the same log."""
+
     def __init__(self, name: str, arguments: list[str], env: dict[str, str], log: Path) -> None:
         self.name, self.log, self._arguments, self._env = name, log, arguments, env
         self.restarts = -1
@@ -62,15 +64,15 @@ class Child:
         kill_tree(self._process.pid)
         self._process.wait()
 
-    def ending(self) -> str:
+    def describe_exit(self) -> str:
         status = self.status or 0
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
 
     def failure_report(self) -> str:
-        """Why it ended: its own error line if it has one, else the end of its log."""
+        """Returns why it ended: its own error line if it has one, else the end of its log."""
         text = "\n" + self._all.read().rstrip()
         _, found, error = text.rpartition("\nerror: ")
         if found and self.status == 1:
             return f"{self.name}: {error}"
         end = "\n".join(text.split("\n")[-_LINES_SHOWN:]).strip()
-        return f"{self.name} {self.ending()}. Its log, {self.log}, ends:\n{end}".rstrip()
+        return f"{self.name} {self.describe_exit()}. Its log, {self.log}, ends:\n{end}".rstrip()

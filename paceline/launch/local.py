@@ -1,8 +1,9 @@
-"""`paceline train`: starts the trainer and its replicas, and sees them through."""
+"""Runs a trainer and its replicas on this machine, for `paceline train` and `paceline eval`."""
 
 import signal
 import time
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import grpc
 
@@ -11,7 +12,8 @@ from paceline.config import Config
 from paceline.errors import STOPPED, PacelineError, Stopped
 from paceline.extras import require_installed
 from paceline.launch.child import Child
-from paceline.launch.placement import Placement, environment, gpu_sizes
+from paceline.launch.placement import Process, place
+from paceline.launch.resources import environment, must_time_share, shares_gpu, visible_gpus
 from paceline.net.address import join_address, reachable_host, split_address
 from paceline.net.channels import connect_blocking
 from paceline.processes import stop_signals
@@ -26,6 +28,7 @@ _LEASES_TO_REJOIN = 3
 
 
 def prepare(config: Config) -> RunFolder:
+    """Checks that the run can start on this machine, and creates its folder."""
     if config.rollout.engine in ("vllm", "megatron"):
         require_installed(config.rollout.engine, "rollout.engine")
     if config.rollout.nodes > 1:
@@ -43,32 +46,35 @@ class Screen(Protocol):
 
 
 class Launcher:
+    """Starts the services as child processes, restarts failed replicas, and stops them all."""
+
     def __init__(self, config: Config, folder: RunFolder, display: Screen) -> None:
         self._config, self._folder, self._display = config, folder, display
+        self._gpus, self._gpu_bytes = visible_gpus()
         self._replicas: list[Child] = []
-        self._stub: Any = None
+        self._stub: trainer_pb2_grpc.TrainerServiceStub | None = None
         self._has_served: set[str] = set()
         self._last_seen: dict[str, float] = {}
         """When each replica's present process was last in the fleet."""
         self._signals, self._asked_at = 0, 0.0
 
     def run(self, command: str, arguments: list[str]) -> None:
-        """`command` is `trainer`, or `evaluator` to train nothing."""
+        """Returns when the run has finished. `command` is `trainer`, or else `evaluator`."""
         self._trains = command == "trainer"
         for number in stop_signals():
             signal.signal(number, self._count_signal)
-        placement = Placement.of(self._config, gpu_sizes(), self._trains)
-        if placement.time_shared and not self._config.rollout.time_shared:
+        processes = place(self._config, len(self._gpus), one_node=True, trains=self._trains)
+        time_shared = must_time_share(self._config, processes, self._gpu_bytes)
+        if time_shared and not self._config.rollout.time_shared:
             self._display.say("The trainer and the replicas take turns, as both would not fit.")
             arguments = [*arguments, "rollout.colocate=turns"]
-        old_address, env = self._address_stamp(), environment(self._config, placement.trainer)
-        self._trainer = Child(
-            command, [command, "--", *arguments], env, self._folder.log("trainer")
-        )
+        old_address, log = self._address_stamp(), self._folder.log("trainer")
+        env = self._environment(processes[0].gpus if self._trains else ())
+        self._trainer = Child(command, [command, "--", *arguments], env, log)
         try:
             while self._trainer.status is None and not self._signals:
                 if not self._stub and self._address_stamp() != old_address:
-                    self._start_replicas(placement)
+                    self._start_replicas(processes, time_shared)
                 self._tick()
                 self._supervise()
         finally:
@@ -80,7 +86,7 @@ class Launcher:
         if self._trainer.status:
             raise PacelineError(self._trainer.failure_report())
 
-    def _count_signal(self, number: int, _: Any) -> None:
+    def _count_signal(self, number: int, _: object) -> None:
         # A closing terminal sends SIGHUP twice, which must not pass for "skip the checkpoint".
         if number != signal.SIGHUP or not self._signals:
             self._signals += 1
@@ -88,15 +94,19 @@ class Launcher:
     def _address_stamp(self) -> int:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
 
-    def _start_replicas(self, placement: Placement) -> None:
-        # Not `trainer.advertise`, which may lead here only from outside.
+    def _environment(self, gpus: Sequence[int]) -> dict[str, str]:
+        return environment(self._config, [self._gpus[index] for index in gpus])
+
+    def _start_replicas(self, processes: list[Process], time_shared: bool) -> None:
+        # `trainer.advertise` is not used, as it may lead here only from outside.
         host = reachable_host(split_address(self._config.trainer.listen)[0])
         address = join_address(host, split_address(self._folder.address.read_text().strip())[1])
         self._stub = trainer_pb2_grpc.TrainerServiceStub(connect_blocking(address))
-        for index, gpus in enumerate(placement.replicas):
-            name, env = f"replica-{index}", environment(self._config, gpus)
-            shared = ["--shared-gpu"] * placement.shares_gpu(index)
-            arguments = ["rollout", "--trainer", address, "--name", name, *shared]
+        for index, replica in enumerate(p for p in processes if p.role == "replica"):
+            name, env = f"replica-{index}", self._environment(replica.gpus)
+            arguments = ["rollout", "--trainer", address, "--name", name]
+            if shares_gpu(replica, processes, time_shared):
+                arguments.append("--shared-gpu")
             self._replicas.append(Child(name, arguments, env, self._folder.log(name)))
 
     def _tick(self) -> None:
@@ -106,18 +116,17 @@ class Launcher:
         self._display.refresh(self._status())
 
     def _status(self) -> trainer_pb2.GetStatusResponse | None:
-        # Each call takes the interpreter from the learner, and after the start only feeds the bar.
+        # Each call takes the GIL from the learner, and after the start only feeds the bar.
         have_served = self._has_served and all(r.name in self._has_served for r in self._replicas)
-        if have_served and time.monotonic() < self._asked_at + _STATUS_SECONDS:
+        if not self._stub or (have_served and time.monotonic() < self._asked_at + _STATUS_SECONDS):
             return None
         self._asked_at = time.monotonic()
         try:
-            status = self._stub and self._stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=1)
+            status = self._stub.GetStatus(trainer_pb2.GetStatusRequest(), timeout=1)
         except grpc.RpcError:
             return None
-        if status:
-            self._has_served |= {r.name for r in status.replicas if r.HasField("version")}
-            self._kill_frozen(status)
+        self._has_served |= {r.name for r in status.replicas if r.HasField("version")}
+        self._kill_frozen(status)
         return status
 
     def _kill_frozen(self, status: trainer_pb2.GetStatusResponse) -> None:
@@ -143,20 +152,19 @@ class Launcher:
             self._last_seen.pop(replica.name, None)
             if replica.name not in self._has_served:  # It would only fail in the same way again.
                 raise PacelineError(replica.failure_report())
+            warning = f"warning: {replica.name} {replica.describe_exit()}"
             if replica.restarts < limit:
-                self._display.say(
-                    f"warning: {replica.name} {replica.ending()}; "
-                    f"restart {replica.restarts + 1} of {limit}. Its log is {replica.log}"
-                )
+                count = f"restart {replica.restarts + 1} of {limit}"
+                self._display.say(f"{warning}; {count}. Its log is {replica.log}")
                 replica.start()
                 continue
             self._replicas.remove(replica)
             if all(other.status == 0 for other in self._replicas):  # Those were drained.
                 raise PacelineError(f"no restarts are left; {replica.failure_report()}")
-            self._display.say(f"warning: {replica.name} {replica.ending()}, with no restarts left")
+            self._display.say(f"{warning}, with no restarts left")
 
     def _stop_trainer(self) -> None:
-        """Lets it checkpoint, unless another signal comes."""
+        """Stops the trainer and waits for its checkpoint, unless another signal comes."""
         if self._trainer.status is None:
             if self._has_served and self._trains:
                 self._display.say("Writing a checkpoint. Interrupt again to stop without one.")

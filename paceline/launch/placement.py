@@ -1,64 +1,80 @@
-"""Which cores and GPUs each of the launcher's services gets."""
+"""Decides which nodes and GPUs each process of a run gets. The launchers render the result."""
 
-import os
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.checks import machine
 from paceline.config import Config
-from paceline.models.dims import ModelDims
-from paceline.models.hub import check_model
-from paceline.models.memory import estimate
-from paceline.models.validate import longest
+from paceline.errors import PacelineError
+
+MAX_REPLICAS = MAX_NODES = 1024
 
 
 @dataclass(frozen=True)
-class Placement:
-    trainer: list[str]
-    """Its GPUs."""
-    replicas: list[list[str]]
-    time_shared: bool
+class Process:
+    """A trainer or a replica, with all its ranks. Nodes and GPUs count from 0 among the run's."""
 
-    @classmethod
-    def of(cls, config: Config, gpus: dict[str, int], trains: bool = True) -> "Placement":
-        """`gpus` has the bytes of each. Where ranks outnumber GPUs, they share them."""
-        rollout, names = config.rollout, list(gpus)
-        trainer = names[: config.trainer.ranks] if trains else []
-        rest = names[len(trainer) :]
-        pool = rest if rollout.colocate == "auto" and len(rest) >= rollout.ranks else names
-        each = min(rollout.ranks, len(pool))
-        replicas = [
-            [pool[(index * each + rank) % len(pool)] for rank in range(each)]
-            for index in range(rollout.replicas)
-        ]
-        time_shared = rollout.time_shared
-        if trainer and pool is names and rollout.colocate == "auto" and all(gpus.values()):
-            model = check_model(config.model.name)
-            memory = estimate(config, ModelDims.of(model), longest(config, model))
-            guests = sum(trainer[0] in own for own in replicas)
-            time_shared = memory.trainer + guests * memory.replica > min(gpus.values())
-        return cls(trainer, replicas, time_shared and trains)
-
-    def shares_gpu(self, index: int) -> bool:
-        """Whether anything else uses one of this replica's GPUs while it does."""
-        others = [*self.replicas[:index], *self.replicas[index + 1 :]]
-        others += [] if self.time_shared else [self.trainer]
-        return any(gpu in other for gpu in self.replicas[index] for other in others)
+    role: str
+    nodes: range
+    gpus: Sequence[int]
+    """The GPUs that it has on each of its nodes."""
 
 
-def environment(config: Config, gpus: list[str]) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0))
-    processes = config.trainer.ranks + config.rollout.replicas * config.rollout.ranks
-    threads = {"OMP_NUM_THREADS": str(cores // processes)}
-    if cores < 2 * processes:
-        # One side often waits for the other, which can then use its core if no thread spins on it.
-        threads = {"OMP_NUM_THREADS": str(min(2, cores)), "OMP_WAIT_POLICY": "PASSIVE"}
-    env = {name: value for name, value in threads.items() if name not in os.environ}
-    return env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+def place(
+    config: Config, gpus_per_node: int, *, one_node: bool = False, trains: bool = True
+) -> list[Process]:
+    """Returns the trainer, if the run `trains`, and then each replica.
+
+    Where GPUs run out, it takes more nodes, or with `one_node` lets processes share GPUs.
+    """
+    rollout, ranks = config.rollout, config.trainer.ranks
+    if one_node:
+        return _on_one_node(config, range(gpus_per_node), trains)
+    used: list[int] = []
+    processes = []
+    if trains:
+        fewest = math.ceil(ranks / (gpus_per_node or ranks))
+        even = (nodes for nodes in range(fewest, MAX_NODES + 1) if ranks % nodes == 0)
+        nodes = config.slurm.trainer_nodes or next(even, ranks)
+        processes.append(allocate("trainer", ranks, nodes, gpus_per_node, used))
+    if rollout.replicas > MAX_REPLICAS:
+        raise PacelineError(f"a job has at most {MAX_REPLICAS} replicas: add more with --join")
+    if rollout.colocate != "auto":
+        used.clear()  # The trainer's GPUs are given out again.
+    for _ in range(rollout.replicas):
+        processes.append(allocate("replica", rollout.ranks, rollout.nodes, gpus_per_node, used))
+    return processes
 
 
-def gpu_sizes() -> dict[str, int]:
-    """By the names that CUDA_VISIBLE_DEVICES takes. Each gets the least size known, or 0."""
-    found = machine.visible_gpus()
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in found))
-    least = min((gpu.memory for gpu in found), default=0)
-    return {name: least for name in names.split(",") if name and name != "-1"}
+def allocate(role: str, ranks: int, nodes: int, capacity: int, used: list[int]) -> Process:
+    """Takes the first node with enough spare GPUs, or new nodes. Updates the GPUs `used` a node."""
+    what = "a replica" if role == "replica" else f"the {role}"
+    if ranks % nodes:
+        raise PacelineError(f"{what} has {ranks} ranks, which {nodes} nodes cannot share evenly")
+    gpus = ranks // nodes if capacity else 0
+    if gpus > capacity:
+        raise PacelineError(
+            f"{what} needs {gpus} GPUs on a node, but slurm.gpus_per_node is {capacity}: "
+            "spread it over more nodes"
+        )
+    roomy = (node for node, taken in enumerate(used) if taken + gpus <= capacity)
+    first = next(roomy, len(used)) if gpus and nodes == 1 else len(used)
+    if first + nodes > MAX_NODES:
+        raise PacelineError(f"a job has at most {MAX_NODES} nodes")
+    taken = used[first] if first < len(used) else 0
+    used[first : first + nodes] = [taken + gpus] * nodes
+    return Process(role, range(first, first + nodes), range(taken, taken + gpus))
+
+
+def _on_one_node(config: Config, gpus: range, trains: bool) -> list[Process]:
+    rollout, processes = config.rollout, []
+    if trains:
+        processes.append(Process("trainer", range(1), gpus[: config.trainer.ranks]))
+        spare = gpus[config.trainer.ranks :]
+        if rollout.colocate == "auto" and len(spare) >= rollout.ranks:
+            gpus = spare
+    each = min(rollout.ranks, len(gpus))
+    for index in range(rollout.replicas):
+        own = [gpus[(index * each + rank) % len(gpus)] for rank in range(each)]
+        processes.append(Process("replica", range(1), own))
+    return processes

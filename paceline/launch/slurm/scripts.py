@@ -1,9 +1,10 @@
-"""Writes sbatch scripts from the templates beside this file."""
+"""Writes sbatch scripts from the templates beside this file, and submits them."""
 
 import math
 import os
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,87 +12,103 @@ from typing import Any
 
 import jinja2
 
-from paceline.config import Config
+from paceline.checks.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_folder
+from paceline.config import Config, load_config
 from paceline.config.slurm import SlurmConfig
 from paceline.errors import PacelineError
-from paceline.launch.slurm.layout import Layout, Place
+from paceline.launch.placement import Process, allocate, place
 from paceline.launch.slurm.token import token_file
+from paceline.models.length import with_default_length
 from paceline.net.address import is_loopback, is_wildcard, split_address
 from paceline.run_folder import RunFolder
 
+_SBATCH_SECONDS = 120
 
-def training(path: Path, overrides: Sequence[str], config: Config) -> str:
-    """A trainer and its replicas."""
-    layout, slurm = Layout(config.slurm.gpus_per_node), config.slurm
-    trainer, replicas = layout.add_trainer(config), layout.add_replicas(config)
+
+def training(path: Path, overrides: Sequence[str]) -> str:
+    """Returns the script for a trainer and its replicas."""
+    config = load_config(path, overrides)
+    check_run_folder(config)
+    if not config.slurm.container:  # What the reward imports may be in the image alone.
+        check_inputs(with_default_length(config), ROWS_AT_LAUNCH)
     host, port = split_address(config.trainer.listen)
-    return _render(
+    return _render_run(
         "train",
-        slurm,
-        layout,
+        path,
+        config,
         name=config.run.dir.name,
-        options=_fleet_options(slurm),
-        folders=[path.absolute().parent, config.run.dir],
-        config=config,
-        folder=RunFolder(config.run.dir),
         arguments=[path.absolute(), *overrides],
-        trainer=trainer,
-        replicas=replicas,
         # Other nodes could not reach loopback.
         listen="0.0.0.0" if is_loopback(host) else config.trainer.listen.rpartition(":")[0],
         port=port,
-        host=config.trainer.advertise or (not is_loopback(host) and not is_wildcard(host) and host),
+        host=config.trainer.advertise or (None if is_loopback(host) or is_wildcard(host) else host),
     )
 
 
-def joining(path: Path, config: Config) -> str:
-    """More replicas for a run that another job trains."""
-    layout = Layout(config.slurm.gpus_per_node)
-    return _render(
-        "join",
-        config.slurm,
-        layout,
-        name=f"{config.run.dir.name}-replicas",
-        options=_fleet_options(config.slurm),
-        folders=[path.absolute().parent, config.run.dir],
-        config=config,
-        folder=RunFolder(config.run.dir),
-        replicas=layout.add_replicas(config),
-    )
+def joining(path: Path, overrides: Sequence[str]) -> str:
+    """Returns the script that adds replicas to a run that another job trains."""
+    config = load_config(path, overrides)
+    folder = RunFolder(config.run.dir)
+    if not folder.address.exists() or folder.model_is_newest():
+        raise PacelineError(f"{folder.root} holds no live run to join")
+    ours = config.rollout
+    theirs = load_config(folder.config).rollout if folder.config.exists() else ours
+    if (ours.ranks, ours.nodes) != (theirs.ranks, theirs.nodes):
+        raise PacelineError(
+            f"the run's replicas have {theirs.ranks} ranks on {theirs.nodes} nodes, not "
+            f"{ours.ranks} on {ours.nodes}: give the same rollout settings, or {folder.config}"
+        )
+    return _render_run("join", path, config, name=f"{config.run.dir.name}-replicas")
 
 
 def inference(
     slurm: SlurmConfig, command: Sequence[str], ranks: int, nodes: int, **values: Any
 ) -> str:
-    """`paceline generate` or `paceline serve`."""
-    layout = Layout(slurm.gpus_per_node)
-    return _render(
-        "inference",
-        slurm,
-        layout,
-        name=command[0],
-        options=["--no-requeue"] if command[0] == "generate" else [],  # Its output would be there.
-        folders=[],
-        command=command,
-        place=layout.add("the model", ranks, nodes),
-        **values,
-    )
+    """Returns the script for `paceline generate` or `paceline serve`."""
+    model = allocate("model", ranks, nodes, slurm.gpus_per_node, used=[])
+    # A requeued `generate` would find its output there already.
+    options = ["--no-requeue"] if command[0] == "generate" else []
+    return _render("inference", slurm, [model], options, [], command[0], command=command, **values)
 
 
-def _fleet_options(slurm: SlurmConfig) -> list[str]:
+def submit(script: str) -> str:
+    """Gives a script to sbatch, and returns the job's id as a line."""
+    try:
+        result = subprocess.run(
+            ["sbatch", "--parsable"],
+            input=script,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+            timeout=_SBATCH_SECONDS,
+        )
+    except OSError as error:
+        raise PacelineError(f"cannot run sbatch: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise PacelineError(f"sbatch did not answer in {_SBATCH_SECONDS} s: see squeue") from None
+    if result.returncode:
+        raise PacelineError("sbatch refused the job")  # It has said why.
+    return result.stdout.strip().partition(";")[0] + "\n"
+
+
+def _render_run(template: str, path: Path, config: Config, **values: Any) -> str:
+    slurm, folder = config.slurm, RunFolder(config.run.dir)
+    processes = place(config, slurm.gpus_per_node, trains=template == "train")
     requeue = "--requeue" if slurm.max_requeues else "--no-requeue"
     # Without --no-kill, one failed node would end the job.
-    return [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
+    options = [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
+    mounts = [path.absolute().parent, config.run.dir]
+    return _render(
+        template, slurm, processes, options, mounts, config=config, folder=folder, **values
+    )
 
 
 def _render(
     template: str,
     slurm: SlurmConfig,
-    layout: Layout,
-    *,
-    name: str,
+    processes: list[Process],
     options: list[str],
-    folders: list[Path],
+    mounts: list[Path],
+    name: str,
     **values: Any,
 ) -> str:
     environment = jinja2.Environment(
@@ -102,9 +119,10 @@ def _render(
         keep_trailing_newline=True,
     )
     environment.filters.update(word=_word, words=_words, place=_place, directive=_directive)
-    paceline, srun = _launch(slurm, [Path.cwd(), *folders])
+    paceline, srun = _launch(slurm, [Path.cwd(), *mounts])
     return environment.get_template(f"{template}.sh.j2").render(
-        options=[*_resources(slurm, layout, name), *options, *slurm.options],
+        options=[*_resources(slurm, processes, name), *options, *slurm.options],
+        processes=processes,
         slurm=slurm,
         paceline=paceline,
         srun=srun,
@@ -114,14 +132,14 @@ def _render(
     )
 
 
-def _resources(slurm: SlurmConfig, layout: Layout, name: str) -> list[str]:
+def _resources(slurm: SlurmConfig, processes: list[Process], name: str) -> list[str]:
     values = {
         "job-name": "paceline-" + re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100],
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.hours and math.ceil(slurm.hours * 60),
-        "nodes": layout.nodes,
-        "gpus-per-node": layout.gpus_per_node,
+        "nodes": max(process.nodes.stop for process in processes),
+        "gpus-per-node": max((gpu + 1 for p in processes for gpu in p.gpus), default=0),
         "mincpus": slurm.cpus_per_node,
         "mem": slurm.memory_gib and f"{slurm.memory_gib}G",
         "export": "ALL",
@@ -133,7 +151,7 @@ def _resources(slurm: SlurmConfig, layout: Layout, name: str) -> list[str]:
 
 
 def _launch(slurm: SlurmConfig, folders: list[Path]) -> tuple[list[str], list[str]]:
-    """The words that run Paceline on a node, and what srun needs for that."""
+    """Returns the words that run Paceline on a node, and what srun needs for that."""
     if not slurm.container:
         return [sys.executable, "-P", "-u", "-m", "paceline"], []
     paths = list(dict.fromkeys([*map(str, folders), *slurm.mounts]))
@@ -152,7 +170,7 @@ def _launch(slurm: SlurmConfig, folders: list[Path]) -> tuple[list[str], list[st
 
 
 def _word(value: object) -> str:
-    """One word for bash, on one line: sbatch refuses a script with some line endings in it."""
+    """Quotes a value as one bash word on one line, as sbatch refuses some line endings."""
     text = str(value)
     if text.isprintable() and not re.search("[\u2018-\u201f]", text):  # shellcheck suspects those.
         return shlex.quote(text)
@@ -167,11 +185,12 @@ def _words(values: Iterable[object]) -> str:
 
 
 def _directive(option: str) -> str:
-    """sbatch splits its lines by rules of its own, which are not a shell's."""
+    """Quotes an option by sbatch's own rules, which are not a shell's."""
     if not re.search(r"""[\\'"# ]""", option):
         return option
     return '"' + re.sub(r'([\\"])', r"\\\1", option) + '"'
 
 
-def _place(place: Place) -> str:
-    return f"{place.nodes.start} {len(place.nodes)} {place.gpus.start} {len(place.gpus)}"
+def _place(process: Process) -> str:
+    nodes, gpus = process.nodes, process.gpus
+    return f"{nodes.start} {len(nodes)} {min(gpus, default=0)} {len(gpus)}"

@@ -18,7 +18,7 @@ _POLL_SECONDS = 2
 
 
 def free_address(peers: Iterable[str]) -> str:
-    """A free port, at this machine's address on the network that Slurm uses for `peers`."""
+    """Returns a free port, at this machine's address on the network that Slurm uses for `peers`."""
     host = _host_towards(peers)
     return join_address(host, free_port("::" if ":" in host else "0.0.0.0"))
 

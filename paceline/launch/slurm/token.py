@@ -9,7 +9,7 @@ from paceline.net.auth import Credentials, is_insecure
 
 
 def token_file() -> Path | None:
-    """Where a job looks for its token, if it has none in its environment. None if it needs none."""
+    """Returns where a job with no token in its environment finds one, or None if it needs none."""
     credentials = Credentials.from_environment()
     if given := os.environ.get("PACELINE_TOKEN_FILE"):
         return Path(given).absolute()

@@ -13,7 +13,8 @@ from paceline.cli.commands import app
 from paceline.config import load_config
 from paceline.distributed.process_group import Network
 from paceline.errors import PacelineError
-from paceline.launch.placement import Placement
+from paceline.launch.placement import place
+from paceline.launch.resources import must_time_share, shares_gpu
 from paceline.models.dims import ModelDims
 from paceline.models.memory import GIB
 from paceline.models.validate import check_fit
@@ -106,9 +107,10 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
     (project.root / "config.json").write_text(json.dumps(SMALL))
     project.set({"model.name": str(project.root), "rollout.engine": "auto"})
     config = load_config(project.path, settings.split())
-    placement = Placement.of(config, {str(index): 80 * GIB for index in range(gpus)})
-    assert placement == Placement(list(trainer), list(map(list, replicas)), turns)
-    assert placement.shares_gpu(0) == crowded
+    processes = place(config, gpus, one_node=True)
+    assert ["".join(map(str, process.gpus)) for process in processes] == [trainer, *replicas]
+    assert must_time_share(config, processes, 80 * GIB) == turns
+    assert shares_gpu(processes[1], processes, turns) == crowded
 
 
 @pytest.mark.parametrize("colocated", [False, True])

@@ -7,7 +7,7 @@ import json
 import httpx
 import pytest
 
-from paceline.cli.generate import write_rows
+from paceline.cli.completions import write_rows
 from paceline.config.schema import AgentConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError

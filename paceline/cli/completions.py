@@ -1,13 +1,13 @@
-"""`paceline generate`: one prompt as a stream of text, or a file of them as JSON lines."""
+"""Shows what `paceline generate` makes, as a stream of text or as JSON lines."""
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import json
 import sys
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -41,12 +41,9 @@ async def write_rows(
     _check_tools(model, rows, raw)
 
     async def complete(number: int, row: Row, sample: int) -> Row:
-        seed = (
-            None
-            if sampling.seed is None
-            else derived_seed(sampling.seed, number * samples + sample)
-        )
-        own = dataclasses.replace(sampling, seed=seed)
+        own = sampling
+        if sampling.seed is not None:
+            own = replace(sampling, seed=derived_seed(sampling.seed, number * samples + sample))
         line = _without_results(without_inline_images(row)) | {"prompt_id": number}
         images = of_row(row) if model.generator.spec.vision else ()
         options = {"images": images, "raw": raw, "tools": row.get("tools"), **vars(own)}
@@ -63,12 +60,12 @@ async def write_rows(
 
     waiting = (complete(n, rows[n], sample) for n in range(len(rows)) for sample in range(samples))
     ahead = _AHEAD_WITH_IMAGES if model.generator.spec.vision else _AHEAD
-    flying: deque[asyncio.Task[Row]] = deque()
+    in_flight: deque[asyncio.Task[Row]] = deque()
     failed, console = 0, Console(stderr=True)
     with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
         for _ in bar.track(range(len(rows) * samples), description="Generating"):
-            flying.extend(map(asyncio.create_task, itertools.islice(waiting, ahead - len(flying))))
-            line = await flying.popleft()
+            in_flight += map(asyncio.create_task, itertools.islice(waiting, ahead - len(in_flight)))
+            line = await in_flight.popleft()
             failed += "error" in line
             print(json.dumps(line), file=out, flush=True)
     return failed
@@ -99,8 +96,8 @@ def _without_results(row: Row) -> Row:
 
 
 @contextlib.contextmanager
-def opened(path: Path | None) -> Iterator[IO[str]]:
-    """A new file, or stdout."""
+def open_output(path: Path | None) -> Iterator[IO[str]]:
+    """Opens a new file, or else yields stdout."""
     try:
         if path and path.is_file() and path.stat().st_size:
             raise PacelineError(f"{path} is there already")

@@ -1,15 +1,13 @@
-"""What `paceline status` finds out about a run, and how it shows that."""
+"""Finds a run's status, from its trainer if one answers, and otherwise from its folder."""
 
 import dataclasses
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from paceline.cli.common import check_address
-from paceline.client import Client, Replica
+from paceline.client import Client
 from paceline.config.yaml_io import load_yaml
 from paceline.errors import CallError, PacelineError
 from paceline.net.address import split_address
@@ -18,27 +16,28 @@ from paceline.run_folder import RunFolder, each_row_backwards
 
 _TIMEOUT_SECONDS = 3
 _NO_TRAINER = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED
-_SHOWN = "reward/mean", "eval/reward", "lag/max", "time/step", "time/exposed_generation"
 
 
-def show(run: str | None, as_json: bool) -> None:
+def find(run: str | None) -> dict[str, Any]:
+    """Returns the status of a run folder, of a trainer's address, or of the newest run."""
     found = _find(run or _newest_run())
     # JSON has no NaN or infinity.
-    found["metrics"] = {k: v for k, v in found["metrics"].items() if _is_finite(v)}
-    print(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
+    found["metrics"] = {
+        k: v for k, v in found["metrics"].items() if v is not None and math.isfinite(v)
+    }
+    return found
 
 
-def is_serving(address: str) -> bool:
+def health(address: str) -> str:
+    """Returns a service's answer to gRPC's health check, such as SERVING."""
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    check_address(address)
     stub = health_pb2_grpc.HealthStub(connect_blocking(address))
     try:
         answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_SECONDS)
     except grpc.RpcError as error:
         raise PacelineError(f"no answer from {address}: {error.details()}") from None
-    print(answer.ServingStatus.Name(answer.status))
-    return answer.status == answer.SERVING
+    return answer.ServingStatus.Name(answer.status)
 
 
 def _newest_run() -> str:
@@ -83,8 +82,9 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def _recorded(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:
-    """What the folder says of a run with no trainer."""
-    row, steps = next(each_row_backwards(folder.metrics), {}), settings.get("grpo", {}).get("steps")
+    """Returns what the folder says of a run with no trainer."""
+    row = next(each_row_backwards(folder.metrics), {})
+    steps = settings.get("grpo", {}).get("steps")
     step, saved = row.pop("step", None), folder.steps_saved()
     return {
         "state": "finished" if folder.model_is_newest() and step == steps else "not running",
@@ -100,39 +100,3 @@ def _recorded(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _was_started_again(folder: RunFolder) -> bool:
     return folder.address.stat().st_mtime > folder.model.stat().st_mtime
-
-
-def _is_finite(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)
-
-
-def _lines(found: dict[str, Any]) -> list[str]:
-    facts = {
-        "state": found["state"],
-        "step": found["step"] is not None and f"{found['step']} of {found['steps']}",
-        "model": found["model"],
-        "folder": found["folder"],
-        "checkpoint": found.get("checkpoint"),
-        "submitted prompts waiting": found.get("waiting_prompts"),
-        **{name: f"{found['metrics'][name]:.3g}" for name in _SHOWN if name in found["metrics"]},
-    }
-    lines = _table([[name, fact] for name, fact in facts.items() if fact])
-    if found["state"] == "not running":
-        return [*lines, "", "No trainer answers. Add run.resume=true to its command to continue."]
-    if not found["replicas"]:
-        return lines if found["state"] == "finished" else [*lines, "", "No replica has joined."]
-    header = ["replica", "address", "state", "version", "groups", "transport"]
-    return [*lines, "", *_table([header, *(_cells(Replica(**r)) for r in found["replicas"])])]
-
-
-def _cells(replica: Replica) -> list[Any]:
-    state = "serving" if replica.capacity else "following"
-    state = "draining" if replica.draining else "joining" if replica.version is None else state
-    version = "-" if replica.version is None else replica.version
-    groups = f"{replica.groups}/{replica.capacity}"
-    return [replica.name, replica.address, state, version, groups, replica.transport]
-
-
-def _table(rows: list[list[Any]]) -> list[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows]

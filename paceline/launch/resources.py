@@ -1,0 +1,49 @@
+"""Divides this machine's cores and GPU memory among the processes that are placed on it."""
+
+import os
+
+from paceline.checks import machine
+from paceline.config import Config
+from paceline.launch.placement import Process
+from paceline.models.dims import ModelDims
+from paceline.models.hub import check_model
+from paceline.models.memory import estimate
+from paceline.models.validate import longest
+
+
+def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) -> bool:
+    """Returns whether the trainer and the replicas take turns on their GPUs, by choice or need."""
+    if processes[0].role != "trainer":
+        return False
+    guests = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
+    if not (guests and gpu_bytes and config.rollout.colocate == "auto"):
+        return config.rollout.time_shared
+    model = check_model(config.model.name)
+    memory = estimate(config, ModelDims.of(model), longest(config, model))
+    return memory.trainer + guests * memory.replica > gpu_bytes
+
+
+def shares_gpu(replica: Process, processes: list[Process], time_shared: bool) -> bool:
+    """Returns whether another process uses one of the replica's GPUs while it does."""
+    active = (other for other in processes if other.role == "replica" or not time_shared)
+    return any(set(replica.gpus) & set(other.gpus) for other in active if other is not replica)
+
+
+def environment(config: Config, gpus: list[str]) -> dict[str, str]:
+    """Returns the variables that give one process its threads and its GPUs."""
+    cores = len(os.sched_getaffinity(0))
+    processes = config.trainer.ranks + config.rollout.replicas * config.rollout.ranks
+    threads = {"OMP_NUM_THREADS": str(cores // processes)}
+    if cores < 2 * processes:
+        # One side often waits for the other, which can then use its core if no thread spins on it.
+        threads = {"OMP_NUM_THREADS": str(min(2, cores)), "OMP_WAIT_POLICY": "PASSIVE"}
+    env = {name: value for name, value in threads.items() if name not in os.environ}
+    return env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+
+
+def visible_gpus() -> tuple[list[str], int]:
+    """Returns the GPUs' names for CUDA_VISIBLE_DEVICES, and the bytes of the smallest, or 0."""
+    found = machine.visible_gpus()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in found))
+    least = min((gpu.memory for gpu in found), default=0)
+    return [name for name in names.split(",") if name and name != "-1"], least
