@@ -19,18 +19,16 @@ Message = dict[str, Any]
 Source = str | bytes | Path
 """A file's path, its bytes, or a data URL."""
 
-FAMILIES = ("qwen2_5_vl", "qwen3_vl")
-"""Of the models that take images."""
 COLUMNS = ("image", "images")
 KEYS = ("image", "image_url", "url", "path")
-"""Under which a message's part may name its image."""
+"""The keys under which a message's part may name its image."""
 MARKER = "<image>"
 MAX_IMAGES = 16
 MAX_FILE_BYTES = 32 << 20
 MAX_FILE_PIXELS = 1 << 26
 MAX_ASPECT_RATIO = 200
 MAX_PROMPT_PIXELS = 1 << 24
-"""After resizing. They must fit into one message."""
+"""The most pixels in a prompt after resizing, as they must fit into one gRPC message."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 _ORIENTATION = 0x0112
@@ -42,7 +40,7 @@ class ImageError(PacelineError):
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """At the size at which the model sees it. Its pixels are decoded when first used."""
+    """An image at the size at which the model sees it. Its pixels are decoded when first used."""
 
     height: int
     width: int
@@ -50,7 +48,7 @@ class Image:
 
     @functools.cached_property
     def rgb(self) -> bytes:
-        """uint8 [height, width, 3]."""
+        """The pixels, as uint8 [height, width, 3]."""
         return self.decode()
 
     @classmethod
@@ -71,8 +69,8 @@ class Image:
         def decode() -> bytes:
             with _opened(source, f"cannot decode {name}") as file:
                 upright = PIL.ImageOps.exif_transpose(file) if file.format == "JPEG" else file
-                paper = PIL.Image.new("RGBA", upright.size, "white")
-                flat = PIL.Image.alpha_composite(paper, upright.convert("RGBA")).convert("RGB")
+                background = PIL.Image.new("RGBA", upright.size, "white")
+                flat = PIL.Image.alpha_composite(background, upright.convert("RGBA")).convert("RGB")
                 return flat.resize((width, height), PIL.Image.Resampling.BICUBIC).tobytes()
 
         return cls(height, width, decode)
@@ -119,7 +117,7 @@ def _file(source: Source) -> Path | io.BytesIO:
 
 
 def of_row(row: dict[str, Any]) -> list[Any]:
-    """What its image columns hold."""
+    """Returns what a row's image columns hold."""
     values = [row[name] for name in COLUMNS if row.get(name)]
     return [one for value in values for one in (value if isinstance(value, list) else [value])]
 
@@ -127,9 +125,9 @@ def of_row(row: dict[str, Any]) -> list[Any]:
 def separate(
     prompt: str | list[Message], beside: Iterable[Any] = ()
 ) -> tuple[str | list[Message], list[Source]]:
-    """The prompt with a bare part for each image, and the images in that order.
+    """Returns the prompt with a bare part for each image, and the images in that order.
 
-    Those `beside` it fill its empty parts and markers, or else open the first user message.
+    Images `beside` it fill its empty parts and markers, or else open the first user message.
     """
     spare, found = [*map(_source, beside)], list[Source]()
     if isinstance(prompt, str) and not spare:

@@ -1,4 +1,4 @@
-"""What on this machine would fail a run later. Imports no torch."""
+"""Finds what on this machine would fail a run later. Imports no torch."""
 
 import importlib.metadata
 import importlib.util
@@ -30,16 +30,17 @@ _EXTRAS = {"vllm": "vllm", "megatron": "megatron-core"}
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem with this machine. If it is fatal, a run could not start here."""
+
     text: str
     is_fatal: bool = False
-    """A run on this machine could not start."""
 
 
 @dataclass(frozen=True)
 class Gpu:
     index: int
     memory: int
-    """In bytes, or 0 where the driver does not say."""
+    """The total in bytes, or 0 where the driver does not say."""
     used: int
     driver: int
 
@@ -60,7 +61,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def is_meant_for_elsewhere(config: Config, gpus: list[Gpu]) -> bool:
-    """As on a cluster's login node, where what this machine lacks says little."""
+    """Returns whether the run is for other machines, as on a cluster's login node."""
     is_for_slurm = bool(config.slurm.model_fields_set)
     return is_for_slurm or config.rollout.nodes > 1 or (not gpus and _wants_gpus(config))
 
@@ -128,7 +129,7 @@ def _gpus(config: Config, gpus: list[Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
         if gpu.used > gpu.memory / 10:
             yield Finding(f"GPU {gpu.index} has {size(gpu.used)} of {size(gpu.memory)} in use")
-    if not (cuda := _cuda_of_torch()):
+    if not (cuda := _torch_cuda_version()):
         yield Finding("this torch is not built for CUDA, so the GPUs would stay idle")
     elif gpus[0].driver < _OLDEST_DRIVER.get(cuda, 0):
         yield Finding(
@@ -139,7 +140,7 @@ def _gpus(config: Config, gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _gpu_memory(config: Config, gpus: list[Gpu], memory: Memory) -> Iterator[Finding]:
-    """Never fatal, as it is an estimate."""
+    """Warns of too little memory. It is never fatal, as it is an estimate."""
     least = min((gpu.memory for gpu in gpus), default=0)
     needs = {"the trainer": memory.trainer, "a replica": memory.replica}
     if config.rollout.colocate == "side_by_side":
@@ -152,8 +153,8 @@ def _gpu_memory(config: Config, gpus: list[Gpu], memory: Memory) -> Iterator[Fin
             )
 
 
-def _cuda_of_torch() -> int:
-    """The major release, or 0."""
+def _torch_cuda_version() -> int:
+    """Returns the major release of CUDA that torch is built for, or 0."""
     spec = importlib.util.find_spec("torch")
     text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     return int(found[1]) if (found := re.search(r"^cuda\b.* = ['\"](\d+)", text, re.M)) else 0
@@ -195,7 +196,7 @@ def _nccl_wheels(gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _versions() -> Iterator[Finding]:
-    """Against what Paceline and the compiled packages below it declare."""
+    """Checks installed versions against what Paceline, torch and vLLM require."""
     extras = ["", *(extra for extra, package in _EXTRAS.items() if _version(package))]
     if (_version("vllm") or "").startswith("0.35."):
         extras[extras.index("vllm")] = "vllm35"

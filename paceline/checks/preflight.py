@@ -1,4 +1,4 @@
-"""Everything that can be checked before a model loads. Imports no torch."""
+"""Checks everything that can be checked before a model loads. Imports no torch."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from paceline.data import Rows, read_rows
 from paceline.data.pictures import check_images, refuse_images
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
-from paceline.images import FAMILIES
 from paceline.losses import load_loss
+from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
 from paceline.models.validate import check_fit
 from paceline.net.auth import check_exposure
@@ -22,15 +22,17 @@ from paceline.rewards.weighted import WeightedReward
 from paceline.run_folder import RunFolder
 
 ROWS_AT_LAUNCH = 20_000
-"""That a launcher checks. The trainer reads them all, before it loads a model."""
+"""How many rows a launcher checks. The trainer reads them all, before it loads a model."""
 
 
 @dataclass(frozen=True)
 class RunInputs:
+    """What the checks read, so that the trainer need not read it again."""
+
     train: Rows
     eval: Rows | None
     model: dict[str, Any]
-    """Its config.json."""
+    """The model's config.json."""
     reward_sha256: str
     required_columns: Collection[str] = ()
 
@@ -49,7 +51,7 @@ def check_run_folder(config: Config) -> None:
 
 
 def check_packages(config: Config) -> None:
-    """Those that the trainer needs."""
+    """Raises if a package that the trainer needs is missing."""
     if config.trainer.needs_megatron:
         require_installed("megatron", "trainer.backend")
     if config.insight.wandb and not is_installed("wandb"):
@@ -57,7 +59,7 @@ def check_packages(config: Config) -> None:
 
 
 def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
-    """What holds on any machine that sees the same files."""
+    """Makes the checks that hold on any machine that sees the same files."""
     reward, data = load_reward(config), config.data
     _check_pass_on(config)
     train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
@@ -69,19 +71,18 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
         _check_column_names(rows, reward.ambiguous_columns)
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
-    check_fit(config, model := check_model(config.model.name))
+    model = check_model(config.model.name)
+    check_fit(config, model)
+    check_rows = check_images if family_of(model["model_type"]).vision else refuse_images
     for rows in filter(None, [train, held_out]):
-        if model["model_type"] in FAMILIES:
-            check_images(rows.name, rows)
-        else:
-            refuse_images(rows.name, rows)
+        check_rows(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
     return RunInputs(train, held_out, model, reward.sha256, reward.required_columns)
 
 
 def load_reward(config: Config) -> Agent | WeightedReward:
-    """What gives this run its rewards."""
+    """Returns the agent or the reward functions that score this run."""
     if config.agent.name:
         return Agent(config.agent)
     return WeightedReward(config.reward, config.scoring.completions, config.data.system_prompt)

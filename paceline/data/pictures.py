@@ -1,4 +1,4 @@
-"""The images that rows name."""
+"""Resolves and checks the images that a dataset's rows name."""
 
 import base64
 import contextlib
@@ -8,10 +8,11 @@ from typing import Any
 
 from paceline import images
 from paceline.errors import PacelineError
+from paceline.models.families.registry import families
 
 
 def anchor_images(record: Any, folder: str) -> None:
-    """In place, bytes become data URLs and paths absolute, to mean the same anywhere.
+    """Turns bytes into data URLs and makes paths absolute, in place, to mean the same anywhere.
 
     A string is taken for a path only if `folder` has that file.
     """
@@ -61,14 +62,15 @@ def refuse_images(name: str, rows: Sequence[dict[str, Any]]) -> None:
         with contextlib.suppress(images.ImageError):
             for source in images.separate("", images.of_row(row))[1]:
                 images.check(source)
+                supported = [kind for kind, family in families().items() if family.vision]
                 raise PacelineError(
                     f"{name}: prompt {number} has an image, but Paceline shows images only to "
-                    f"{' and '.join(images.FAMILIES)}: use such a model, or rename the column"
+                    f"{' and '.join(supported)}: use such a model, or rename the column"
                 )
 
 
 def without_inline_images(value: Any) -> Any:
-    """A row as its reward gets it. The pixels travel beside it."""
+    """Returns a row as its reward gets it. The pixels travel beside it."""
     if isinstance(value, dict):
         return {key: without_inline_images(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,7 +1,6 @@
 """Causal attention over a paged cache, for Megatron's dynamic engine without flash-attn."""
 
 import itertools
-import logging
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-log = logging.getLogger(__name__)
-
 
 def in_torch(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Tensor, table: Tensor, scale: float
 ) -> Tensor:
-    """q: [tokens, heads, size], which `offsets` cuts into the ends of sequences of `lengths`.
-    k and v: [pages, tokens a page, KV heads, size]. table: [sequences, most pages]."""
+    """Attends q, [tokens, heads, size], which `offsets` cuts into the ends of sequences of
+    `lengths`. k and v are [pages, page size, KV heads, size], and `table` is [sequences, pages]."""
     out = torch.zeros_like(q)
     spans = itertools.pairwise(offsets.tolist())
     for (start, stop), length, pages in zip(spans, lengths.tolist(), table, strict=False):
@@ -40,14 +37,14 @@ def in_triton(
     scale: float,
     most_queries: int,
 ) -> Tensor:
-    """The same, reading nothing on the host, so that a CUDA graph can hold it."""
+    """Computes what `in_torch` does, but reads nothing on the host, so a CUDA graph can hold it."""
     q, (_, page, kv_heads, size) = q.contiguous(), k.shape
     out, group = torch.zeros_like(q), q.shape[1] // kv_heads
-    dp_size = triton.next_power_of_2(group)
-    tokens = max(1, (16 if most_queries == 1 else 64) // dp_size)  # tl.dot needs 16 rows.
+    block_h = triton.next_power_of_2(group)
+    tokens = max(1, (16 if most_queries == 1 else 64) // block_h)  # tl.dot needs 16 rows.
     _attend[len(lengths), kv_heads, triton.cdiv(most_queries, tokens)](
         q, k, v, out, offsets, lengths, table, table.stride(0), scale,
-        kv_heads, group, size, page, tokens, dp_size, max(16, triton.next_power_of_2(size)),
+        kv_heads, group, size, page, tokens, block_h, max(16, triton.next_power_of_2(size)),
     )  # fmt: skip
     return out
 
@@ -56,37 +53,38 @@ def in_triton(
 def _attend(  # type: ignore[no-untyped-def]
     q, k, v, out, offsets, lengths, table, table_width, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    TOKENS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK_H: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """One program has TOKENS queries of a sequence, with all the heads that share one KV head.
     It walks that sequence's pages, and keeps a running softmax."""
     sequence, kv_head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * TOKENS
     start = tl.load(offsets + sequence)
     count, length = tl.load(offsets + sequence + 1) - start, tl.load(lengths + sequence)
-    rows, columns, slots = tl.arange(0, TOKENS * LANES), tl.arange(0, WIDTH), tl.arange(0, PAGE)
-    token, dp_rank = first + rows // LANES, rows % LANES
-    is_real = ((token < count) & (dp_rank < GROUP))[:, None] & (columns < SIZE)[None, :]
-    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + dp_rank
-    places = head[:, None] * SIZE + columns[None, :]
-    queries = tl.load(q + places, is_real, 0.0)
+    rows, columns, slots = tl.arange(0, TOKENS * BLOCK_H), tl.arange(0, WIDTH), tl.arange(0, PAGE)
+    token, in_group = first + rows // BLOCK_H, rows % BLOCK_H
+    is_real = ((token < count) & (in_group < GROUP))[:, None] & (columns < SIZE)[None, :]
+    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + in_group
+    q_offsets = head[:, None] * SIZE + columns[None, :]
+    queries = tl.load(q + q_offsets, is_real, 0.0)
 
     past = length - count
-    reach = tl.where(first < count, tl.minimum(length, past + first + TOKENS), 0)
-    peak = tl.full([TOKENS * LANES], -1e30, tl.float32)
-    total = tl.zeros([TOKENS * LANES], tl.float32)
-    mixed = tl.zeros([TOKENS * LANES, WIDTH], tl.float32)
-    for index in range(tl.cdiv(reach, PAGE)):
+    num_keys = tl.where(first < count, tl.minimum(length, past + first + TOKENS), 0)
+    row_max = tl.full([TOKENS * BLOCK_H], -1e30, tl.float32)
+    total = tl.zeros([TOKENS * BLOCK_H], tl.float32)
+    acc = tl.zeros([TOKENS * BLOCK_H, WIDTH], tl.float32)
+    for index in range(tl.cdiv(num_keys, PAGE)):
         page = tl.load(table + sequence * table_width + index).to(tl.int64)
         position = index * PAGE + slots
         cached = ((page * PAGE + slots) * KV_HEADS + kv_head)[:, None] * SIZE + columns[None, :]
-        is_cached = (position < reach)[:, None] & (columns < SIZE)[None, :]
+        is_cached = (position < num_keys)[:, None] & (columns < SIZE)[None, :]
         keys = tl.load(k + cached, is_cached, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(position[None, :] <= (past + token)[:, None], scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
         values = tl.load(v + cached, is_cached, 0.0)
-        added = tl.dot(shares.to(values.dtype), values, input_precision="ieee")
-        peak, total, mixed = higher, total * fade + tl.sum(shares, 1), mixed * fade[:, None] + added
-    result = mixed / tl.maximum(total, 1e-30)[:, None]
-    tl.store(out + places, result.to(queries.dtype), is_real)
+        added = tl.dot(probs.to(values.dtype), values, input_precision="ieee")
+        total = total * rescale + tl.sum(probs, 1)
+        row_max, acc = new_max, acc * rescale[:, None] + added
+    result = acc / tl.maximum(total, 1e-30)[:, None]
+    tl.store(out + q_offsets, result.to(queries.dtype), is_real)

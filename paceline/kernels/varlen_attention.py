@@ -1,4 +1,4 @@
-"""Attention over one run of tokens, in which sequences that begin alike hold that part once.
+"""Attention over a flat batch of tokens, in which sequences that begin alike hold that part once.
 
 Each sequence adds a segment: the tokens that no earlier one had. A segment gathers the keys and
 values of its whole sequence, so it sees exactly what it would have seen alone. One variable-length
@@ -19,18 +19,20 @@ from paceline.torch_utils.devices import to_device
 
 @dataclass(frozen=True)
 class AttentionMetadata:
+    """Says which tokens of a flat batch attend to which."""
+
     positions: Tensor
-    """[tokens]: each token's position in its own sequence."""
+    """Each token's position in its own sequence, as [tokens]."""
     key_index: Tensor
-    """[keys]: for each segment in turn, the tokens that it attends to."""
+    """The tokens that each segment attends to, one segment after another, as [keys]."""
     query_lengths: list[int]
     key_lengths: list[int]
     cu_seqlens_q: Tensor
-    key_offsets: Tensor
+    cu_seqlens_k: Tensor
 
     @classmethod
     def of(cls, paths: Sequence[np.ndarray], device: torch.device) -> Self:
-        """A path lists where one sequence's tokens lie. Those that it adds come next in the run."""
+        """Takes each sequence's indices in the batch. The tokens that it adds come next there."""
         positions, keys, size = [], [], 0
         for path in paths:
             if (added := path[-1] + 1 - size) > 0:
@@ -44,23 +46,23 @@ class AttentionMetadata:
             query_lengths=query_lengths,
             key_lengths=key_lengths,
             cu_seqlens_q=to_device(np.cumsum([0, *query_lengths]), device).int(),
-            key_offsets=to_device(np.cumsum([0, *key_lengths]), device).int(),
+            cu_seqlens_k=to_device(np.cumsum([0, *key_lengths]), device).int(),
         )
 
     @classmethod
     def apart(cls, lengths: Sequence[int], device: torch.device) -> Self:
-        """Of sequences that share nothing."""
+        """Describes sequences that share no tokens."""
         return cls.of(np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1], dtype=int)), device)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """q: [tokens, heads, head size]; k and v: [tokens, KV heads, head size]. Returns as q."""
+        """Returns [tokens, heads, head size], as q is. k and v have KV heads in place of heads."""
         k, v = gather(k, self.key_index), gather(v, self.key_index)
         if _flash_takes(q):
             # Where a segment has more keys than queries, flash aligns the mask to the last key.
             return torch.ops.aten._flash_attention_forward(
-                q, k, v, self.cu_seqlens_q, self.key_offsets,
+                q, k, v, self.cu_seqlens_q, self.cu_seqlens_k,
                 max(self.query_lengths), max(self.key_lengths),
                 dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
                 window_size_left=window - 1 if window else None,
@@ -71,7 +73,7 @@ class AttentionMetadata:
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:
-    """A row may be taken hundreds of times, and bfloat16 could not add up its gradients."""
+    """Selects rows in float32: bfloat16 could not sum the gradients of hundreds of uses of one."""
     return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)
 
 

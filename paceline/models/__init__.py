@@ -1,1 +1,1 @@
-"""Finding, building and running models. `hub` is the only module here that needs no torch."""
+"""Finding, building, loading and saving models. Start at `spec.py` and `families/base.py`."""

@@ -1,4 +1,4 @@
-"""From a prompt, as text or as messages, to token ids."""
+"""Turns a prompt, as text or as messages, into token ids."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ def encode(
     system: str | None = None,
     tools: Tools = None,
 ) -> list[int]:
-    """Text becomes a user message if `chat` says so, or by default if there is a template."""
+    """Tokenises a prompt. Text becomes a user message if `chat`, or by default with a template."""
     if tools and not tokenizer.chat_template:
         raise ToolsError("this model has no chat template, which would show tools to it")
     if isinstance(prompt, str):
@@ -54,7 +54,7 @@ def encode_with_images(
     tools: Tools = None,
     opens_paths: bool = True,
 ) -> tuple[list[int], tuple[Image, ...]]:
-    """`beside` are images that the prompt does not hold itself."""
+    """Returns a prompt's tokens and images. `beside` are images that it does not hold itself."""
     messages, sources = separate(prompt, beside)
     if not sources:
         return encode(spec.tokenizer, prompt, chat, system, tools), ()

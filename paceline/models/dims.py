@@ -1,4 +1,4 @@
-"""A model's sizes, from its config.json alone. Imports no torch."""
+"""Reads a model's sizes from its config.json alone. Imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class ModelDims:
-    """Exact for Llama and Qwen, and near enough for other decoders."""
+    """A model's sizes. They are exact for Llama and Qwen, and near enough for other decoders."""
 
     layers: int
     hidden: int
@@ -22,7 +22,7 @@ class ModelDims:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        """A size that the config does not give is 0."""
+        """Reads a config.json. A size that it does not give is 0."""
         config = config | (config.get("text_config") or {})
 
         def size(*names: str) -> int:
@@ -50,13 +50,13 @@ class ModelDims:
     def dense_parameters(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         layer = self.hidden * (attention + (self.experts or 3 * self.ffn))
-        return self.layers * layer + (2 - self.is_tied) * self.vocabulary * self.hidden
+        return self.layers * layer + (1 if self.is_tied else 2) * self.vocabulary * self.hidden
 
     @property
     def parameters(self) -> int:
         return self.dense_parameters + self.expert_parameters
 
     def kv_values(self, tensor_parallel: int, pipeline_parallel: int) -> int:
-        """That one GPU caches for a token."""
+        """Returns how many numbers one GPU's KV cache holds for a token."""
         layers, heads = -(-self.layers // pipeline_parallel), -(-self.kv_heads // tensor_parallel)
         return 2 * layers * heads * self.head_size

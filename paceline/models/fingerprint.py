@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from paceline.models.initial import stored_tensors
+from paceline.models.loading import stored_tensors
 
 
 def weights_fingerprint(folder: Path) -> str:

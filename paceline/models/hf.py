@@ -1,7 +1,6 @@
 """Transformers models, with Paceline's attention where the architecture allows it."""
 
 import threading
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,16 +10,10 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from paceline.errors import PacelineError, first_line
-from paceline.models.initial import InitialWeights
+from paceline.models.loading import InitialWeights
 from paceline.models.spec import ModelSpec
 from paceline.models.vision import MultiModalInputs
-
-PACKABLE = frozenset({
-    "gemma", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2",
-    "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
-})  # fmt: skip
-"""Architectures whose tokens mix through plain softmax attention alone, and whose logits are
-one matrix product. Each is tested. Any other runs one sequence at a time, as its authors wrote."""
+from paceline.models.weights import Weights
 
 # While Transformers builds a model, it turns tying off and changes the dtype for the whole process.
 _BUILDING = threading.Lock()
@@ -47,14 +40,13 @@ transformers.AttentionInterface.register("paceline", _attention)
 
 
 def is_packable(spec: ModelSpec) -> bool:
-    # These RoPE variants depend on the longest sequence in the batch.
+    """Returns whether sequences can share a flat batch. Two kinds of RoPE depend on its longest."""
     rope = (getattr(spec.config, "rope_parameters", None) or {}).get("rope_type")
-    is_known = spec.config.model_type in PACKABLE or spec.vision is not None
-    return is_known and rope not in ("dynamic", "longrope")
+    return spec.family.packed_attention and rope not in ("dynamic", "longrope")
 
 
 @dataclass(frozen=True)
-class _Unread:
+class _LazyTensor:
     """Transformers reads this as it does a slice of a file, so no second copy piles up."""
 
     initial: InitialWeights
@@ -69,7 +61,7 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
     initial, empty = InitialWeights(spec), empty_model(spec, torch.device("meta"))
     options = _options(spec) | {"config": empty.config, "output_loading_info": True}
     if initial.is_quantized:
-        options["state_dict"] = {name: _Unread(initial, name) for name in initial.names}
+        options["state_dict"] = {name: _LazyTensor(initial, name) for name in initial.names}
     try:
         with _BUILDING:
             source = None if initial.is_quantized else spec.folder
@@ -86,23 +78,23 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
 
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
-    """A model whose weights are yet to come."""
+    """Returns a model with uninitialised weights."""
     config = spec.config.get_text_config() if is_text_part(spec) else spec.config
     config = type(config).from_dict(config.to_dict())
     with _BUILDING:
         with device, no_init_weights():
-            model = _kind(spec).from_config(config, **_options(spec))
+            model = _auto_class(spec).from_config(config, **_options(spec))
         model.tie_weights()
     return model.eval().requires_grad_(False)
 
 
 def is_text_part(spec: ModelSpec) -> bool:
     """Returns whether only the language model of a larger one is loaded, as with Qwen3.5."""
-    loaded = _kind(spec)._model_mapping[type(spec.config)]
+    loaded = _auto_class(spec)._model_mapping[type(spec.config)]
     return loaded.config_class is spec.config.sub_configs.get("text_config")
 
 
-def _kind(spec: ModelSpec) -> Any:
+def _auto_class(spec: ModelSpec) -> Any:
     if spec.vision:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -124,15 +116,15 @@ def hidden_states(
     batch: Attention,
     multimodal_inputs: MultiModalInputs | None = None,
 ) -> Tensor:
-    """[tokens, hidden] for a flat batch. Only for packable models."""
+    """Runs a packable model on a flat batch, and returns [tokens, hidden]."""
     decoder = getattr(model.base_model, "language_model", model.base_model)
     inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
     inputs = multimodal_inputs.inputs(model, tokens, positions) if multimodal_inputs else inputs
     return decoder(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
 
 
-def named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and persistent buffers. A tied head appears once, as the embedding."""
+def named_weights(model: Any) -> Weights:
+    """Yields parameters and persistent buffers. A tied head appears once, as the embedding."""
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in seen:
@@ -141,13 +133,13 @@ def named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """What one whole version of this model holds."""
+    """Returns the shape of each tensor in one whole version of this model."""
     model = empty_model(spec, torch.device("meta"))
     return {name: tuple(tensor.shape) for name, tensor in named_weights(model)}
 
 
 @torch.no_grad()
-def assign_weights(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+def assign_weights(model: Any, weights: Weights) -> None:
     targets = dict(named_weights(model))
     for name, tensor in weights:
         if targets[name].dtype == tensor.dtype:

@@ -30,7 +30,7 @@ def check_model(name: str) -> dict[str, Any]:
 
 
 def model_folder(name: str) -> Path:
-    """Downloads the model if it is not on this disk."""
+    """Returns the model's folder, after downloading it if it is not on this disk."""
     if Path(name).is_absolute():
         return Path(name)
     wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

@@ -1,23 +1,23 @@
-"""The tensors in a model's own files, under the names that they have there, and dequantised."""
+"""Reads tensors from a model's or a checkpoint's files, under the names that they have there."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import safetensors
 import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from paceline.errors import PacelineError, first_line
 from paceline.models.quantization import SCALE_SUFFIX
-from paceline.models.safetensors_io import TensorFiles
 from paceline.models.spec import ModelSpec
 
 _FOR_QUANTIZED_KERNELS = (SCALE_SUFFIX, "activation_scale", "input_scale")
 
 
 class InitialWeights:
-    """Reads one tensor at a time."""
+    """Reads the tensors of the model that a run starts from, dequantised, one at a time."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._stored = spec, stored_tensors(spec.folder)
@@ -70,6 +70,29 @@ def stored_tensors(folder: Path) -> "TensorFiles | _Pickles":
         folder.glob("model*.safetensors")
     )
     return _Pickles(folder) if is_pickled else TensorFiles(folder)
+
+
+class TensorFiles:
+    """Maps safetensors files, whole or sharded, so only the parts that are used are ever read."""
+
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        whole, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+        paths = {whole}
+        try:
+            if index.exists() and not whole.exists():  # Transformers, too, prefers the one file.
+                shards = json.loads(index.read_bytes())["weight_map"].values()
+                paths = {folder / name for name in shards}
+            files = [safetensors.safe_open(path, "pt") for path in paths]
+        except (OSError, safetensors.SafetensorError) as error:
+            raise PacelineError(f"cannot load the weights in {folder}: {error}") from None
+        self._folder = folder
+        self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self.names = set(self._file_of)
+
+    def read(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise PacelineError(f"the weights in {self._folder} lack {name}")
+        return self._file_of[name].get_tensor(name)
 
 
 class _Pickles:

@@ -1,21 +1,28 @@
 """LoRA through peft. Engines get the adapters merged in, so none of them knows of LoRA."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from paceline.config.schema import LoraConfig
-from paceline.models.hf import named_weights
+from paceline.errors import PacelineError
+from paceline.models.families.registry import family_of
+from paceline.models.hf import is_packable, named_weights
+from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
 
 
 class Adapters:
+    """Puts adapters into the named layers of a model, and freezes the rest of it."""
+
     def __init__(self, model: Any, settings: LoraConfig, layers: list[str]) -> None:
-        """Puts adapters into the named layers of `model`, and freezes the rest of it."""
         import peft
 
         assert settings.rank
@@ -34,8 +41,8 @@ class Adapters:
         return self._peft.disable_adapter()
 
     @torch.no_grad()
-    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the plain model's names. The frozen weights stay as they are."""
+    def merged_weights(self) -> Weights:
+        """Yields merged weights under the plain model's names, and leaves the frozen ones alone."""
         for name, tensor in self._weights:
             layer, _, kind = name.rpartition(".")
             if layer in self._layers and kind == "weight":
@@ -47,3 +54,76 @@ class Adapters:
     def save(self, folder: Path, base_model: str) -> None:
         self._peft.peft_config["default"].base_model_name_or_path = base_model
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def target_layers(model: Any, spec: ModelSpec, wanted: tuple[str, ...]) -> list[str]:
+    """Returns the names of the layers that `lora.targets` means: by default, all that can."""
+    usable = _adaptable(model, spec)
+    for target in wanted:
+        if not any(f".{name}".endswith(f".{target}") for name in usable):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in usable}))
+            raise PacelineError(
+                f"lora.targets: {target} is none of this model's layers: {known}. "
+                "No other can take an adapter"
+            )
+    ends = tuple(f".{target}" for target in wanted) or ""
+    return [name for name in usable if f".{name}".endswith(ends)]
+
+
+def _adaptable(model: Any, spec: ModelSpec) -> list[str]:
+    """Returns the linear layers whose adapter would compute what its merged weight does."""
+    excluded = family_of(model.config.model_type).lora_excluded
+    # The head is left out: it is often the embedding too, and is multiplied by chunks.
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
+    }
+    layers = {name: one for name, one in layers.items() if name.rpartition(".")[2] not in excluded}
+    if is_packable(spec):  # These are known to call each of their layers.
+        return list(layers)
+    trace = _Trace(layers)
+    trace.run(model)
+    # So few tokens reach only some of the experts.
+    reached = [name for name in layers if name in trace.called or ".experts." in name]
+    return [name for name in reached if name not in trace.bypassed]
+
+
+class _Trace(TorchFunctionMode):
+    """Finds how a model uses its linear layers. An adapter acts only when its layer is called."""
+
+    def __init__(self, layers: dict[str, Any]) -> None:
+        super().__init__()
+        self.called: set[str] = set()
+        """The layers that were called and returned their product, as some subclasses do not."""
+        self.bypassed: set[str] = set()
+        """The layers whose weight was computed with from outside, as Mamba's `dt_proj` is."""
+        self._layers, self._inside = layers, ""
+        self._owners: dict[int, set[str]] = defaultdict(set)
+        for name, layer in layers.items():
+            self._owners[id(layer.weight)].add(name)
+
+    @torch.no_grad()
+    def run(self, model: Any) -> None:
+        with contextlib.ExitStack() as hooks, self:
+            for name, layer in self._layers.items():
+                enter, leave = (functools.partial(f, name) for f in (self._enter, self._leave))
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave))
+            model(torch.arange(4, device=model.device)[None], use_cache=False)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):  # Asking a weight for its dtype or shape does no harm.
+            for argument in *args, *(kwargs or {}).values():
+                self.bypassed |= self._owners.get(id(argument), set()) - {self._inside}
+        return result
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self._inside = name
+
+    def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
+        self._inside = ""
+        width = layer.nf if isinstance(layer, Conv1D) else layer.out_features
+        if isinstance(output, Tensor) and output.shape[-1] == width:
+            self.called.add(name)

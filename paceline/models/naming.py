@@ -4,7 +4,7 @@ Transformers renames, fuses and splits tensors as it loads them. vLLM knows the 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -18,8 +18,9 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from paceline.models import hf
+from paceline.models import hf, patches
 from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
 
 
 class FileNaming:
@@ -52,7 +53,7 @@ class FileNaming:
             return cls(spec, (name.replace("model.", "model.language_model.", 1) for name in names))
         return cls(spec, names)
 
-    def translate(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def translate(self, weights: Weights) -> Weights:
         """Yields the files' tensors. It holds only those that wait to be fused with others."""
         waiting: dict[str, Tensor] = {}
         for name, tensor in weights:
@@ -63,9 +64,9 @@ class FileNaming:
             # The sender may reuse the memory of a tensor that has been handed on.
             waiting[name] = tensor.clone() if len(parts) > 1 else tensor
             if all(part in waiting for part in parts):
-                self._model._weight_conversions = [converter]
                 whole = {part: waiting.pop(part) for part in parts}
-                for reverted, piece in revert_weight_conversion(self._model, whole).items():
+                pieces = patches.revert_one_conversion(self._model, converter, whole)
+                for reverted, piece in pieces.items():
                     yield self._before_renaming.get(reverted, reverted), piece
 
     def _follow(self, file_name: str, state: dict[str, Tensor]) -> None:

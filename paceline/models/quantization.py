@@ -1,4 +1,4 @@
-"""Which quantised checkpoints can be loaded. Imports no torch."""
+"""Says which quantised checkpoints can be loaded. Imports no torch."""
 
 import contextlib
 from pathlib import Path

@@ -1,22 +1,19 @@
-"""Reads and writes weights as safetensors, in the layout that Transformers and vLLM load."""
+"""Writes weights as safetensors, in the layout that Transformers and vLLM load."""
 
 import itertools
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from paceline.models.initial import InitialWeights
+from paceline.models.loading import InitialWeights, TensorFiles
 from paceline.models.naming import FileNaming
 from paceline.models.quantization import without_quantization
-from paceline.models.safetensors_io import TensorFiles
 from paceline.models.spec import ModelSpec
-
-Read = Callable[[str], Tensor]
+from paceline.models.weights import Read, Weights
 
 MAX_FILE_BYTES = 4 << 30
 
@@ -32,7 +29,7 @@ def tensor_reader(folder: Path, stem: str = "model") -> Read:
     return TensorFiles(folder, stem).read
 
 
-def host_copy(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+def host_copy(tensors: Weights) -> dict[str, Tensor]:
     return {name: _on_host(tensor) for name, tensor in tensors}
 
 
@@ -40,8 +37,8 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).contiguous()
 
 
-def save_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str) -> dict[str, str]:
-    """Holds one file's worth at a time. Returns the file of each tensor."""
+def save_tensors(folder: Path, tensors: Weights, stem: str) -> dict[str, str]:
+    """Writes tensors, holding one file's worth at a time. Returns the file of each tensor."""
     file_of: dict[str, str] = {}
     batch: dict[str, Tensor] = {}
 
@@ -61,18 +58,18 @@ def save_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], stem: str)
 
 
 def save_index(folder: Path, file_of: dict[str, str], stem: str) -> None:
-    """Writes nothing if one file has it all."""
+    """Writes the index of sharded files, or nothing if one file has every tensor."""
     if set(file_of.values()) != {f"{stem}.safetensors"}:
         index = {"metadata": {}, "weight_map": file_of}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def save_model(folder: Path, spec: ModelSpec, weights: Iterable[tuple[str, Tensor]]) -> None:
+def save_model(folder: Path, spec: ModelSpec, weights: Weights) -> None:
     """Writes a whole model into the empty `folder`, holding one file's worth at a time.
 
     The initial model supplies every tensor that `weights` does not replace.
     """
-    copies = ((name, _on_host(tensor)) for name, tensor in _whole(spec, weights))
+    copies = ((name, _on_host(tensor)) for name, tensor in _with_initial(spec, weights))
     save_index(folder, save_tensors(folder, copies, "model"), "model")
     config = without_quantization(json.loads((spec.folder / "config.json").read_bytes()))
     dtype = str(spec.dtype).removeprefix("torch.")
@@ -85,11 +82,11 @@ def save_model(folder: Path, spec: ModelSpec, weights: Iterable[tuple[str, Tenso
         shutil.copyfile(path, folder / path.name)
 
 
-def _whole(spec: ModelSpec, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _with_initial(spec: ModelSpec, weights: Weights) -> Weights:
     initial, replaced = InitialWeights(spec), set[str]()
     naming = FileNaming(spec, initial.names)
 
-    def noted() -> Iterator[tuple[str, Tensor]]:
+    def noted() -> Weights:
         for name, tensor in weights:
             replaced.add(name)
             yield name, tensor.detach().cpu()  # Splitting experts takes no memory on the GPU.

@@ -1,6 +1,7 @@
 """All about a model but its weights: what the trainer reads first, and hands to replicas."""
 
 import hashlib
+import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,16 +13,19 @@ import transformers
 from paceline.config import Config
 from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError, first_line
-from paceline.images import FAMILIES
 from paceline.models.dims import ModelDims
+from paceline.models.families.base import ModelFamily
+from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
 from paceline.models.quantization import quantization_of
 from paceline.models.validate import DEFAULT_PROMPT_ROOM
-from paceline.models.vision import Vision, processor_template
+from paceline.models.vision import Vision
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's config, tokenizer and family, with the dtype and length that a run gives it."""
+
     folder: Path
     config: Any
     """The Transformers config, of the model once it is dequantised."""
@@ -40,16 +44,16 @@ class ModelSpec:
 
     @classmethod
     def of(cls, folder: Path, model: ModelConfig, device: torch.device, length: int) -> Self:
-        """`length` is the most that `model.max_length` defaults to."""
+        """Reads a model's folder. `length` is the most that `model.max_length` defaults to."""
         quantization = quantization_of(check_model(str(folder.absolute())))
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             _drop_quantization(config)
             tokenizer = _load_tokenizer(folder)
             vision = None
-            if config.model_type in FAMILIES:
-                vision = Vision.load(folder, config, model.max_image_tokens)
-                tokenizer.chat_template = processor_template(folder) or tokenizer.chat_template
+            if vision_class := family_of(config.model_type).vision:
+                vision = vision_class(folder, config, model.max_image_tokens)
+                tokenizer.chat_template = _processor_template(folder) or tokenizer.chat_template
             if model.chat_template:
                 tokenizer.chat_template = model.chat_template.read_text("utf-8")
         except Exception as error:
@@ -62,6 +66,10 @@ class ModelSpec:
         return cls(folder, config, tokenizer, dtype, longest, vision, quantization, is_replaced)
 
     @property
+    def family(self) -> ModelFamily:
+        return family_of(self.config.model_type)
+
+    @property
     def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
@@ -70,20 +78,18 @@ class ModelSpec:
         return ModelDims.of(self.config.to_dict())
 
     def resolve(self, run: Config) -> Config:
-        """`run` with nothing about the model left for a replica to decide."""
-        update: dict[str, Any] = {
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "max_length": self.max_length,
-        }
-        update["chat_template"] = None  # It travels inside the tokenizer's files.
+        """Returns `run` with nothing about the model left for a replica to decide."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        # The chat template travels inside the tokenizer's files.
+        update = {"dtype": dtype, "max_length": self.max_length, "chat_template": None}
         resolved: dict[str, Any] = {"model": run.model.model_copy(update=update)}
-        # Receiving beside a replica's own collectives can deadlock NCCL, and turns leave no room.
+        # Staging beside a replica's collectives can deadlock NCCL, and a shared GPU has no room.
         if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.time_shared):
             resolved["refit"] = run.refit.model_copy(update={"stage": "never"})
         return run.model_copy(update=resolved)
 
     def end_ids(self) -> set[int]:
-        """Chat models often list their end-of-turn id in generation_config.json alone."""
+        """Returns the EOS ids. Chat models often list one in generation_config.json alone."""
         sources = [self.config.get_text_config(), self.tokenizer]
         if (self.folder / "generation_config.json").exists():
             sources.append(transformers.GenerationConfig.from_pretrained(self.folder))
@@ -107,7 +113,7 @@ class ModelSpec:
 
 
 def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
-    """What a replica's engine is built from. It cannot serve a trainer that differs in these."""
+    """Hashes what a replica's engine is built from. It cannot serve a trainer that differs."""
     of_the_fleet = {"replicas", "lease", "stall_timeout", "max_retries", "max_restarts"}
     engine = run.rollout.model_dump(exclude=of_the_fleet), run.trainer.router_replay
     parts = {
@@ -131,6 +137,12 @@ def _load_tokenizer(folder: Path) -> Any:
     mistral = {"mistral_format": False, "fix_mistral_regex": True}
     options = mistral if (folder / "tekken.json").exists() else {}
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+
+
+def _processor_template(folder: Path) -> str | None:
+    """Returns the chat template that knows images, which older folders keep in a file apart."""
+    path = folder / "chat_template.json"
+    return json.loads(path.read_bytes())["chat_template"] if path.exists() else None
 
 
 def _max_length(config: Any, model: ModelConfig, default: int) -> int:

@@ -1,7 +1,8 @@
-"""The type in which weights pass between learners, refit and engines."""
+"""The types in which weights pass between learners, refit and engines."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
 Weights = Iterable[tuple[str, Tensor]]
+Read = Callable[[str], Tensor]

@@ -20,7 +20,7 @@ def default_device() -> torch.device:
 
 
 def gpu_uuid(device: torch.device) -> str:
-    """The same in every process that uses this GPU. Empty for a CPU."""
+    """Returns an id that is the same in every process that uses this GPU, or nothing for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
@@ -31,7 +31,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Does not wait for the work that is queued on the device. Integers become int64."""
+    """Copies an array without waiting for the device's queued work. Integers become int64."""
     tensor = torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None)
     return tensor.to(device, non_blocking=True)
 
@@ -56,7 +56,7 @@ def side_stream(device: torch.device, purpose: str) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def expandable_segments() -> Iterator[None]:
-    """For tensors whose sizes keep changing: torch would otherwise cache blocks for each size.
+    """Turns on expandable segments, without which torch caches blocks for every tensor size.
 
     It is not left on, as such memory has no CUDA IPC handle. The user's own settings win.
     """

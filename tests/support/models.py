@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from paceline.config import Config
+from paceline.models.families.registry import families
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import default_device
 
@@ -103,6 +104,9 @@ KINDS = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
 }
+PACKABLE = [kind for kind, one in families().items() if one.packed_attention and not one.vision]
+ON_MEGATRON = [kind for kind, one in families().items() if one.megatron_weights]
+"""The contract tests run over these two lists, so a new family needs no edit here."""
 
 
 def tiny_tokenizer(vocabulary=VOCABULARY):

@@ -1,7 +1,6 @@
-"""From a checkpoint to a folder that Transformers and vLLM load."""
+"""Turns a checkpoint into a folder that Transformers and vLLM load."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,11 @@ from paceline.errors import PacelineError, describe
 from paceline.models import hf
 from paceline.models.fingerprint import weights_fingerprint
 from paceline.models.hub import check_model, model_folder
+from paceline.models.loading import TensorFiles
 from paceline.models.lora import Adapters
-from paceline.models.safetensors_io import TensorFiles
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
 from paceline.run_folder import RunFolder
 from trainer_svc.checkpoint.manager import verified
 from trainer_svc.checkpoint.resume import check_lora_base
@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 def find_checkpoint(path: Path) -> Path:
-    """`path` itself, or the newest checkpoint if it is a run folder."""
+    """Returns `path` itself, or the newest checkpoint if it is a run folder."""
     if found := [path] if (path / "checkpoint.json").exists() else RunFolder(path).steps_saved():
         return found[-1]
     raise PacelineError(f"{path} is neither a checkpoint nor a run folder with one")
@@ -65,14 +65,14 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     return checkpoint
 
 
-def _trained(spec: ModelSpec, state: TensorFiles) -> Iterator[tuple[str, Tensor]]:
+def _trained(spec: ModelSpec, state: TensorFiles) -> Weights:
     """Yields the parameters one at a time, so that a model of any size can be exported."""
-    network = hf.empty_model(spec, torch.device("meta"))
-    known = {f"weights/{name}" for name in network.state_dict()}
+    model = hf.empty_model(spec, torch.device("meta"))
+    known = {f"weights/{name}" for name in model.state_dict()}
     if unknown := {name for name in state.names if name.startswith("weights/")} - known:
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(unknown)}")
-    in_float32 = network._get_dtype_plan(spec.dtype)
-    for name, parameter in network.named_parameters():
+    in_float32 = model._get_dtype_plan(spec.dtype)
+    for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             is_exact = any(re.search(part.replace("*", ".*"), name) for part in in_float32)
             saved = _saved(state, name, parameter, spec)
@@ -80,13 +80,13 @@ def _trained(spec: ModelSpec, state: TensorFiles) -> Iterator[tuple[str, Tensor]
 
 
 def _adapters(config: Config, spec: ModelSpec, state: TensorFiles) -> Adapters:
-    network = hf.load_model(spec, _CPU)
+    model = hf.load_model(spec, _CPU)
     matches = (re.match(r"weights/(.+)\.lora_A\.", name) for name in state.names)
     layers = sorted(match[1] for match in matches if match)
-    if lacking := set(layers) - dict(network.named_modules()).keys():
+    if lacking := set(layers) - dict(model.named_modules()).keys():
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(lacking)}")
-    adapters = Adapters(network, config.lora, layers)
-    for name, parameter in network.named_parameters():
+    adapters = Adapters(model, config.lora, layers)
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.copy_(_saved(state, name, parameter, spec))
     return adapters

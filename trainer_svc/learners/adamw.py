@@ -1,6 +1,6 @@
-"""AdamW over named fp32 master weights, with state that exists from the start."""
+"""The optimizer that both learners use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -13,12 +13,14 @@ SLOTS = ("weights", *MOMENTS)
 
 
 class AdamW(torch.optim.AdamW):
+    """AdamW over named fp32 master weights, with state that exists from the start."""
+
     def __init__(
-        self, masters: dict[str, Tensor], shapes: Mapping[str, Tensor], settings: TrainerConfig
+        self, masters: dict[str, Tensor], parameters: dict[str, Tensor], settings: TrainerConfig
     ) -> None:
-        """`masters` may be flat shards. `shapes` has a tensor with the true axes of each."""
-        matrices = [master for name, master in masters.items() if shapes[name].ndim > 1]
-        vectors = [master for name, master in masters.items() if shapes[name].ndim <= 1]
+        """Takes masters that may be flat shards, and the parameters that have their true axes."""
+        matrices = [master for name, master in masters.items() if parameters[name].ndim > 1]
+        vectors = [master for name, master in masters.items() if parameters[name].ndim <= 1]
         groups = [
             {"params": matrices, "weight_decay": settings.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
@@ -29,11 +31,11 @@ class AdamW(torch.optim.AdamW):
             self.state[master] = {moment: torch.zeros_like(master) for moment in MOMENTS}
             self.state[master]["step"] = master.new_zeros(())
 
-    def prepare(self, summed_norm: float, loss_denominator: int, lr: float | None) -> float:
-        """Turns summed gradients into their clipped mean. Returns the unclipped norm."""
+    def average_and_clip(self, total_norm: float, loss_denominator: int, lr: float | None) -> float:
+        """Divides summed gradients by `loss_denominator` and clips. Returns the unclipped norm."""
         for group in self.param_groups:
             group["lr"] = self.defaults["lr"] if lr is None else lr
-        norm = summed_norm / max(loss_denominator, 1)
+        norm = total_norm / max(loss_denominator, 1)
         scale = min(1.0, self._max_norm / (norm + 1e-6)) / max(loss_denominator, 1)
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
         return norm

@@ -1,12 +1,9 @@
-"""From hidden states to losses. Both learners share it.
-
-*Picks* are [targets, 1 or 2]: each target's logprob, and its entropy if that is needed.
-"""
+"""Computes logprobs from hidden states, and the loss from logprobs, for both learners."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,6 +23,18 @@ from trainer_svc.learners.base import ForwardOutput
 LOGITS_PER_CHUNK = {"cuda": GPU_LOGITS, "cpu": 1 << 25}
 
 
+class TargetLogprobs(NamedTuple):
+    """Each target token's logprob and, if the loss needs it, the entropy there, as [targets]."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+
+    @classmethod
+    def cat(cls, parts: Sequence[Any]) -> Self:
+        fields = zip(*parts, strict=True)
+        return cls(*(torch.cat(field) for field in fields if field[0] is not None))
+
+
 @dataclass(frozen=True)
 class VocabularyShard:
     """The rows of the head that one rank has. Some may be padding."""
@@ -37,128 +46,134 @@ class VocabularyShard:
 
 
 class Objective:
+    """The run's loss, and the logprobs that it takes, under the run's sampling settings."""
+
     def __init__(self, config: Config) -> None:
         self._config, self._settings = config, config.algorithm
-        self._own_loss = load_loss(self._settings.loss) if self._settings.loss else None
-        self._needs_entropy = bool(self._settings.entropy or self._own_loss)
+        self._custom_loss = load_loss(self._settings.loss) if self._settings.loss else None
+        self._needs_entropy = bool(self._settings.entropy or self._custom_loss)
 
     def loss(
-        self, micro_batch: MicroBatch, picks: Tensor, reference: Tensor | None
+        self, micro_batch: MicroBatch, policy: TargetLogprobs, reference: TargetLogprobs | None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the summed loss, and what `as_forward_output` takes."""
-        logprobs, *entropy = picks.unbind(1)
+        """Returns the weighted sum of the tokens' losses, and what `as_forward_output` takes.
+
+        It is not averaged: `Learner.step` divides by the denominator of the whole batch.
+        """
+        logprobs = policy.logprobs
 
         def tensor(array: np.ndarray) -> Tensor:
             return to_device(array, logprobs.device)
 
         old = sampler = tensor(micro_batch.sampler_logprobs())
         if self._settings.correction != "ratio":
-            old = (
-                logprobs.detach()
-                if micro_batch.start_logprobs is None
-                else tensor(micro_batch.start_logprobs)
-            )
+            start = micro_batch.start_logprobs
+            old = logprobs.detach() if start is None else tensor(start)
         tokens = Tokens(
             logprobs=logprobs,
             old_logprobs=old,
             sampler_logprobs=sampler,
             advantages=tensor(micro_batch.per_target(micro_batch.advantages)),
             completion=tensor(micro_batch.per_target(range(len(micro_batch.advantages)), np.int32)),
-            entropy=entropy[0] if entropy else None,
-            reference_logprobs=None if reference is None else reference[:, 0],
+            entropy=policy.entropy,
+            reference_logprobs=None if reference is None else reference.logprobs,
         )
-        scales = [
-            micro_batch.weight * loss_weight(self._config, len(c.tokens))[0]
-            for c in micro_batch.completions
-        ]
-        losses = token_losses(self._settings, tokens, self._own_loss)
-        losses = losses * tensor(micro_batch.per_target(scales))
+        weights = []
+        for completion in micro_batch.completions:
+            token_weight, _ = loss_weight(self._config, len(completion.tokens))
+            weights.append(micro_batch.weight * token_weight)
+        losses = token_losses(self._settings, tokens, self._custom_loss)
+        losses = losses * tensor(micro_batch.per_target(weights))
         return losses.sum(), torch.stack([logprobs, losses]).detach()
 
-    def picks_from_hidden(
+    def logprobs_from_hidden(
         self,
         hidden: Tensor,
         head: Tensor,
         micro_batch: MicroBatch,
         shard: VocabularyShard | None = None,
-    ) -> Tensor:
-        """From hidden: [inputs, hidden] and head: [vocabulary or a shard of it, hidden].
+    ) -> TargetLogprobs:
+        """Projects `hidden`, [inputs, hidden], by `head`, [vocabulary or a shard of it, hidden].
 
         Logits exist for one chunk at a time, and are computed again in the backward pass.
         """
         hidden = gather(hidden, to_device(micro_batch.tree.logit_indices, hidden.device))
         chunks = math.ceil(len(hidden) * len(head) / LOGITS_PER_CHUNK[hidden.device.type])
 
-        def reduce(hidden: Tensor, *labels: Tensor) -> Tensor:
+        def reduce(hidden: Tensor, *labels: Tensor) -> Any:
             logits = F.linear(hidden, head)
             if shard:
                 return self._summarise_shard(logits, shard, *labels)
-            return self.picks_from_logits(logits, *labels)
+            return self.logprobs_from_logits(logits, *labels)
 
         labels = self.labels(micro_batch, hidden.device)
         if chunks == 1:
-            reduced = reduce(hidden, *labels)
+            parts = [reduce(hidden, *labels)]
         else:
             options: Any = {"use_reentrant": False, "preserve_rng_state": False}
             pieces = zip(*(part.tensor_split(chunks) for part in (hidden, *labels)), strict=True)
-            reduced = torch.cat([checkpoint(reduce, *piece, **options) for piece in pieces])
-        return _join_summaries(shard.join(reduced), self._needs_entropy) if shard else reduced
+            parts = [checkpoint(reduce, *piece, **options) for piece in pieces]
+        if shard:
+            return _join_summaries(shard.join(torch.cat(parts)), self._needs_entropy)
+        return TargetLogprobs.cat(parts)
 
     def labels(self, micro_batch: MicroBatch, device: torch.device) -> list[Tensor]:
-        """The targets, and the ids that each was drawn from if those were not all."""
-        return [
-            to_device(a, device)
-            for a in (micro_batch.targets(), micro_batch.kept())
-            if a is not None
-        ]
+        """Returns the targets and, under top-k or top-p, the ids that each was sampled from."""
+        arrays = micro_batch.targets(), micro_batch.kept()
+        return [to_device(array, device) for array in arrays if array is not None]
 
-    def picks_from_logits(
-        self, logits: Tensor, targets: Tensor, kept: Tensor | None = None
-    ) -> Tensor:
-        if kept is not None:  # The sampler normalised over these alone, and so must we.
-            logits = logits.gather(1, kept.clamp(min=0)).masked_fill(kept < 0, -torch.inf)
-            targets = (kept == targets[:, None]).int().argmax(1)
+    def logprobs_from_logits(
+        self, logits: Tensor, targets: Tensor, top_k_ids: Tensor | None = None
+    ) -> TargetLogprobs:
+        if top_k_ids is not None:  # The sampler normalised over these alone, and so must we.
+            logits = logits.gather(1, top_k_ids.clamp(min=0)).masked_fill(top_k_ids < 0, -torch.inf)
+            targets = (top_k_ids == targets[:, None]).int().argmax(1)
+        temperature = self._temperature(logits)
         if self._needs_entropy:
-            return _logprobs_and_entropy(logits, targets, self._temperature(logits))
-        return _logprobs(logits, targets, self._temperature(logits))[:, None]
+            return TargetLogprobs(*_logprobs_and_entropy(logits, targets, temperature).unbind(1))
+        return TargetLogprobs(_logprobs(logits, targets, temperature))
 
     def _summarise_shard(
-        self, logits: Tensor, shard: VocabularyShard, targets: Tensor, kept: Tensor | None = None
+        self,
+        logits: Tensor,
+        shard: VocabularyShard,
+        targets: Tensor,
+        top_k_ids: Tensor | None = None,
     ) -> Tensor:
         rows = torch.arange(logits.shape[1], device=logits.device) + shard.start
-        ids = rows[None] if kept is None else kept
-        counts = (ids >= shard.start) & (ids <= rows[-1]) & (ids < shard.vocabulary)
-        if kept is not None:
-            logits = logits.gather(1, (kept - shard.start).clamp(0, len(rows) - 1))
-        return _summary(logits, ids, counts, targets, self._temperature(logits))
+        ids = rows[None] if top_k_ids is None else top_k_ids
+        is_counted = (ids >= shard.start) & (ids <= rows[-1]) & (ids < shard.vocabulary)
+        if top_k_ids is not None:
+            logits = logits.gather(1, (top_k_ids - shard.start).clamp(0, len(rows) - 1))
+        return _summary(logits, ids, is_counted, targets, self._temperature(logits))
 
     def _temperature(self, logits: Tensor) -> Tensor:
         # A Python float would enter the compiled graph as a CPU tensor.
         return logits.new_full((), self._config.sampling.temperature, dtype=torch.float32)
 
 
-def as_forward_output(found: Tensor) -> ForwardOutput:
-    return ForwardOutput(*found.cpu().numpy())
+def as_forward_output(stacked: Tensor) -> ForwardOutput:
+    return ForwardOutput(*stacked.cpu().numpy())
 
 
 @fused_on_gpu
 def _summary(
-    logits: Tensor, ids: Tensor, counts: Tensor, targets: Tensor, temperature: Tensor
+    logits: Tensor, ids: Tensor, is_counted: Tensor, targets: Tensor, temperature: Tensor
 ) -> Tensor:
-    """[targets, 3]: over the ids that count here, the log-sum-exp, the target's logit or 0, and
-    the expected logit."""
+    """Returns [targets, 3] over the ids that count on this shard: the log-sum-exp, the target's
+    logit or 0, and the expected logit."""
     scaled = logits.float() / temperature
     # Finite, as a shard may hold nothing that counts, and infinities would make its gradient NaN.
-    masked = scaled.masked_fill(~counts, -1e30)
-    target = (scaled * (counts & (ids == targets[:, None]))).sum(1)
+    masked = scaled.masked_fill(~is_counted, -1e30)
+    target = (scaled * (is_counted & (ids == targets[:, None]))).sum(1)
     return torch.stack([masked.logsumexp(1), target, (masked.softmax(1) * scaled).sum(1)], 1)
 
 
-def _join_summaries(summaries: Tensor, needs_entropy: bool) -> Tensor:
+def _join_summaries(summaries: Tensor, needs_entropy: bool) -> TargetLogprobs:
     totals, targets, means = summaries.unbind(2)
     total = totals.logsumexp(0)
-    entropy = [total - (totals.softmax(0) * means).sum(0)] if needs_entropy else []
-    return torch.stack([targets.sum(0) - total, *entropy], 1)
+    entropy = total - (totals.softmax(0) * means).sum(0) if needs_entropy else None
+    return TargetLogprobs(targets.sum(0) - total, entropy)
 
 
 @fused_on_gpu

@@ -7,8 +7,6 @@ import torch
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
-from paceline.models.megatron.weight_map import why_unsupported
-from paceline.models.moe import has_routers
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
 from trainer_svc.learners.base import Learner
@@ -29,11 +27,11 @@ def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learn
 
 
 def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
-    """Its name, and the reason. Raises if the settings do not fit the model."""
+    """Returns the learner's name and the reason. Raises if the settings do not fit the model."""
     check_trainer(config, spec.dims, spec.max_length)
-    if config.trainer.router_replay and not has_routers(spec.config):
+    if config.trainer.router_replay and not spec.family.supports_router_replay(spec.config):
         raise PacelineError(f"trainer.router_replay is for Qwen3-MoE, not {spec.config.model_type}")
-    lacking = why_unsupported(spec.config)
+    lacking = spec.family.megatron_lacks(spec.config)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
     lacking = "LoRA" if config.lora.rank else lacking

@@ -1,1 +1,1 @@
-"""Megatron-Core's GPTModel for Transformers' weights. Only `names` works without Megatron."""
+"""Megatron-Core's GPTModel for Transformers' weights. Only `weight_map` needs no Megatron."""

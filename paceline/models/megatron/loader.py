@@ -1,5 +1,6 @@
-"""Between the ranks' parameters and Transformers' tensors, one tensor at a time."""
+"""Copies Transformers' tensors into one rank's Megatron parameters, and gathers them back."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -13,28 +14,39 @@ from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
 from paceline.models.megatron.build import pieces_of
 from paceline.models.megatron.weight_map import Piece
-from paceline.models.saving import Read
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Weights
+from paceline.models.weights import Read, Weights
 
 
-class WeightMap:
+class WeightLoader:
+    """Converts one tensor at a time, for Megatron's learner and its engines alike."""
+
     def __init__(self, model: Any, spec: ModelSpec) -> None:
-        self._pieces, self._shapes = pieces_of(model, spec), weight_shapes(spec)
-        self._device, config = next(model.parameters()).device, model.config
-        self._is_split = dist.get_world_size() > parallel_state.get_data_parallel_world_size()
-        self._is_split |= config.expert_model_parallel_size > 1
-        self._held: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
+        self._model, self._spec = model, spec
+        self._parameters = dict(model.named_parameters())
+        self._pieces = pieces_of(model, spec)
+        self._by_hf_name: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
         for name, pieces in self._pieces.items():
             for piece in pieces:
-                # Of a tensor that several ranks of a lane hold alike, one rank's copy counts.
-                is_copy = name == "output_layer.weight" and spec.config.tie_word_embeddings
-                is_copy |= not piece.where and parallel_state.get_tensor_model_parallel_rank() > 0
-                if not is_copy:
-                    self._held[piece.tensor].append((name, piece))
+                self._by_hf_name[piece.tensor].append((name, piece))
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return weight_shapes(self._spec)
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        """Takes this rank's share of each tensor of a refit. Raises if one never came."""
+        missed = set(self._by_hf_name)
+        for hf_name, tensor in weights:
+            missed.discard(hf_name)
+            for name, piece in self._by_hf_name.get(hf_name, ()):
+                piece.load(self._parameters[name], tensor)
+        if missed:
+            raise PacelineError(f"Megatron got no weights for {min(missed)}")
 
     def read(self, name: str, into: Tensor, read: Read, prefix: str = "") -> None:
-        """Fills a tensor that is laid out as the parameter `name`."""
+        """Fills a tensor that is laid out as the parameter `name`, reading only what it needs."""
 
         def checked(hf_name: str) -> Tensor:
             tensor = read(prefix + hf_name)
@@ -46,27 +58,39 @@ class WeightMap:
             piece.read(into, checked)
 
     def gather(
-        self, own: Callable[[str], Tensor], dtype: torch.dtype, *, lanes_differ: bool = False
+        self, local: Callable[[str], Tensor], dtype: torch.dtype, *, is_dp_sharded: bool = False
     ) -> Weights:
-        """`own` gives a tensor that is laid out as a parameter. If `lanes_differ`, it is zero
-        where another lane has the numbers. Collective, unless this rank has them all."""
-        needs_others = self._is_split or (lanes_differ and dist.get_world_size() > 1)
+        """Yields Transformers' tensors. It is a collective, unless this rank has all the numbers.
+
+        `local` gives a tensor that is laid out as the named parameter. If `is_dp_sharded`, that is
+        zero wherever another data-parallel rank has the numbers.
+        """
+        complete_ranks = 1 if is_dp_sharded else parallel_state.get_data_parallel_world_size()
+        needs_others = dist.get_world_size() > complete_ranks
+        needs_others |= self._model.config.expert_model_parallel_size > 1
+        device = next(self._model.parameters()).device
         for hf_name, shape in self._shapes.items():
-            held = self._held[hf_name]
+            held = [one for one in self._by_hf_name.get(hf_name, ()) if not self._is_copy(*one)]
             if not needs_others and len(held) == 1:
                 name, piece = held[0]
-                yield hf_name, piece.view(own(name)).reshape(shape)
+                yield hf_name, piece.view(local(name)).reshape(shape)
                 continue
-            whole = torch.zeros(shape, dtype=dtype, device=self._device)
+            whole = torch.zeros(shape, dtype=dtype, device=device)
             for name, piece in held:
-                if lanes_differ or not needs_others or _is_in_first_lane(name):
-                    piece.store(own(name), whole)
+                if is_dp_sharded or not needs_others or _dp_rank(name) == 0:
+                    piece.store(local(name), whole)
             if needs_others:  # Each byte comes from one rank, so this sum is exact, even for -0.
                 dist.all_reduce(whole.view(torch.uint8))
             yield hf_name, whole
 
+    def _is_copy(self, name: str, piece: Piece) -> bool:
+        """Returns whether another pipeline- or tensor-parallel rank's equal copy counts instead."""
+        if name == "output_layer.weight" and self._spec.config.tie_word_embeddings:
+            return True
+        return not piece.where and parallel_state.get_tensor_model_parallel_rank() > 0
 
-def _is_in_first_lane(name: str) -> bool:
+
+def _dp_rank(name: str) -> int:
     if ".experts." in name:
-        return parallel_state.get_expert_data_parallel_rank() == 0
-    return parallel_state.get_data_parallel_rank() == 0
+        return parallel_state.get_expert_data_parallel_rank()
+    return parallel_state.get_data_parallel_rank()

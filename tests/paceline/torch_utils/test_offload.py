@@ -12,6 +12,6 @@ def test_a_buffer_comes_back_whole_under_its_views_and_its_zeros_take_no_room(mo
     offloader = offload.Offloader(lambda: views)
     offloader.offload()
     assert buffer.untyped_storage().nbytes() == 0
-    assert [copy is None for copy in offloader._away[0][2]] == [False, True, False, False]
+    assert [copy is None for copy in offloader._offloaded[0][2]] == [False, True, False, False]
     offloader.restore()
     assert torch.equal(torch.cat(views).cpu().view(torch.int32), values.view(torch.int32))

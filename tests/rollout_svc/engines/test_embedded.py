@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 
-from paceline.models.hf import PACKABLE, empty_model, load_model
+from paceline.models.hf import empty_model, load_model
 from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.embedded.engine import TransformersEngine
 from rollout_svc.engines.sampling import pick
-from tests.support.models import DEVICE, configure
+from tests.support.models import DEVICE, PACKABLE, configure
 from tests.support.rig import PROMPT, Rig
 
 

@@ -9,6 +9,7 @@ import torch
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.losses import Tokens
 from paceline.models.dims import ModelDims
+from paceline.models.families.registry import family_of
 from paceline.models.megatron.weight_map import Split, pieces
 from tests.support.groups import arriving, completion, group, micro_batches, settings
 from trainer_svc.algorithm.advantages import group_advantages
@@ -33,8 +34,8 @@ def test_unscored_completions_are_left_out_of_the_baseline():
 
 def test_the_trainer_applies_the_temperature():
     objective = Objective(settings(sampling={"temperature": 0.5}))
-    found = objective.picks_from_logits(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]))
-    assert found.item() == pytest.approx(-0.142932, abs=1e-6)
+    found = objective.logprobs_from_logits(torch.tensor([[2.0, 1, 0]]), torch.tensor([0]))
+    assert found.logprobs.item() == pytest.approx(-0.142932, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,8 @@ def test_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
     sizes = ModelDims.of({"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 1})
     name, fused = f"decoder.layers.3.self_attention.linear_qkv.{kind}", torch.arange(8).view(shape)
     parts = {
-        piece.tensor: piece.view(fused).flatten(0, 1) for piece in pieces(name, sizes, Split())
+        piece.tensor: piece.view(fused).flatten(0, 1)
+        for piece in pieces(name, family_of("qwen2"), sizes, Split())
     }
     assert {key: part.flatten().tolist() for key, part in parts.items()} == {
         f"model.layers.3.self_attn.q_proj.{kind}": [0, 1, 4, 5],
@@ -147,6 +149,6 @@ def test_megatrons_fused_qkv_is_interleaved_by_kv_head(kind, shape):
         f"model.layers.3.self_attn.v_proj.{kind}": [3, 7],
     }
     second_rank = torch.zeros_like(fused[:4])
-    for piece in pieces(name, sizes, Split(1, 2)):
+    for piece in pieces(name, family_of("qwen2"), sizes, Split(1, 2)):
         piece.load(second_rank, parts[piece.tensor])
     assert torch.equal(second_rank, fused[4:])

@@ -10,11 +10,13 @@ import torch
 import transformers
 
 from paceline.errors import PacelineError
-from paceline.models.hf import PACKABLE, named_weights
+from paceline.models.hf import named_weights
 from paceline.models.saving import host_copy, save_model
 from tests.support.groups import completion, group, micro_batches, uneven_groups
 from tests.support.models import (
     DEVICE,
+    ON_MEGATRON,
+    PACKABLE,
     configure,
     plain_logprobs,
     random_model,
@@ -82,7 +84,7 @@ def reference(model, groups, kl=0.0, initial=None):
     return loss.item(), gradients
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ON_MEGATRON)
 def test_loss_and_gradients_match_the_reference(models, backend, kind):
     loss, norm, gradients = train(build(models(kind), backend), uneven_groups())
     expected_loss, expected = reference(random_model(kind), uneven_groups())
@@ -104,7 +106,7 @@ def test_sequences_that_begin_alike_get_the_gradients_that_they_would_have_apart
 
 @pytest.mark.parametrize(
     "kind",
-    [*sorted(PACKABLE - {"llama", "qwen2", "qwen3", "qwen3_moe"}), *UNPACKED],
+    [*sorted({*PACKABLE} - {*ON_MEGATRON}), *UNPACKED],
 )
 def test_other_architectures_match_the_reference(models, kind):
     _, _, gradients = train(build(models(kind), "transformers"), uneven_groups())
@@ -218,11 +220,11 @@ def test_a_non_finite_gradient_changes_nothing_and_does_not_linger(models, backe
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ON_MEGATRON)
 def test_the_export_is_bit_exact_and_has_a_head_only_when_untied(models, tmp_path, backend, kind):
     learner, original = build(models(kind), backend), random_model(kind)
     assert distance(host_copy(learner.weights()), host_copy(named_weights(original))) == 0
-    assert ("lm_head.weight" in dict(learner.weights())) == kind.startswith("qwen3")
+    assert ("lm_head.weight" in dict(learner.weights())) != original.config.tie_word_embeddings
     save_model(tmp_path, configure(models(kind))[1], learner.weights())
     loaded, ids = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"),

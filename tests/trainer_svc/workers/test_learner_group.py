@@ -5,6 +5,7 @@ import torch
 
 from paceline.config.schema import RefitConfig
 from paceline.models.dims import ModelDims
+from paceline.models.families.registry import family_of
 from paceline.models.hf import named_weights
 from paceline.models.megatron.weight_map import Split, padded_vocabulary, pieces
 from paceline.models.saving import host_copy
@@ -99,7 +100,7 @@ def test_padding_of_the_vocabulary_belongs_to_no_tensor():
     assert (2 * rows, rows % 128) == (152_064, 0)
     export = torch.zeros(shape.vocabulary, 1)
     for rank in 0, 1:
-        (piece,) = pieces("output_layer.weight", shape, Split(rank, 2))
+        (piece,) = pieces("output_layer.weight", family_of("llama"), shape, Split(rank, 2))
         piece.store(torch.arange(rank * rows, (rank + 1) * rows)[:, None].float(), export)
     assert torch.equal(export[:, 0], torch.arange(151_936.0))
 

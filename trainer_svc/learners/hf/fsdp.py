@@ -1,6 +1,5 @@
 """Shards a Transformers model over all ranks with FSDP2, layer by layer."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +8,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from paceline.models.moe import Routers
+from trainer_svc.learners.logprobs import TargetLogprobs
 
 
 class Root(nn.Module):
-    """FSDP gathers the embedding and the head only during the forward pass of their owner."""
+    """Owns the model, as FSDP gathers the embedding and head only in their owner's `forward`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, routers: Routers) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.routers = model, routers
 
-    def forward(self, work: Callable[[Any], Tensor]) -> Tensor:
-        return work(self.model).clone()  # FSDP's hook would not survive on a view.
+    def forward(self, work: Callable[[Any], TargetLogprobs]) -> TargetLogprobs:
+        """Calls `work`, which must return no views: FSDP's hook would not survive on them."""
+        return work(self.model)
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -29,14 +31,8 @@ def layers_of(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def recompute(model: Any) -> None:
-    """Transformers' own switch works only in training mode, which would turn dropout on."""
-    for layer in layers_of(model):
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-
-
 def shard(root: Root, dtype: torch.dtype, device: torch.device) -> None:
-    """From a model on the host. Its shards are fp32, and are gathered as `dtype`."""
+    """Shards a model that is on the host. The shards are fp32, and are gathered as `dtype`."""
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for module in *reversed(layers_of(root.model)), root:
@@ -49,15 +45,15 @@ def shard(root: Root, dtype: torch.dtype, device: torch.device) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
-def own_rows(whole: Tensor) -> Tensor:
-    """This rank's shard of a tensor."""
-    each = -(-len(whole) // dist.get_world_size())
-    return whole[dist.get_rank() * each :][:each]
+def local_shard(whole: Tensor, like: DTensor) -> Tensor:
+    """Returns this rank's part of a tensor that every rank has, sharded as `like` is."""
+    return distribute_tensor(
+        whole, like.device_mesh, like.placements, src_data_rank=None
+    ).to_local()
 
 
-def gathered(rows: Tensor, shape: torch.Size) -> Tensor:
-    each = -(-shape[0] // dist.get_world_size())
-    own, whole = (rows.new_zeros(n * each, *shape[1:]) for n in (1, dist.get_world_size()))
-    own[: len(rows)] = rows
-    dist.all_gather(list(whole.split(each)), own)
-    return whole[: shape[0]]
+def full_tensor(local: Tensor, like: DTensor) -> Tensor:
+    """Gathers the ranks' parts of a tensor that is sharded as `like` is."""
+    return DTensor.from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    ).full_tensor()

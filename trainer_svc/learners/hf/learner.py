@@ -1,5 +1,6 @@
-"""The learner for any Transformers causal LM. On several ranks, FSDP2 shards it."""
+"""The learner that runs Transformers' own model code."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,40 +9,41 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from paceline.config import Config
 from paceline.kernels.varlen_attention import AttentionMetadata
-from paceline.models import hf
-from paceline.models.lora import Adapters
-from paceline.models.lora_targets import target_layers
+from paceline.models import hf, patches
+from paceline.models.lora import Adapters, target_layers
 from paceline.models.moe import Routers
-from paceline.models.saving import Read
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Weights
+from paceline.models.weights import Read, Weights
 from paceline.torch_utils.devices import to_device
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import SLOTS, AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.hf import fsdp
-from trainer_svc.learners.logprobs import Objective, as_forward_output
+from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
 
 
 class TransformersLearner:
+    """Trains any Transformers causal LM. On several ranks, FSDP2 shards it."""
+
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._objective, self._ranks = Objective(config), config.trainer.ranks
         self.dp_rank = dist.get_rank() if self._ranks > 1 else 0
         # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
         self.is_sharded = self._ranks > 1 and not config.lora.rank
-        self._forward = self._packed if hf.is_packable(spec) else self._one_by_one
+        self._run = self._run_packed if hf.is_packable(spec) else self._run_one_by_one
         self._root = self._load()
         self._model = self._root.model
         self._adapters: Adapters | None = None
         if config.lora.rank:
             layers = target_layers(self._model, spec, config.lora.targets)
             self._adapters = Adapters(self._model, config.lora, layers)
-        self._initial = self._load() if config.algorithm.kl and not self._adapters else None
+        self._reference = self._load() if config.algorithm.kl and not self._adapters else None
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         master = _shard_as_master if self.is_sharded else _master
         self._masters = {name: master(p) for name, p in self._parameters.items()}
@@ -49,22 +51,18 @@ class TransformersLearner:
         self._optimizer = AdamW(self._masters, self._parameters, config.trainer)
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
-        passes = []
+        outputs = []
         for micro_batch in micro_batches:
-            reference = self._reference(micro_batch) if self._config.algorithm.kl else None
-            loss, found = self._objective.loss(
-                micro_batch, self._picks(self._root, micro_batch), reference
-            )
+            reference = self._reference_forward(micro_batch) if self._config.algorithm.kl else None
+            policy = self._forward(self._root, micro_batch)
+            loss, output = self._objective.loss(micro_batch, policy, reference)
             loss.backward()
-            passes.append(as_forward_output(found))
-        return passes
+            outputs.append(as_forward_output(output))
+        return outputs
 
     @torch.no_grad()
     def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        return [
-            self._picks(self._root, micro_batch)[:, 0].cpu().numpy()
-            for micro_batch in micro_batches
-        ]
+        return [self._forward(self._root, one).logprobs.cpu().numpy() for one in micro_batches]
 
     @torch.no_grad()
     def step(self, loss_denominator: int, lr: float | None = None) -> float:
@@ -74,10 +72,10 @@ class TransformersLearner:
         squared = torch.nn.utils.get_total_norm(self._gradients).double() ** 2
         if self.is_sharded:
             dist.all_reduce(squared)
-        norm = self._optimizer.prepare(float(squared.sqrt()), loss_denominator, lr)
+        norm = self._optimizer.average_and_clip(float(squared.sqrt()), loss_denominator, lr)
         if math.isfinite(norm):
             self._optimizer.step()
-            self._refresh()
+            self._copy_masters_to_model()
         torch._foreach_zero_(self._gradients)
         return norm
 
@@ -100,50 +98,48 @@ class TransformersLearner:
     def load_state(self, read: Read) -> None:
         self._optimizer.updates = read("updates")
         for slot in SLOTS:
-            for name in self._masters:
+            for name, parameter in self._parameters.items():
                 whole = read(f"{slot}/{name}")
-                own = fsdp.own_rows(whole) if self.is_sharded else whole
-                self._optimizer.slot(slot, name).copy_(own)
-        self._refresh()
+                local = fsdp.local_shard(whole, parameter) if self.is_sharded else whole
+                self._optimizer.slot(slot, name).copy_(local)
+        self._copy_masters_to_model()
 
     def tensors(self) -> Iterator[Tensor]:
-        for root in filter(None, [self._root, self._initial]):
-            yield from (p.to_local() if self.is_sharded else p for p in root.parameters())
+        for root in filter(None, [self._root, self._reference]):
+            yield from (p.to_local() if isinstance(p, DTensor) else p for p in root.parameters())
         yield from (*self._gradients, *self._optimizer.tensors())
 
-    def _load(self) -> Any:
+    def _load(self) -> fsdp.Root:
         # On the host the weights are only mapped, and each layer is read as it is sharded.
-        home = torch.device("cpu") if self.is_sharded else self._device
-        root: Any = fsdp.Root(hf.load_model(self._spec, home))
-        root.routers = Routers(root.model, getattr(torch, self._config.trainer.router_dtype))
+        model = hf.load_model(self._spec, torch.device("cpu") if self.is_sharded else self._device)
+        root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
         if self._config.trainer.recompute:
-            fsdp.recompute(root.model)
+            for layer in fsdp.layers_of(model):
+                patches.recompute_activations(layer)
         if self.is_sharded:
             fsdp.shard(root, self._spec.dtype, self._device)
         return root
 
-    def _whole(self, name: str, own: Tensor) -> Tensor:
-        return fsdp.gathered(own, self._parameters[name].shape) if self.is_sharded else own
+    def _whole(self, name: str, local: Tensor) -> Tensor:
+        return fsdp.full_tensor(local, self._parameters[name]) if self.is_sharded else local
 
-    def _refresh(self) -> None:
+    def _copy_masters_to_model(self) -> None:
         for name, parameter in self._parameters.items():
             if not self.is_sharded and parameter is not self._masters[name]:
                 parameter.copy_(self._masters[name])
 
     @torch.no_grad()
-    def _reference(self, micro_batch: MicroBatch) -> Tensor:
-        if not self._adapters:
-            return self._picks(self._initial, micro_batch)
-        with self._adapters.disabled():
-            return self._picks(self._root, micro_batch)
+    def _reference_forward(self, micro_batch: MicroBatch) -> TargetLogprobs:
+        with self._adapters.disabled() if self._adapters else contextlib.nullcontext():
+            return self._forward(self._reference or self._root, micro_batch)
 
-    def _picks(self, root: Any, micro_batch: MicroBatch) -> Tensor:
+    def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:
         experts = micro_batch.tree.experts()
         root.routers.replay = None if experts is None else to_device(experts, self._device)
-        return root(lambda model: self._forward(model, micro_batch))
+        return root(lambda model: self._run(model, micro_batch))
 
-    def _packed(self, model: Any, micro_batch: MicroBatch) -> Tensor:
-        layout = AttentionMetadata.of(micro_batch.tree.paths, self._device)
+    def _run_packed(self, model: Any, micro_batch: MicroBatch) -> TargetLogprobs:
+        metadata = AttentionMetadata.of(micro_batch.tree.paths, self._device)
         inputs = to_device(micro_batch.tree.inputs, self._device)
         multimodal_inputs, vision = None, self._spec.vision
         if vision and (self.is_sharded or any(prompt.images for prompt in micro_batch.parts)):
@@ -151,29 +147,29 @@ class TransformersLearner:
                 (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
                 for branch, shared in micro_batch.tree.segments
             ])  # fmt: skip
-        hidden = hf.hidden_states(model, inputs, layout.positions, layout, multimodal_inputs)
-        return self._objective.picks_from_hidden(
-            hidden, model.get_output_embeddings().weight, micro_batch
-        )
+        hidden = hf.hidden_states(model, inputs, metadata.positions, metadata, multimodal_inputs)
+        head = model.get_output_embeddings().weight
+        return self._objective.logprobs_from_hidden(hidden, head, micro_batch)
 
-    def _one_by_one(self, model: Any, micro_batch: MicroBatch) -> Tensor:
-        runs = [(branch.tokens, branch.places) for branch in micro_batch.branches()]
-        counts, picks = [len(places) for _, places in runs], []
+    def _run_one_by_one(self, model: Any, micro_batch: MicroBatch) -> TargetLogprobs:
+        branches, parts = micro_batch.branches(), []
+        counts = [len(branch.places) for branch in branches]
         labels = (part.split(counts) for part in self._objective.labels(micro_batch, self._device))
-        most = torch.tensor(len(runs), device=self._device)
+        passes = torch.tensor(len(branches), device=self._device)
         if self.is_sharded:  # Each pass holds collectives, so every rank must make as many.
-            dist.all_reduce(most, dist.ReduceOp.MAX)
-        for (tokens, places), *own in zip(runs, *labels, strict=True):
-            logits = model(to_device(tokens, self._device)[None], use_cache=False).logits[0]
-            chosen = logits[to_device(places, self._device)]
-            picks.append(self._objective.picks_from_logits(chosen, *own))
-        blank = most.new_zeros(1, 1)
-        spare = [model(blank, use_cache=False).logits.sum() for _ in range(len(runs), int(most))]
-        return torch.cat(picks) + 0 * sum(spare)
+            dist.all_reduce(passes, dist.ReduceOp.MAX)
+        for branch, *own_labels in zip(branches, *labels, strict=True):
+            logits = model(to_device(branch.tokens, self._device)[None], use_cache=False).logits[0]
+            chosen = logits[to_device(branch.places, self._device)]
+            parts.append(self._objective.logprobs_from_logits(chosen, *own_labels))
+        blank = passes.new_zeros(1, 1)
+        spare = [model(blank, use_cache=False).logits.sum() for _ in range(len(parts), int(passes))]
+        logprobs, entropy = TargetLogprobs.cat(parts)
+        return TargetLogprobs(logprobs + 0 * sum(spare), entropy)
 
 
 def _master(parameter: Tensor) -> Any:
-    """An fp32 twin, into whose gradient the parameter's is moved as soon as it is computed."""
+    """Returns an fp32 master weight, which takes each gradient as soon as it is computed."""
     master = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
     master.grad = torch.zeros_like(master)
     if master is not parameter:
@@ -187,7 +183,7 @@ def _move_gradient(master: Any, parameter: Tensor) -> None:
 
 
 def _shard_as_master(parameter: Any) -> Any:
-    """FSDP adds each pass's gradient to the one that is there."""
+    """Returns the local shard as a master weight. FSDP adds each pass's gradient to its own."""
     parameter.grad = torch.zeros_like(parameter)
     master = parameter.detach().to_local()
     master.grad = parameter.grad.to_local()

@@ -1,7 +1,7 @@
-"""The Megatron-Core learner, with data, tensor, sequence, pipeline and expert parallelism."""
+"""The learner that runs Megatron-Core's model, pipeline schedule and distributed optimizer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,28 +16,29 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.models.initial import InitialWeights
+from paceline.models.loading import InitialWeights
 from paceline.models.megatron.build import build_model
-from paceline.models.saving import Read
+from paceline.models.megatron.loader import WeightLoader
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Weights
+from paceline.models.weights import Read, Weights
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import SLOTS, AdamW
 from trainer_svc.learners.base import ForwardOutput
-from trainer_svc.learners.logprobs import Objective, as_forward_output
+from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
 from trainer_svc.learners.megatron.forward import forward
-from trainer_svc.learners.megatron.weights import WeightMap
 
 
 class MegatronLearner:
+    """Trains with data, tensor, sequence, pipeline and expert parallelism."""
+
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._objective, self.is_sharded = Objective(config), config.trainer.splits_model
         self._model = self._load()
         self._reference = self._load() if config.algorithm.kl else None
         self.dp_rank = parallel_state.get_data_parallel_rank()
-        self._map = WeightMap(self._model, spec)
+        self._loader = WeightLoader(self._model, spec)
         self._parameters = dict(self._model.named_parameters())
         sharded = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
@@ -59,23 +60,23 @@ class MegatronLearner:
         self._adam = AdamW(masters, self._parameters, config.trainer)
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
-        references = self._picks(self._reference, micro_batches) if self._reference else []
+        references = self._infer(self._reference, micro_batches) if self._reference else []
 
-        def loss(index: int, picks: Tensor) -> tuple[Tensor, Tensor]:
-            return self._objective.loss(
-                micro_batches[index], picks, references[index] if references else None
-            )
+        def loss(index: int, policy: TargetLogprobs) -> tuple[Tensor, Tensor]:
+            reference = references[index] if references else None
+            return self._objective.loss(micro_batches[index], policy, reference)
 
-        return [as_forward_output(found) for found in self._run(self._model, micro_batches, loss)]
+        return [as_forward_output(output) for output in self._run(self._model, micro_batches, loss)]
 
     def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        return [picks[:, 0].cpu().numpy() for picks in self._picks(self._model, micro_batches)]
+        return [one.logprobs.cpu().numpy() for one in self._infer(self._model, micro_batches)]
 
     @torch.no_grad()
     def step(self, loss_denominator: int, lr: float | None = None) -> float:
         finalize_model_grads([self._ddp])
         self._optimizer.prepare_grads()
-        norm = self._adam.prepare(float(self._optimizer.get_grad_norm()), loss_denominator, lr)
+        total_norm = float(self._optimizer.get_grad_norm())
+        norm = self._adam.average_and_clip(total_norm, loss_denominator, lr)
         if math.isfinite(norm):
             self._adam.step()
             for part in self._optimizer.chained_optimizers:
@@ -86,19 +87,19 @@ class MegatronLearner:
         return norm
 
     def weights(self) -> Weights:
-        return self._map.gather(lambda name: self._parameters[name].detach(), self._spec.dtype)
+        return self._loader.gather(lambda name: self._parameters[name].detach(), self._spec.dtype)
 
     def state(self) -> Weights:
         yield "updates", self._adam.updates
         for slot in SLOTS:
 
-            def spread(name: str, slot: str = slot) -> Tensor:
+            def padded(name: str, slot: str = slot) -> Tensor:
                 whole = torch.zeros(self._parameters[name].shape, device=self._device)
                 if name in self._spans:
                     whole.view(-1)[self._spans[name]] = self._adam.slot(slot, name)
                 return whole
 
-            gathered = self._map.gather(spread, torch.float32, lanes_differ=True)
+            gathered = self._loader.gather(padded, torch.float32, is_dp_sharded=True)
             yield from ((f"{slot}/{name}", tensor) for name, tensor in gathered)
 
     @torch.no_grad()
@@ -107,7 +108,7 @@ class MegatronLearner:
         for name, parameter in self._parameters.items():
             for slot in SLOTS if name in self._spans else SLOTS[:1]:
                 whole = torch.zeros(parameter.shape)
-                self._map.read(name, whole, read, f"{slot}/")
+                self._loader.read(name, whole, read, f"{slot}/")
                 if slot == "weights":
                     parameter.copy_(whole)
                 if name in self._spans:
@@ -123,7 +124,7 @@ class MegatronLearner:
     def _load(self) -> Any:
         trainer, read = self._config.trainer, InitialWeights(self._spec).read
         options: dict[str, Any] = {
-            "sequence_parallel": trainer.tensor_parallel > 1,
+            "sequence_parallel": trainer.parallel.tensor > 1,
             "moe_router_dtype": "fp32" if trainer.router_dtype == "float32" else None,
             # Gradients are summed over ranks, never averaged: the step divides by its own count.
             "calculate_per_token_loss": True,
@@ -133,39 +134,38 @@ class MegatronLearner:
             options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
             options |= {"recompute_num_layers": 1}
         model = build_model(self._spec, self._device, trainer, **options)
-        weight_map = WeightMap(model, self._spec)
+        loader = WeightLoader(model, self._spec)
         for name, parameter in model.named_parameters():
-            weight_map.read(name, parameter, read)
+            loader.read(name, parameter, read)
         return model
 
     def _shards(self) -> Iterator[tuple[str, slice, Tensor]]:
-        """The flat span of each parameter that this rank optimises, and its fp32 master."""
+        """Yields the flat span of each parameter that this rank optimises, and its fp32 master."""
         for part in self._optimizer.chained_optimizers:
-            places = getattr(part, "model_param_group_index_map", {})
+            indices = getattr(part, "model_param_group_index_map", {})
             for name, parameter in self._parameters.items():
-                if parameter in places:
-                    group, index = places[parameter]
+                if parameter in indices:
+                    group, index = indices[parameter]
                     span = part._get_model_param_range_map(parameter)["param"]
                     master = part.optimizer.param_groups[group]["params"][index]
                     yield name, slice(span.start, span.end), master
 
     @torch.no_grad()
-    def _picks(self, model: Any, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
-        return self._run(model, micro_batches, lambda _, picks: (picks.sum(), picks))
+    def _infer(self, model: Any, micro_batches: Sequence[MicroBatch]) -> list[TargetLogprobs]:
+        return self._run(model, micro_batches, lambda _, policy: (policy.logprobs.sum(), policy))
 
-    def _run(self, model: Any, micro_batches: Sequence[MicroBatch], loss: Any) -> list[Tensor]:
-        """Through Megatron's schedule. `loss(index, picks)` gives a loss, and what to return."""
+    def _run(self, model: Any, micro_batches: Sequence[MicroBatch], loss: Callable) -> list[Any]:
+        """Runs Megatron's schedule. `loss(index, policy)` gives a loss, and what to return."""
 
-        def forward_step(indices: Iterator[int], _: Any) -> tuple[Tensor, Any]:
+        def forward_step(indices: Iterator[int], _: Any) -> tuple[Any, Callable]:
             index = next(indices)
 
-            def finish(picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-                summed, found = loss(index, picks)
-                return summed, torch.tensor(0, dtype=torch.int), found
+            def loss_func(policy: TargetLogprobs) -> tuple[Tensor, Tensor, Any]:
+                summed, output = loss(index, policy)
+                return summed, torch.tensor(0, dtype=torch.int), output
 
-            return forward(
-                model, micro_batches[index], self._objective, self._spec.vocab_size
-            ), finish
+            output = forward(model, micro_batches[index], self._objective, self._spec.vocab_size)
+            return output, loss_func
 
         return get_forward_backward_func()(
             forward_step_func=forward_step,

@@ -1,0 +1,1 @@
+"""One file for each model family. `base.py` says what a family declares. Imports no torch."""

@@ -1,0 +1,8 @@
+"""Mixtral, Mistral's mixture of experts."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class Mixtral(ModelFamily):
+    model_types = ("mixtral",)
+    packed_attention = True

@@ -1,0 +1,8 @@
+"""Phi-3, and the later Phi models that share its architecture."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class Phi3(ModelFamily):
+    model_types = ("phi3",)
+    packed_attention = True

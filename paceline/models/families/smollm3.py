@@ -1,0 +1,8 @@
+"""SmolLM3. Earlier SmolLM models are Llamas."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class SmolLm3(ModelFamily):
+    model_types = ("smollm3",)
+    packed_attention = True

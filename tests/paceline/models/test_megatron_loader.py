@@ -1,0 +1,26 @@
+"""The loader that a refit takes into Megatron."""
+
+import pytest
+import torch
+
+from paceline.errors import PacelineError
+from paceline.models.hf import named_weights
+from paceline.models.saving import host_copy
+from tests.support.models import DEVICE, ON_MEGATRON, configure, random_model
+from tests.support.steps import distance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ON_MEGATRON)
+def test_a_refit_is_gathered_back_exactly_and_must_be_whole(models, kind):
+    from paceline.models.megatron.build import build_model
+    from paceline.models.megatron.loader import WeightLoader
+
+    config, spec = configure(models(kind))
+    model = build_model(spec, DEVICE, config.rollout)
+    loader, weights = WeightLoader(model, spec), host_copy(named_weights(random_model(kind, 1)))
+    loader.load(weights.items())
+    assert distance(host_copy(loader.gather(model.get_parameter, torch.float32)), weights) == 0
+    del weights["model.norm.weight"]
+    with pytest.raises(PacelineError, match=r"Megatron got no weights for model\.norm\.weight"):
+        loader.load(weights.items())
