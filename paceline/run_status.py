@@ -21,11 +21,8 @@ _NO_TRAINER = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED
 def find(run: str | None) -> dict[str, Any]:
     """Returns the status of a run folder, of a trainer's address, or of the newest run."""
     found = _find(run or _newest_run())
-    # JSON has no NaN or infinity.
-    found["metrics"] = {
-        k: v for k, v in found["metrics"].items() if v is not None and math.isfinite(v)
-    }
-    return found
+    metrics = found["metrics"].items()  # JSON has no NaN or infinity, so those are left out.
+    return found | {"metrics": {k: v for k, v in metrics if v is not None and math.isfinite(v)}}
 
 
 def health(address: str) -> str:

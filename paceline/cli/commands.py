@@ -23,17 +23,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for module in (
-    data,
-    evaluate,
-    export,
-    train,
-    rollout,
-    ranks,
-    check,
-    inference,
-    status,
-    report,
-    slurm,
-):
+_IN_HELP = data, evaluate, export, train, rollout, ranks, check, inference, status, report, slurm
+for module in _IN_HELP:
     app.add_typer(module.app)

@@ -158,7 +158,7 @@ def serve(
 
 def _model_options(context: typer.Context) -> dict[str, Any]:
     """Returns the shared flags that differ from their defaults."""
-    if context.params["rendezvous"]:
-        check_address(context.params["rendezvous"])
     given = context.params
+    if given["rendezvous"]:
+        check_address(given["rendezvous"])
     return {name: given[name] for name, flag in _MODEL_FLAGS.items() if given[name] != flag.default}

@@ -19,6 +19,8 @@ from refit.transports.stream import StreamSender
 
 
 class CollectiveSender(SendingHalf):
+    """Sends each delivery by the route that `choose_route` picks, on NCCL or on gloo."""
+
     def __init__(self, context: SenderContext, backend: str) -> None:
         self._context, self._backend = context, backend
         self._stream = StreamSender(context)

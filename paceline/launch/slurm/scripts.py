@@ -91,15 +91,14 @@ def submit(script: str) -> str:
 
 
 def _render_run(template: str, path: Path, config: Config, **values: Any) -> str:
-    slurm, folder = config.slurm, RunFolder(config.run.dir)
+    slurm = config.slurm
     processes = place(config, slurm.gpus_per_node, trains=template == "train")
     requeue = "--requeue" if slurm.max_requeues else "--no-requeue"
     # Without --no-kill, one failed node would end the job.
     options = [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
     mounts = [path.absolute().parent, config.run.dir]
-    return _render(
-        template, slurm, processes, options, mounts, config=config, folder=folder, **values
-    )
+    values |= {"config": config, "folder": RunFolder(config.run.dir)}
+    return _render(template, slurm, processes, options, mounts, **values)
 
 
 def _render(
