@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""Simulates time as a queue of events."""
 
 import heapq
 import itertools
@@ -20,7 +20,7 @@ class Clock:
         self.at(self.now + seconds, action)
 
     def run(self) -> None:
-        """Until nothing is left to happen."""
+        """Runs the events in the order of their times, until none is left."""
         while self._events:
             self.now, _, action = heapq.heappop(self._events)
             action()

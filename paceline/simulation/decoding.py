@@ -24,8 +24,8 @@ class Spell(NamedTuple):
 def with_decode_rates(
     limits: ReplicaRates, spells: Sequence[Spell], learning: Spans = ()
 ) -> ReplicaRates:
-    """Time that several rates would explain goes to the tokens first and to crowding last, as
-    advice takes that away."""
+    """Fits the decode rates. Time that several would explain goes to the tokens first, and to
+    crowding last, as the advice assumes a fleet without crowding."""
     if not (timed := [spell for spell in spells if spell.steps and spell.seconds]):
         return limits
     ended, steps, tokens, seconds = np.array(timed).T
@@ -44,7 +44,7 @@ def with_decode_rates(
 def _least_squares(
     terms: dict[str, np.ndarray], seconds: np.ndarray, weights: np.ndarray
 ) -> dict[str, Any]:
-    """A rate, of 0 or more, for each term that earns one. In a tie, the earlier terms do."""
+    """Returns a rate, of 0 or more, for each term that earns one. Earlier terms win a tie."""
     target, count, fits = seconds * weights, len(seconds), []
     for names in itertools.chain(
         *(itertools.combinations(terms, n + 1) for n in range(len(terms)))
@@ -61,7 +61,7 @@ def _least_squares(
 
 
 def _worked(learning: Spans, until: np.ndarray) -> np.ndarray:
-    """The learner's seconds up to each moment."""
+    """Returns how many seconds the learner had worked by each moment."""
     edges = np.ravel(learning or [(0, 0)])
     totals = np.cumsum(np.diff(edges, prepend=0) * (np.arange(len(edges)) % 2))
     return np.interp(until, edges, totals)

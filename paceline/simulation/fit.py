@@ -18,8 +18,7 @@ from paceline.simulation.clock import Clock
 from paceline.simulation.inputs import ReplicaRates, Spans, Work
 from paceline.simulation.replica import Job, SimulatedReplica
 
-MAX_COMPLETIONS = 4096
-"""In one replay of the search."""
+MAX_COMPLETIONS = 4096  # In one replay of the search.
 _ROUNDS, _TRIES = 4, 7
 
 
@@ -31,8 +30,7 @@ class Visit:
     began: float
     ended: float
     work: Work
-    counts: bool = True
-    """Otherwise it is only load on the others."""
+    counts: bool = True  # Otherwise it is only load on the others.
 
     @property
     def seconds(self) -> float:
@@ -42,7 +40,7 @@ class Visit:
 def replay(
     visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()
 ) -> dict[Visit, float]:
-    """The seconds that each would have taken."""
+    """Returns the seconds that each visit would have taken at these rates."""
     clock, seconds = Clock(), dict[Visit, float]()
     replicas = defaultdict[str, SimulatedReplica](lambda: SimulatedReplica(clock, rates))
 
@@ -59,7 +57,7 @@ def replay(
 
 
 def with_score(visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()) -> ReplicaRates:
-    """With the `score` whose replay has the least absolute error, which stragglers hardly move."""
+    """Fits `score` by the least absolute error of a replay, which stragglers hardly move."""
     visits, judged = _sample(visits)
     first, last = min(visit.began for visit in visits), max(visit.ended for visit in visits)
     learning = [(began, ended) for began, ended in learning if ended > first and began < last]
@@ -81,7 +79,7 @@ def with_score(visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = (
 def with_delays(
     visits: Sequence[Visit], rates: ReplicaRates, learning: Spans = ()
 ) -> tuple[Work, ...]:
-    """The work of those that count. One that took twice what the rates explain keeps the excess."""
+    """Returns the counted visits' work. One that took twice the replay's time gets a delay."""
     explained = replay(visits, rates, learning)
     return tuple(
         dataclasses.replace(visit.work, delay=visit.seconds - explained[visit])
@@ -93,7 +91,7 @@ def with_delays(
 
 
 def busy_seconds(visits: Sequence[Visit]) -> float:
-    """In which a replica held a group, summed over the replicas."""
+    """Returns the seconds in which a replica held a group, summed over the replicas."""
     total, until = 0.0, defaultdict[str, float](float)
     for visit in sorted(visits, key=lambda visit: visit.began):
         total += max(visit.ended - max(visit.began, until[visit.replica]), 0)
@@ -102,13 +100,13 @@ def busy_seconds(visits: Sequence[Visit]) -> float:
 
 
 def _sample(visits: Sequence[Visit]) -> tuple[list[Visit], list[Visit]]:
-    """What to replay, replica by replica, and those of it whose whole load is in the replay."""
+    """Returns the visits to replay, and those of them whose whole load is in the replay."""
     since = min(visit.began for visit in visits if visit.counts)
     names = {visit.replica for visit in visits if visit.counts}
     ordered = [visit for visit in visits if visit.replica in names and visit.ended >= since]
     ordered.sort(key=lambda visit: (visit.replica, visit.began))
-    places = [place for place, visit in enumerate(ordered) if visit.counts]
-    places = places[: max(MAX_COMPLETIONS // len(ordered[places[0]].work.lengths), 1)]
-    counted, last = [ordered[place] for place in places], ordered[places[-1]]
+    indices = [index for index, visit in enumerate(ordered) if visit.counts]
+    indices = indices[: max(MAX_COMPLETIONS // len(ordered[indices[0]].work.lengths), 1)]
+    counted, last = [ordered[index] for index in indices], ordered[indices[-1]]
     whole = [v for v in counted if v.replica != last.replica or v.ended <= last.began]
-    return ordered[: places[-1] + 1], whole if len(whole) > len(counted) / 4 else counted
+    return ordered[: indices[-1] + 1], whole if len(whole) > len(counted) / 4 else counted

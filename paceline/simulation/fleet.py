@@ -1,16 +1,18 @@
-"""A simulated fleet: who gets the next prompt, and when a new version is served."""
+"""Simulates the fleet around the real router."""
 
 import functools
-from collections import deque
 from collections.abc import Callable
 
 from paceline.lag_scheduler import Ticket
+from paceline.router import ReplicaState, Router
 from paceline.simulation.clock import Clock, Pool
 from paceline.simulation.inputs import SimulationInputs, Work
 from paceline.simulation.replica import Job, SimulatedReplica
 
 
 class SimulatedFleet:
+    """Sends prompts to simulated replicas, and refits all of them at the same moment."""
+
     def __init__(
         self,
         clock: Clock,
@@ -19,17 +21,18 @@ class SimulatedFleet:
         on_group: Callable[[Ticket, Job], None],
     ) -> None:
         self._clock, self._rates, self._on_group = clock, inputs.trainer, on_group
-        self._replicas = [SimulatedReplica(clock, inputs.replica) for _ in range(size)]
-        self._loads, self._capacity = [0] * size, inputs.replica.capacity
-        self._waiting: deque[tuple[Ticket, Work]] = deque()
+        states = [ReplicaState(capacity=inputs.replica.capacity, version=0) for _ in range(size)]
+        self._replicas = {state: SimulatedReplica(clock, inputs.replica) for state in states}
+        self._router = Router[ReplicaState, tuple[Ticket, Work]](states)
+        self._router.open()
         self._event_loop = Pool(clock, 1)
         self._served = 0
         self._published_at = [0.0]
         self.refit_seconds: list[float] = []
-        """For each version from 1: from its snapshot until it, or a later one, was served."""
+        """The time from each snapshot after version 0 until it, or a later one, was served."""
 
     def send(self, ticket: Ticket, work: Work) -> None:
-        self._waiting.append((ticket, work))
+        self._router.submit((ticket, work), ticket.min_version)
         self._assign()
 
     def publish(self) -> None:
@@ -38,9 +41,9 @@ class SimulatedFleet:
             self._refit()
 
     def crowd(self, seconds: float) -> None:
-        """Only a lone replica is taken to share the learner's device."""
+        """Slows a lone replica, which is taken to share the learner's device, for `seconds`."""
         if len(self._replicas) == 1:
-            self._replicas[0].crowd(seconds)
+            next(iter(self._replicas.values())).crowd(seconds)
 
     @property
     def _newest(self) -> int:
@@ -54,23 +57,21 @@ class SimulatedFleet:
         covered = self._published_at[self._served + 1 : version + 1]
         self.refit_seconds += [self._clock.now - moment for moment in covered]
         self._served = version
-        for replica in self._replicas:
+        for state, replica in self._replicas.items():
+            state.version = version
             replica.swap(version, self._rates.pause)
+        self._router.open()
         self._assign()
         if version < self._newest:
             self._refit()
 
     def _assign(self) -> None:
-        while self._waiting and self._waiting[0][0].min_version <= self._served:
-            if (least := min(self._loads)) == self._capacity:
-                return
-            index, (ticket, work) = self._loads.index(least), self._waiting.popleft()
-            self._loads[index] += 1
-            self._replicas[index].add(Job(work, functools.partial(self._receive, ticket, index)))
+        for (ticket, work), state in self._router.assign():
+            self._replicas[state].add(Job(work, functools.partial(self._receive, ticket, state)))
 
-    def _receive(self, ticket: Ticket, index: int, job: Job) -> None:
+    def _receive(self, ticket: Ticket, state: ReplicaState, job: Job) -> None:
         def received() -> None:
-            self._loads[index] -= 1
+            self._router.release(state)
             self._assign()
             self._on_group(ticket, job)
 

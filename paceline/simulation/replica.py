@@ -1,4 +1,4 @@
-"""A simulated replica: continuous batching, then scoring."""
+"""Simulates a replica: continuous batching, then scoring."""
 
 import functools
 import heapq
@@ -13,14 +13,13 @@ from paceline.simulation.inputs import ReplicaRates, Work
 
 @dataclass(eq=False)
 class Job:
-    """A group on its way."""
+    """A group in flight on a simulated replica."""
 
     work: Work
     on_done: Callable[["Job"], None]
     unfinished: int = 0
     first_version: int = 0
-    summed_versions: float = 0.0
-    """Over its sampled tokens."""
+    summed_versions: float = 0.0  # Over its sampled tokens.
 
 
 class SimulatedReplica:
@@ -31,13 +30,13 @@ class SimulatedReplica:
         self._waiting: deque[Job] = deque()
         self._running: list[tuple[float, int, Job]] = []  # A heap, by the step that ends each.
         self._steps, self._counted_until = 0.0, 0.0
-        self._serials, self._alarm, self._version = itertools.count(), -1, 0
-        self._learners = 0  # A count, as one spell may begin at the moment that another ends.
+        self._serials, self._timer, self._version = itertools.count(), -1, 0
+        self._learners = 0  # A count, as one span may begin at the moment that another ends.
 
     def add(self, job: Job) -> None:
         self._count_steps()
         self._waiting.append(job)
-        self._go_on()
+        self._schedule()
 
     def swap(self, version: int, pause: float) -> None:
         self._count_steps()
@@ -45,10 +44,10 @@ class SimulatedReplica:
             job.summed_versions += (version - self._version) * (end - self._steps)
         self._version = version
         self._counted_until += pause
-        self._go_on()
+        self._schedule()
 
     def crowd(self, seconds: float) -> None:
-        """The learner works on this replica's device, for so long from now."""
+        """Slows decoding for `seconds`, while the learner works on the same device."""
         if self._rates.crowding:
             self._add_learners(1)
             self._clock.after(seconds, functools.partial(self._add_learners, -1))
@@ -56,7 +55,7 @@ class SimulatedReplica:
     def _add_learners(self, count: int) -> None:
         self._count_steps()
         self._learners += count
-        self._go_on()
+        self._schedule()
 
     @property
     def _step_seconds(self) -> float:
@@ -68,8 +67,8 @@ class SimulatedReplica:
             self._steps += passed / self._step_seconds if self._running else 0
             self._counted_until = self._clock.now
 
-    def _go_on(self) -> None:
-        """Starts what fits, and sets the alarm for the next completion's end."""
+    def _schedule(self) -> None:
+        """Starts what fits, and sets the timer for the next completion's end."""
         while self._waiting and self._fits(self._waiting[0]):
             job = self._waiting.popleft()
             job.unfinished, job.first_version = len(job.work.lengths), self._version
@@ -77,17 +76,19 @@ class SimulatedReplica:
             for length in job.work.lengths:
                 heapq.heappush(self._running, (self._steps + length, next(self._serials), job))
         if self._running:
-            self._alarm = next(self._serials)
+            self._timer = next(self._serials)
             left = max(self._running[0][0] - self._steps, 0) * self._step_seconds
-            self._clock.at(self._counted_until + left, functools.partial(self._ring, self._alarm))
+            self._clock.at(
+                self._counted_until + left, functools.partial(self._finish_completions, self._timer)
+            )
 
     def _fits(self, job: Job) -> bool:
-        """Engines start whole groups, and an idle one takes any."""
+        """Returns whether the whole group can start. An idle engine takes a group of any size."""
         running = len(self._running)
         return not running or running + len(job.work.lengths) <= self._rates.max_running
 
-    def _ring(self, alarm: int) -> None:
-        if alarm != self._alarm:  # The batch has changed since it was set.
+    def _finish_completions(self, timer: int) -> None:
+        if timer != self._timer:  # The batch has changed since it was set.
             return
         self._steps, self._counted_until = self._running[0][0], self._clock.now
         while self._running and self._running[0][0] <= self._steps:
@@ -95,7 +96,7 @@ class SimulatedReplica:
             job.unfinished -= 1
             if not job.unfinished:
                 self._scorers.submit(self._rates.score, functools.partial(self._answer, job))
-        self._go_on()
+        self._schedule()
 
     def _answer(self, job: Job) -> None:
         self._clock.after(job.work.delay, lambda: job.on_done(job))

@@ -1,4 +1,4 @@
-"""A simulated training loop. The real scheduler decides what starts and what is trained."""
+"""Simulates the training loop. The real scheduler decides what starts and what is trained."""
 
 import itertools
 import statistics
@@ -16,15 +16,12 @@ from paceline.simulation.replica import Job
 
 @dataclass(frozen=True)
 class Outcome:
-    """An average step."""
+    """An average step. All fields but `lag` are in seconds."""
 
     step: float
-    waiting: float
-    """The seconds of it in which the trainer waits for groups."""
-    refit: float
-    """From its snapshot until the fleet serves that."""
-    lag: float
-    """The mean over its tokens."""
+    waiting: float  # The trainer waits for groups.
+    refit: float  # From the snapshot until the fleet serves it.
+    lag: float  # The mean over the step's tokens.
 
 
 def simulate(inputs: SimulationInputs, grpo: GrpoConfig, replicas: int, steps: int) -> Outcome:
@@ -47,7 +44,7 @@ class _Run:
         )
         self.fleet = SimulatedFleet(self._clock, inputs, replicas, self._on_group)
         self.steps: list[tuple[float, float, float]] = []
-        """Each one's seconds, seconds of waiting, and mean lag."""
+        """Each step's seconds, seconds of waiting, and mean lag."""
         self._completed: deque[tuple[Ticket, Job]] = deque()
         self._finished: dict[Ticket, Job] = {}
         self._waiting_since: float | None = None
@@ -60,7 +57,7 @@ class _Run:
         self._admit()
         for version in range(steps):
             began, self._waited, self._refills = self._clock.now, 0.0, self._rates.refills
-            batch = yield from self._gather()
+            batch = yield from self._forward_backward()
             yield self._learn(self._rates.update)
             self.fleet.publish()
             self._scheduler.advance()
@@ -70,13 +67,13 @@ class _Run:
             lag = version - sum(job.summed_versions for job in batch) / tokens
             self.steps.append((self._clock.now - began, self._waited, lag))
 
-    def _gather(self) -> Generator[float | None, None, list[Job]]:
+    def _forward_backward(self) -> Generator[float | None, None, list[Job]]:
         """The learner takes a micro-batch when it is full, and the rest with the last group."""
         batch, packed = list[Job](), 0
         size, each = self._rates.micro_batch_tokens, self._rates.learn_each
         while not self._scheduler.batch_is_full:
             while self._completed:
-                self._land(*self._completed.popleft())
+                self._collect(*self._completed.popleft())
             if ticket := self._scheduler.take():
                 batch.append(self._finished.pop(ticket))
                 full, packed = divmod(packed + batch[-1].work.tokens, size)
@@ -94,7 +91,7 @@ class _Run:
         while self._scheduler.has_room:
             self.fleet.send(self._scheduler.admit(), next(self._work))
 
-    def _land(self, ticket: Ticket, job: Job) -> None:
+    def _collect(self, ticket: Ticket, job: Job) -> None:
         if job.work.is_flat and self._refills:
             self._refills -= 1
             self._scheduler.refund(ticket)
