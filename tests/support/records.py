@@ -2,7 +2,7 @@
 
 from html.parser import HTMLParser
 
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from paceline.run_folder import RunFolder
 
@@ -50,10 +50,7 @@ class Page(HTMLParser):
 
 
 def scalars(root):
-    """As TensorBoard reads them, checksums and all."""
-    return [
-        (event.step, value.tag, value.simple_value)
-        for path in sorted(RunFolder(root).tensorboard.iterdir())
-        for event in LegacyEventFileLoader(str(path)).Load()
-        for value in event.summary.value
-    ]
+    """Returns what TensorBoard's reader shows, after its checksums and purges."""
+    reader = EventAccumulator(str(RunFolder(root).tensorboard)).Reload()
+    tags = reader.Tags()["scalars"]
+    return [(point.step, tag, point.value) for tag in tags for point in reader.Scalars(tag)]

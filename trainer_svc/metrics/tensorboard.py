@@ -1,70 +1,45 @@
-"""Event files. TensorBoard's own writer is slow to import, and cannot cut a file back."""
+"""Writes the metrics as TensorBoard's event files."""
 
-import struct
 import time
-from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from paceline.run_folder import RunFolder
 
-# A record is its data's length, that length's checksum, the data, and the data's checksum.
-_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
-
 
 class TensorBoard:
+    """Starts a new event file with a purge step, and moves the events up to `step` into it.
+
+    A purge step alone would leave stale points: TensorBoard's default loader ignores it.
+    """
+
     def __init__(self, folder: RunFolder, step: int | None) -> None:
-        """Drops what was written after `step`, or everything."""
         folder.tensorboard.mkdir(exist_ok=True)
-        for path in folder.tensorboard.glob("events.out.tfevents.*.paceline"):
-            if step is None:
-                path.unlink()
-            else:
-                _cut(path, step)
-        # A new file, as a running TensorBoard keeps its offset in the old one.
-        self._path = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.paceline"
+        earlier = sorted(folder.tensorboard.glob("events.out.tfevents.*.paceline"))
+        path = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.paceline"
+        self._writer = RecordWriter(path.open("wb"))
         self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        for _ in range(2):  # TensorBoard skips a run's first purge, and older files have none.
+            self._add(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+        if step is not None:
+            events = (e for old in earlier for e in LegacyEventFileLoader(str(old)).Load())
+            # A crash during an earlier move may have left a step in two files.
+            history = {e.step: e for e in events if e.HasField("summary") and e.step <= step}
+            for event in history.values():
+                self._add(event)
+        for old in earlier:
+            old.write_bytes(b"")  # A running TensorBoard would stall on a deleted file.
 
     def write(self, step: int, values: dict[str, float]) -> None:
         scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self._add(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
 
     def close(self) -> None:
-        """Each event is on the disk already."""
+        self._writer.close()
 
     def _add(self, event: Event) -> None:
-        data = event.SerializeToString()
-        length = _LENGTH.pack(len(data))
-        with self._path.open("ab") as file:
-            file.write(length + _checksum(length) + data + _checksum(data))
-
-
-def _cut(path: Path, step: int) -> None:
-    """Drops later events and a torn last one."""
-    with path.open("r+b") as file:
-        size = 0
-        while (length := file.read(_LENGTH.size)) and file.read(4) == _checksum(length):
-            data = file.read(*_LENGTH.unpack(length))
-            if len(file.read(4)) < 4 or Event.FromString(data).step > step:
-                break
-            size = file.tell()
-        file.truncate(size)
-
-
-def _remainder(value: int) -> int:
-    for _ in range(8):
-        value = (value >> 1) ^ (0x82F63B78 * (value & 1))
-    return value
-
-
-_REMAINDERS = [_remainder(byte) for byte in range(256)]
-
-
-def _checksum(data: bytes) -> bytes:
-    """CRC-32C, rotated and offset as the format demands."""
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _REMAINDERS[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return _CHECKSUM.pack((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+        self._writer.write(event.SerializeToString())
+        self._writer.flush()
