@@ -12,17 +12,34 @@ from tests.support.records import Page, scalars
 
 pytestmark = pytest.mark.slow
 
+# Each part sleeps in proportion to what the other side has taken on this machine, so it is the
+# slower of the two at any speed. Step 1 is left out, as it includes the warm-up.
 SLOW_PARTS = """
-import time
+import pathlib, statistics, time
+from paceline.run_folder import each_row
+
+def recent(measure):
+    rows = [row for row in each_row(pathlib.Path({timeline!r})) if row["step"] > 1]
+    return statistics.median([measure(row) for row in rows[-3:]] or [0])
+
+def trainer_seconds(row):
+    return sum(end - start for phase, start, end in row["trainer"] if phase != "wait")
+
+def replica_seconds(row):
+    return max((group["ended"] - group["began"] for group in row["groups"]), default=0)
 
 def flat(completions, **columns):
-    time.sleep(0.15)
+    time.sleep(max(0.15, 2 * recent(trainer_seconds)))
     return [0.0] * len(completions)
 
 def loss(tokens):
-    time.sleep(0.4)
+    time.sleep(max(0.4, 4 * recent(replica_seconds)))
     return -tokens.logprobs * tokens.advantages
 """
+
+
+def write_slow_parts(project):
+    (project.root / "slow.py").write_text(SLOW_PARTS.format(timeline=str(project.folder.timeline)))
 
 
 def verdict_of(project):
@@ -31,7 +48,7 @@ def verdict_of(project):
 
 
 def test_a_slow_reward_binds_the_replicas_and_its_flat_groups_are_warned_of(project):
-    (project.root / "slow.py").write_text(SLOW_PARTS)
+    write_slow_parts(project)
     project.set({"reward": "slow.py:flat", "scoring.workers": 1, "grpo.steps": 11})
     output, verdict = project.train().finish(), verdict_of(project)
     assert verdict.bottleneck == "replicas"
@@ -41,7 +58,7 @@ def test_a_slow_reward_binds_the_replicas_and_its_flat_groups_are_warned_of(proj
 
 
 def test_a_slow_loss_binds_the_trainer_and_the_records_agree(project):
-    (project.root / "slow.py").write_text(SLOW_PARTS)
+    write_slow_parts(project)
     project.set({"algorithm.loss": "slow.py:loss", "scoring.workers": 1, "grpo.steps": 6})
     output, verdict = project.train("data.eval=train.jsonl").finish(), verdict_of(project)
     assert verdict.bottleneck == "trainer" and verdict.advice in output
