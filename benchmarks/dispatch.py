@@ -20,7 +20,7 @@ from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
 from paceline.types import Completion
 from paceline.v1 import rollout_pb2 as pb
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
@@ -51,13 +51,12 @@ class Stub:
 
 
 def build(config, spec, fleet, tokens, lead, steps):
-    sampler = RolloutClient(config, spec, fleet, "run")
-    sampler.on_group = Timeline().add_group
+    client = RolloutClient(config, spec, fleet, "run", Timeline(), lambda: steps)
     prompts = Prompts(
         Rows("", [{"prompt": TEN_TOKENS * (tokens // 10)}] * PROMPTS), spec, config.data
     )
     scheduler = LagScheduler(batch=PROMPTS, max_lag=lead, lead=lead, steps=steps)
-    return RolloutBuffer(scheduler, Ledger(PROMPTS, 0, True), prompts, sampler)
+    return RolloutBuffer(scheduler, Ledger(PROMPTS, 0, True), prompts, client)
 
 
 async def admit(rollouts):
@@ -82,7 +81,7 @@ async def measure_admission(config, spec):
 async def measure(config, spec, size, steps):
     fleet = Fleet()
     for index in range(size):
-        fleet.add(ReplicaHandle(str(index), "", None, CAPACITY))
+        fleet.add(ReplicaHandle(str(index), "", None, None, capacity=CAPACITY))
     rollouts = build(config, spec, fleet, 100, 0, steps)
     began, choosing = time.thread_time(), 0.0
     for version in range(steps):
@@ -92,7 +91,7 @@ async def measure(config, spec, size, steps):
             replica.stub = stub
             fleet.committed(replica, version, "")
         choosing += time.thread_time() - before
-        rollouts.advance([group async for group in rollouts.batch()])
+        rollouts.advance([group async for group in rollouts.next_batch()])
     cost, part = (1000 * cpu / (steps * PROMPTS) for cpu in (time.thread_time() - began, choosing))
     print(f"{size:>4} replicas: {cost:.2f} CPU-ms a group, {part:.2f} of it to choose a replica")
 

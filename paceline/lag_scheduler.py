@@ -13,12 +13,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, order=True)
 class Ticket:
+    """Permission to sample one group, with no token older than `min_version`."""
+
     serial: int
     min_version: int
-    """No token of its group may be older."""
 
 
 class LagScheduler:
+    """Bounds the staleness of every trained token by `max_lag`, without dropping a group."""
+
     def __init__(self, *, batch: int, max_lag: int, lead: int, steps: int, version: int = 0):
         assert 0 <= lead <= max_lag
         self._batch, self._max_lag, self._lead, self._steps = batch, max_lag, lead, steps
@@ -49,17 +52,17 @@ class LagScheduler:
         return Ticket(self._serial, self.version)
 
     def finish(self, ticket: Ticket, oldest_version: int) -> None:
-        """The ticket's group has arrived, and `oldest_version` sampled its first token."""
+        """Records that the ticket's group has arrived, and its oldest token's version."""
         if oldest_version < ticket.min_version:
             raise ValueError(f"version {oldest_version} is too old for {ticket}")
         heapq.heappush(self._finished, ticket)
 
     def refund(self, ticket: Ticket) -> None:
-        """The ticket will bring no group, so another may have its slot."""
+        """Frees the slot of a ticket that will bring no group."""
         self._open -= Counter([ticket.min_version])
 
     def take(self) -> Ticket | None:
-        """The next ticket of this step's batch, or None if the trainer must wait."""
+        """Returns the next ticket of this step's batch, or None if the trainer must wait."""
         if self.batch_is_full or not self._finished:
             return None
         slots, due = self._batch - self._taken - 1, 0
@@ -74,7 +77,7 @@ class LagScheduler:
         return ticket
 
     def advance(self) -> None:
-        """The full batch has been trained."""
+        """Moves on to the next step, once the full batch has been trained."""
         assert self.batch_is_full
         self.version += 1
         self._taken = 0

@@ -1,7 +1,8 @@
-"""Builds the loop's parts, cheapest first, and puts the run away when the loop ends."""
+"""Builds the loop's parts, cheapest first, and exports the model when the loop ends."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator
 
@@ -21,19 +22,26 @@ from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
 from refit.store import SnapshotStore
-from trainer_svc.api.trainer import TrainerService
-from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
+from trainer_svc.checkpoint.checkpointer import Checkpointer
+from trainer_svc.checkpoint.manager import CheckpointManager
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
-from trainer_svc.fleet.colocation import ColocationLock
+from trainer_svc.controls import RunControls
+from trainer_svc.fleet.colocation import GpuLock
 from trainer_svc.fleet.membership import Membership
 from trainer_svc.loop import Loop
 from trainer_svc.metrics.alerts import Alerts
-from trainer_svc.metrics.jsonl import RunRecorder
+from trainer_svc.metrics.jsonl import RunRecorder, truncate_records
 from trainer_svc.metrics.loggers import MetricLoggers
+from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
+from trainer_svc.rollouts.evaluation import Evaluator
 from trainer_svc.rollouts.ledger import Ledger
 from trainer_svc.rollouts.prompts import Prompts
+from trainer_svc.rollouts.submissions import Submissions
+from trainer_svc.run_state import RunState
+from trainer_svc.step_lock import StepLock
+from trainer_svc.train_step import TrainStep
 from trainer_svc.workers.learner_group import LearnerGroup, start_workers
 from trainer_svc.workers.thread import LearnerThread
 
@@ -41,49 +49,69 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def assemble(
-    config: Config, inputs: RunInputs, service: TrainerService, address: str
-) -> AsyncIterator[Loop]:
-    on_learner, stop = LearnerThread(), asyncio.Event()
+async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncIterator[Loop]:
+    config, grpo, thread = run.config, run.config.grpo, LearnerThread()
     folder, device = RunFolder(config.run.dir), default_device()
-    spec = await on_learner(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
+    spec = await thread.run(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
     prompts = Prompts(inputs.train, spec, config.data)
     prompts.check()
-    held_out = await on_learner(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
+    held_out = await thread.run(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
     checkpoints = CheckpointManager(folder, config.run.keep_checkpoints)
-    identity = await on_learner(run_identity, config, inputs, spec)
-    resumed: CheckpointMetadata | None = await on_learner(checkpoints.newest)
+    identity = await thread.run(run_identity, config, inputs, spec)
+    resumed = await thread.run(checkpoints.newest)
     check_resumable(config, resumed, identity)
-
-    workers = await on_learner(start_workers, config, spec, device)
-    on_learner.watch(workers)
-    time_shared = config.rollout.time_shared
-    # Engines start while the learner loads, unless they need its room for that.
-    members = None if time_shared else open_to_replicas(config, inputs, spec, device, service)
-    learner: LearnerGroup = await on_learner(LearnerGroup.start, config, spec, device, workers)
-    if resumed:
-        await on_learner(checkpoints.restore, resumed.step, learner)
-    plan, store = await on_learner(_snapshot_store, config, device, learner)
-    if not members:
-        await on_learner(learner.offload)
-        turns = ColocationLock(
-            config, service.fleet, lambda: on_learner.out_of_turn(learner.offload), stop
+    submissions = await thread.run(Submissions, folder.submitted, prompts, inputs.required_columns)
+    state = resumed.ledger if resumed else None
+    ledger = Ledger(
+        len(inputs.train), config.run.seed, config.data.shuffle, state, submissions.count
+    )
+    if submissions.count < ledger.submitted:
+        raise PacelineError(
+            f"cannot resume: {folder.submitted} lacks prompts that the checkpoint names"
         )
-        on_learner.turn = turns.for_learner
-        service.fleet.turn = turns.for_engines
-        members = open_to_replicas(config, inputs, spec, device, service)
+
+    workers = await thread.run(start_workers, config, spec, device)
+    thread.watch(workers)
+    sender_ready = asyncio.Future[Sender]()
+    if not config.rollout.time_shared:  # Engines start while the learner loads, if both fit.
+        open_to_replicas(run, inputs, spec, device, sender_ready)
+    learner = await thread.run(LearnerGroup.start, config, spec, device, workers)
+    if resumed:
+        await thread.run(learner.restore, checkpoints.path(resumed.step))
+    plan, store = await thread.run(_snapshot_store, config, device, learner)
+    learner_lock: GpuLock = contextlib.nullcontext
+    engine_lock = run.colocation.for_engines
+    if config.rollout.time_shared:
+        await thread.run(learner.offload)
+        learner_lock = functools.partial(
+            run.colocation.for_learner, lambda: thread.run(learner.offload)
+        )
+        open_to_replicas(run, inputs, spec, device, sender_ready)
     sender = Sender(
-        service.incarnation,
+        run.incarnation,
         plan,
         device,
         config.refit,
         store,
-        is_busy=on_learner.is_busy,
-        engine_lock=service.fleet.turn,
+        is_busy=thread.is_busy,
+        engine_lock=engine_lock,
     )
-    members.sender.set_result(sender)
+    sender_ready.set_result(sender)
 
-    grpo, sampler = config.grpo, RolloutClient(config, spec, service.fleet, service.incarnation)
+    logged_step = await asyncio.to_thread(
+        truncate_records, folder, resumed.step if resumed else None
+    )
+    loggers, timeline = MetricLoggers(config, logged_step), Timeline()
+    listeners = Alerts(config).watch, loggers.send, run.collector.add_row
+    latest = resumed.metrics if resumed else {"step": 0}
+    recorder = RunRecorder(folder, run.fleet, timeline, listeners, latest, logged_step)
+
+    def newest_version() -> int:
+        return sender.report.version if sender.report else 0
+
+    client = RolloutClient(
+        config, spec, run.fleet, run.incarnation, timeline, newest_version, engine_lock
+    )
     scheduler = LagScheduler(
         batch=grpo.prompts_per_step,
         max_lag=grpo.max_lag,
@@ -91,64 +119,66 @@ async def assemble(
         steps=grpo.steps,
         version=resumed.step if resumed else 0,
     )
-    ledger = Ledger(
-        len(inputs.train), config.run.seed, config.data.shuffle, resumed.ledger if resumed else None
-    )
     refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
-    records = await asyncio.to_thread(RunRecorder, folder, resumed.step if resumed else None)
-    sinks = MetricLoggers(config, records.last_step)
-    records.listeners += [Alerts(config).watch, sinks.send]
-    reminder = asyncio.create_task(members.remind(address))
+    rollouts = RolloutBuffer(
+        scheduler, ledger, prompts, client, refills * grpo.prompts_per_step, submissions
+    )
+    trainer = TrainStep(config, learner, thread.holding(learner_lock))
+    evaluator = Evaluator(config.eval, grpo.steps, client, held_out, run.stop)
+    checkpointer = Checkpointer(config, checkpoints, identity, trainer, rollouts, sender, recorder)
+    lock = StepLock()
+    controls = RunControls(recorder, rollouts, submissions, checkpointer, lock, run.stop)
+    run.controls.set_result(controls)
+    membership = run.membership.result()
+    reminder = asyncio.create_task(membership.remind_while_empty(address))
     try:
-        yield Loop(
-            config=config,
-            learner=learner,
-            on_learner=on_learner,
-            rollouts=RolloutBuffer(
-                scheduler, ledger, prompts, sampler, refills * grpo.prompts_per_step
-            ),
-            sender=sender,
-            fleet=service.fleet,
-            sampler=sampler,
-            held_out=held_out,
-            records=records,
-            checkpoints=checkpoints,
-            identity=identity,
-            stop=stop,
-            metrics=resumed.metrics if resumed else {"step": 0},
-        )
+        with controls.running():
+            yield Loop(
+                grpo.steps,
+                rollouts,
+                trainer,
+                sender,
+                evaluator,
+                checkpointer,
+                recorder,
+                lock,
+                run.stop,
+            )
         _check_trained(folder)
-        async with on_learner.turn():  # A replica that is leaving could not be put to sleep.
-            exporting = on_learner.out_of_turn(_export, folder, spec, learner, grpo.steps)
-            await asyncio.gather(members.dismiss(), exporting)
+        async with learner_lock():  # A replica that is leaving could not be put to sleep.
+            exporting = thread.run(_export, folder, spec, learner, grpo.steps)
+            await asyncio.gather(membership.dismiss(), exporting)
         log.info("Finished. The model is in %s", folder.model)
     finally:
         reminder.cancel()
         sender.close()
         workers.close()
-        await asyncio.to_thread(sinks.close)
+        await asyncio.to_thread(loggers.close)
 
 
 def open_to_replicas(
-    config: Config,
+    run: RunState,
     inputs: RunInputs,
     spec: ModelSpec,
     device: torch.device,
-    service: TrainerService,
-) -> Membership:
+    sender: asyncio.Future[Sender],
+) -> None:
+    """Lets replicas register and join. They get their weights once `sender` is ready."""
+    config = run.config
     if device.type != "cuda" and config.refit.transport in ("nccl", "ipc"):
         raise PacelineError(f"refit.transport={config.refit.transport} needs a GPU")
     resolved, files = spec.resolve(config), spec.files()
-    members = Membership(config, digests(files, resolved), service.fleet)
     welcome = trainer_pb2.RegisterResponse(
-        incarnation=service.incarnation,
+        incarnation=run.incarnation,
         config_json=resolved.model_dump_json(),
         files=files,
         reward_sha256=inputs.reward_sha256,
+        kept_code_sha256=run.kept_code_sha256,
         end_token_ids=sorted(spec.end_ids()),
     )
-    service.open(members, welcome, gpu_uuid(device))
-    return members
+    run.membership.set_result(
+        Membership(config, run.fleet, welcome, digests(files, resolved), gpu_uuid(device), sender)
+    )
 
 
 def _snapshot_store(

@@ -2,13 +2,15 @@
 
 import asyncio
 import fcntl
-import importlib
 import logging
 import os
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from typing import Protocol
 
 from paceline import logs
-from paceline.checks.preflight import preflight
+from paceline.checks.preflight import RunInputs, preflight
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.models.length import with_default_length
@@ -18,51 +20,55 @@ from paceline.net.server import Server
 from paceline.processes import stop_signals
 from paceline.run_folder import RunFolder
 from paceline.storage import write_atomically
+from trainer_svc.api.control import ControlService
 from trainer_svc.api.generate_proxy import GenerateProxy
 from trainer_svc.api.trainer import TrainerService
-from trainer_svc.metrics.prometheus import TrainerCollector
+from trainer_svc.run_state import RunState
 
 log = logging.getLogger(__name__)
 
-_TRAINING = "trainer_svc.build"
+
+class Job(Protocol):
+    async def run(self) -> None: ...
 
 
-async def serve(config: Config, source: Path, job: str = _TRAINING) -> None:
-    """Returns when the run is finished. Raises Stopped after a signal, once it has checkpointed.
-
-    `source` is the config's file. `job` is the module whose `assemble` builds what is run.
-    """
+async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
+    """Runs the config from the file `source`. Raises Stopped after a signal and a checkpoint."""
     host, config = _advertised_host(config), with_default_length(config)
     inputs, folder = preflight(config), RunFolder(config.run.dir)
     folder.create()
     _lock(folder)
     logs.log_to_file(folder.log("trainer"))
-    service, server = TrainerService(config), _listen(config, folder)
-    server.add("TrainerService", service)
-    server.add("GenerateService", GenerateProxy(service.fleet))
-    if job == _TRAINING:
-        server.add("ControlService", service.control)
-    meters = TrainerCollector(service.status)
-    async with prometheus.serving(config.trainer.prometheus, meters):
+    run, server = RunState(config), _listen(config, folder)
+    server.add("TrainerService", TrainerService(run))
+    server.add("GenerateService", GenerateProxy(run.fleet, run.colocation.for_engines))
+    if not eval_only:
+        server.add("ControlService", ControlService(run))
+    async with prometheus.serving(config.trainer.prometheus, run.collector):
         await server.start()
         address = join_address(host, server.port)
         write_atomically(folder.address, address + "\n")
         log.info("Listening on %s", address)
         try:
             # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
-            assembly = await asyncio.to_thread(importlib.import_module, job)
-            async with assembly.assemble(config, inputs, service, address) as loop:
+            assemble = await asyncio.to_thread(_import_job, eval_only)
+            async with assemble(run, inputs, address) as job:
                 folder.write_config(config.model_dump(mode="json"), source)
                 for number in stop_signals():
-                    asyncio.get_running_loop().add_signal_handler(number, loop.stop.set)
+                    asyncio.get_running_loop().add_signal_handler(number, run.stop.set)
                 await server.set_serving(True)
-                if job == _TRAINING:
-                    loop.records.listeners.append(meters.add_row)
-                    await service.control.run(loop, inputs.required_columns)
-                else:
-                    await loop.run()
+                await job.run()
         finally:
             await server.stop()
+
+
+def _import_job(
+    eval_only: bool,
+) -> Callable[[RunState, RunInputs, str], AbstractAsyncContextManager[Job]]:
+    """Imports torch, which takes seconds, and returns the function that builds the job."""
+    from trainer_svc import build, eval_job
+
+    return eval_job.assemble if eval_only else build.assemble
 
 
 def _advertised_host(config: Config) -> str:
@@ -75,7 +81,7 @@ def _advertised_host(config: Config) -> str:
 
 
 def _lock(folder: RunFolder) -> None:
-    """Held until this process ends, however it ends."""
+    """Locks the run folder until this process ends, however it ends."""
     descriptor = os.open(folder.root / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,6 +10,8 @@ from paceline.errors import CallError
 
 
 class StepLock:
+    """Is held by the loop while it updates the weights, or by one operator between steps."""
+
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self.unpaused = asyncio.Event()
@@ -18,7 +20,7 @@ class StepLock:
 
     @contextlib.asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
-        """For the loop, while the weights and the ledger may be of different steps."""
+        """Keeps operators out while the weights and the ledger may be of different steps."""
         async with self._lock:
             try:
                 yield
@@ -34,6 +36,6 @@ class StepLock:
             yield
 
     async def close(self) -> None:
-        """Returns once no operator is at work."""
+        """Waits for the operator at work, if any, and refuses all later ones."""
         async with self._lock:
             self.is_closed = True

@@ -35,22 +35,22 @@ def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
 
     overrides = overrides or []
     settings = load_config(config, overrides).trainer
-    if place := rank_from_environment(settings.ranks):
-        if "ranks" in settings.model_fields_set and settings.ranks != place.size:
-            raise PacelineError(f"trainer.ranks is {settings.ranks}, but {place.size} were started")
-        if place.rank:
-            ranks.rank(place.size)
-        overrides.append(f"trainer.ranks={place.size}")
-    _serve_as_trainer(config, overrides, "trainer_svc.build")
+    if given := rank_from_environment(settings.ranks):
+        if "ranks" in settings.model_fields_set and settings.ranks != given.size:
+            raise PacelineError(f"trainer.ranks is {settings.ranks}, but {given.size} were started")
+        if given.rank:
+            ranks.rank(given.size)
+        overrides.append(f"trainer.ranks={given.size}")
+    _serve_as_trainer(config, overrides, eval_only=False)
 
 
 @app.command(hidden=True)
 def evaluator(config: ConfigFile) -> None:
     """The service behind `paceline eval`."""
-    _serve_as_trainer(config, [], "trainer_svc.eval_job")
+    _serve_as_trainer(config, [], eval_only=True)
 
 
-def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
+def _serve_as_trainer(config: Path, overrides: list[str], *, eval_only: bool) -> None:
     import uvloop
 
     from paceline.config import load_config
@@ -58,4 +58,5 @@ def _serve_as_trainer(config: Path, overrides: list[str], job: str) -> None:
 
     outlive_the_terminal()
     become_service()
-    uvloop.new_event_loop().run_until_complete(serve(load_config(config, overrides), config, job))
+    serving = serve(load_config(config, overrides), config, eval_only=eval_only)
+    uvloop.new_event_loop().run_until_complete(serving)

@@ -128,7 +128,7 @@ def test_a_resumed_and_paused_trainer_admits_only_its_lead():
 def test_submitted_prompts_go_first_and_a_resume_draws_each_unsettled_one_once():
     ledger = Ledger(8, seed=0, shuffle=False)
     assert ledger.draw() == (0, 0)
-    ledger.submitted = 3
+    ledger.submit(3)
     assert [ledger.draw(), ledger.draw()] == [(0, 8), (0, 9)]
     ledger.settle(0, 9, "trained")
     resumed = Ledger(8, 0, False, ledger.state())

@@ -4,6 +4,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.types import Completion, Group, Prompt
+from trainer_svc.algorithm.advantages import trainable_completions
 from trainer_svc.batching.packing import Packer
 
 
@@ -43,8 +44,15 @@ def settings(**sections):
 
 
 def micro_batches(groups, budget=10_000, **sections):
-    packer = Packer(settings(trainer={"micro_batch_tokens": budget}, **sections))
-    return [*(micro_batch for one in groups for micro_batch in packer.add(one)), *packer.flush()]
+    return packed(settings(trainer={"micro_batch_tokens": budget}, **sections), groups)
+
+
+def packed(config, groups):
+    packer, found = Packer(config.trainer.micro_batch_tokens), []
+    for one in groups:
+        scored = trainable_completions(config.algorithm, config.sampling.max_new_tokens, one)
+        found += packer.add(one.prompt, scored)
+    return [*found, *packer.flush()]
 
 
 async def arriving(groups):

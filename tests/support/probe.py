@@ -10,13 +10,14 @@ import torch
 
 from paceline.checks.preflight import preflight
 from paceline.net.server import Server
+from tests.support.groups import packed
 from tests.support.models import DEVICE
 from tests.support.project import write_rows
 from tests.support.steps import restore, saved
 from trainer_svc.api.trainer import TrainerService
 from trainer_svc.batching.batch import Batch
-from trainer_svc.batching.packing import Packer
 from trainer_svc.build import assemble
+from trainer_svc.run_state import RunState
 
 LIMIT = 1.001 if DEVICE.type == "cpu" else 1.05  # fp32, and bf16.
 
@@ -35,16 +36,16 @@ async def trainer_in_this_process(project, starts_replica=True):
     """Yields the real loop without running it. Replicas are real processes."""
     config = project.config()
     project.folder.create()
-    service, server = TrainerService(config), Server("127.0.0.1:0")
-    server.add("TrainerService", service)
+    run, server = RunState(config), Server("127.0.0.1:0")
+    server.add("TrainerService", TrainerService(run))
     await server.start()
     project.folder.address.write_text(server.address)
     try:
         with contextlib.suppress(_Leave):
             replica = starts_replica and project.replica()
-            async with assemble(config, preflight(config), service, server.address) as loop:
-                await loop.sender.publish(0, loop.learner.weights, loop.on_learner)
-                while not loop.fleet.serving:
+            async with assemble(run, preflight(config), server.address) as loop:
+                await loop.publish(0)
+                while not run.fleet.serving:
                     assert not replica or replica.poll() is None, replica.output
                     await asyncio.sleep(0.1)
                 yield loop
@@ -72,14 +73,14 @@ def perturb_in_place(learner):
 
 async def mismatch(loop, prompts, version):
     """token_mult_prob_error between the fleet, at `version` or later, and the learner."""
-    groups = await asyncio.gather(*(loop.sampler.sample(prompt, version) for prompt in prompts))
-    packer = Packer(loop.config)
-    micro_batches = [
-        *(micro_batch for group in groups for micro_batch in packer.add(group)),
-        *packer.flush(),
-    ]
+    groups = await asyncio.gather(
+        *(loop.evaluator.client.sample(prompt, version) for prompt in prompts)
+    )
+    micro_batches = packed(loop.trainer.config, groups)
     for micro_batch, found in zip(
-        micro_batches, await loop.on_learner(loop.learner.logprobs, micro_batches), strict=True
+        micro_batches,
+        await loop.trainer.on_learner(loop.trainer.learner.logprobs, micro_batches),
+        strict=True,
     ):
         micro_batch.start_logprobs = found
     batch = Batch(version + 1, groups, [micro_batches])
@@ -89,9 +90,9 @@ async def mismatch(loop, prompts, version):
 async def probe(project, starts_replica=True, perturb=perturb):
     """The error before a perturbation, after it with the refit skipped, and after the refit."""
     async with trainer_in_this_process(project, starts_replica) as loop:
-        prompts = loop.held_out
+        prompts = loop.evaluator.prompts
         before = await mismatch(loop, prompts[0::3], 0)
-        await loop.on_learner(perturb, loop.learner)
+        await loop.trainer.on_learner(perturb, loop.trainer.learner)
         skipped = await mismatch(loop, prompts[1::3], 0)
-        await loop.sender.publish(1, loop.learner.weights, loop.on_learner)
+        await loop.publish(1)
         return before, skipped, await mismatch(loop, prompts[2::3], 1)

@@ -78,7 +78,7 @@ def updates_for(folder, trainer=None, **sections):
 
 async def step(updates, groups, number=1):
     """The loss, and the last update's gradient."""
-    metrics = await updates.apply(await updates.gather(number, arriving(groups)))
+    metrics = await updates.optimizer_step(await updates.forward_backward(number, arriving(groups)))
     return metrics["loss"], slot(updates.learner, "exp_avg")
 
 

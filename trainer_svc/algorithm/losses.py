@@ -1,4 +1,4 @@
-"""The maths: from a group's rewards to advantages, and from logprobs to a loss."""
+"""Turns logprobs and advantages into a loss."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ _MAX_LOG_RATIO = 20.0  # Keeps exp() finite, and with it every gradient.
 
 
 def loss_weight(config: Config, length: int) -> tuple[float, int]:
-    """For a completion: the factor on each token's loss, and what it adds to the divisor."""
+    """Returns the factor on a completion's token losses, and its share of the denominator."""
     return {
         "token": (1.0, length),
         "sequence": (1 / length, 1),
@@ -22,7 +22,7 @@ def loss_weight(config: Config, length: int) -> tuple[float, int]:
 
 
 def token_losses(settings: AlgorithmConfig, tokens: Tokens, own_loss: Loss | None = None) -> Tensor:
-    """[tokens]."""
+    """Returns the loss of each token: the policy term, importance weight, KL and entropy."""
     losses = own_loss(tokens) if own_loss else _policy_losses(settings, tokens)
     if getattr(losses, "shape", None) != tokens.logprobs.shape or not losses.requires_grad:
         raise PacelineError("algorithm.loss must return one loss a token, with a gradient")
@@ -50,7 +50,7 @@ def _policy_losses(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
 
 
 def _importance_weights(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
-    """How much likelier the trainer found each token, as the step began, than its sampler did."""
+    """Returns the off-policy correction: the trainer's initial probability over the sampler's."""
     gap = tokens.old_logprobs - tokens.sampler_logprobs
     if settings.correction_level == "sequence":
         gap = tokens.completion_sum(gap)

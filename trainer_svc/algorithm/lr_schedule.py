@@ -1,15 +1,14 @@
-"""The learning rate of each step."""
+"""Schedules the learning rate: a linear warm-up, then an optional decay."""
 
 import math
 
-from paceline.config import Config
+from paceline.config.schema import TrainerConfig
 
 
-def learning_rate(config: Config, step: int) -> float:
-    """For step 1 and on. Neither the first step nor the last gets a rate of 0."""
-    settings, warm = config.trainer, config.trainer.warmup_steps
-    if step <= warm:
-        return settings.lr * step / warm
-    done = (step - 1 - warm) / (config.grpo.steps - warm)
+def learning_rate(settings: TrainerConfig, step: int, steps: int) -> float:
+    """Returns the rate of a step from 1 to `steps`. Neither the first nor the last gets 0."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
     left = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return settings.min_lr + (settings.lr - settings.min_lr) * left[settings.decay]

@@ -1,32 +1,32 @@
-"""The trainer's Generate call, which a replica answers."""
-
-from typing import Any
+"""Serves Generate on the trainer's port."""
 
 import grpc
+from grpc.aio import ServicerContext as Context
 
 from paceline.errors import PacelineError, describe
 from paceline.net import rpc
 from paceline.net.server import MAX_GENERATIONS, Limit
 from paceline.v1 import generate_pb2 as pb
-from trainer_svc.fleet.router import Fleet
+from trainer_svc.fleet.colocation import GpuLock
+from trainer_svc.fleet.fleet import Fleet
 
 MAX_SECONDS = 3600
 
 
 class GenerateProxy:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._limit = fleet, Limit(MAX_GENERATIONS, "generations")
+    """Forwards each call to the least busy replica, and to the next if that one is gone."""
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
-        async with self._limit.held(context), self._fleet.turn():
+    def __init__(self, fleet: Fleet, engine_lock: GpuLock) -> None:
+        self._router, self._engine_lock = fleet.router, engine_lock
+        self._limit = Limit(MAX_GENERATIONS, "generations")
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with self._limit.held(context), self._engine_lock():
             code, cause = grpc.StatusCode.UNAVAILABLE, "no replica is serving"
-            able = [r for r in self._fleet.replicas.values() if r.version is not None]
-            for replica in sorted(able, key=lambda r: r.load + r.generations):
-                if replica.draining or replica.is_gone:
-                    continue
+            for replica in self._router.generate_candidates():
                 replica.generations += 1
                 try:
-                    call = replica.generator.Generate(request, timeout=MAX_SECONDS)
+                    call = replica.generate_stub.Generate(request, timeout=MAX_SECONDS)
                     return await rpc.answer(call)
                 except grpc.aio.AioRpcError as error:
                     if error.code() not in (code, grpc.StatusCode.CANCELLED):

@@ -1,49 +1,32 @@
-"""The trainer's gRPC service. It answers from the first moment, so it imports no torch."""
+"""Serves the replicas' calls and the status. It answers at once, so it imports no torch."""
 
 import asyncio
-import uuid
-from typing import TYPE_CHECKING, Any, get_args
+from typing import get_args
 
 import grpc
+from grpc.aio import ServicerContext as Context
 
-from paceline.checks.preflight import loaded_code
-from paceline.config import Config
 from paceline.config.schema import Transport
 from paceline.errors import InvalidError, PacelineError, RefusedError, describe
 from paceline.net import rpc
 from paceline.net.address import split_address
 from paceline.net.server import Limit
-from paceline.plugins import kept_code
 from paceline.v1 import trainer_pb2 as pb
-from trainer_svc.api.control import ControlService
-from trainer_svc.fleet.router import Fleet
-
-if TYPE_CHECKING:
-    from trainer_svc.fleet.membership import Membership
+from trainer_svc.run_state import RunState
 
 MAX_REPLICAS = 1024
 MAX_NAME_LENGTH = 128
 
 
 class TrainerService:
-    def __init__(self, config: Config) -> None:
-        """Keeps the user's code in the run folder, before any other process can need it."""
-        self._config = config
-        self._kept_code_sha256 = kept_code.save(config.run.dir, loaded_code(config))
-        self.incarnation = uuid.uuid4().hex
-        self.fleet = Fleet()
-        self.control = ControlService(self.fleet)
-        self._opened = asyncio.Event()
-        self._members: Membership | None = None
+    """Checks what a replica sends, and passes it on to the run's `Membership`."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
         self._registering = Limit(MAX_REPLICAS, "waiting replicas")
         self._joined = Limit(MAX_REPLICAS, "replicas")
 
-    def open(self, members: "Membership", welcome: pb.RegisterResponse, gpu: str) -> None:
-        """Until now, Register calls have waited."""
-        self._members, self._welcome, self._gpus = members, welcome, {gpu}
-        self._opened.set()
-
-    async def Register(self, request: pb.RegisterRequest, context: Any) -> pb.RegisterResponse:
+    async def Register(self, request: pb.RegisterRequest, context: Context) -> pb.RegisterResponse:
         if request.protocol != rpc.PROTOCOL:
             await context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
@@ -53,23 +36,17 @@ class TrainerService:
         if len(request.gpu) > MAX_NAME_LENGTH:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "gpu is not a UUID")
         async with self._registering.held(context):
-            await self._opened.wait()
-        response = pb.RegisterResponse(
-            gpu_is_shared=bool(request.gpu) and request.gpu in self._gpus,
-            kept_code_sha256=self._kept_code_sha256,
-        )
-        response.MergeFrom(self._welcome)
-        self._gpus.add(request.gpu)
-        return response
+            membership = await asyncio.shield(self._run.membership)
+        return membership.register(request.gpu)
 
-    async def Join(self, _: Any, context: Any) -> None:
+    async def Join(self, _: object, context: Context) -> None:
         async with self._joined.held(context):
             try:
-                async with rpc.deadline(self._config.rollout.lease, "hello"):
+                async with rpc.deadline(self._run.config.rollout.lease, "hello"):
                     hello = _checked_hello(await rpc.read(context))
-                if not self._members or hello.incarnation != self.incarnation:
+                if not self._run.membership.done() or hello.incarnation != self._run.incarnation:
                     raise PacelineError("the trainer has restarted since this replica registered")
-                await self._members.attend(hello, context)
+                await self._run.membership.result().serve(hello, context)
             except InvalidError as error:
                 await context.abort(error.code, str(error))
             except RefusedError as error:
@@ -77,37 +54,8 @@ class TrainerService:
             except Exception as error:
                 await context.abort(grpc.StatusCode.ABORTED, describe(error))
 
-    async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
-        return self.status()
-
-    def status(self) -> pb.GetStatusResponse:
-        sender = self._members.sender if self._members else None
-        report = sender.result().report if sender and sender.done() else None
-        replicas = [
-            pb.ReplicaStatus(
-                name=replica.name,
-                address=replica.address,
-                version=replica.version,
-                checksum=replica.checksum,
-                groups=replica.load,
-                draining=replica.draining,
-                capacity=replica.capacity,
-                transport=replica.transport,
-            )
-            for replica in self.fleet.replicas.values()
-        ]
-        loop = self.control.loop
-        return pb.GetStatusResponse(
-            version=report.version if report else None,
-            checksum=report.checksum if report else "",
-            steps=self._config.grpo.steps,
-            replicas=replicas,
-            state=self.control.state,
-            model=self._config.model.name,
-            folder=str(self._config.run.dir),
-            metrics={k: v for k, v in loop.metrics.items() if k != "step"} if loop else {},
-            waiting_prompts=loop.rollouts.ledger.waiting if loop else 0,
-        )
+    async def GetStatus(self, _: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+        return self._run.status()
 
 
 def _checked_hello(request: pb.JoinRequest) -> pb.Hello:

@@ -1,4 +1,4 @@
-"""One step's groups, and the figures that describe them."""
+"""Describes a step's batch by its metrics."""
 
 import statistics
 from collections import defaultdict
@@ -13,14 +13,16 @@ from trainer_svc.batching.packing import MicroBatch
 
 @dataclass
 class Batch:
+    """One step's groups, and the micro-batches of each of its optimizer updates."""
+
     step: int
     groups: list[Group] = field(default_factory=list)
     minibatches: list[list[MicroBatch]] = field(default_factory=list)
     summed_loss: float = 0.0
-    """Of the first minibatch, whose gradient is accumulated as its groups arrive."""
+    """The loss of the first minibatch, whose gradient is accumulated as its groups arrive."""
 
     def metrics(self, filtered: Iterable[Group] = ()) -> dict[str, float]:
-        """`filtered` are the groups that dynamic sampling replaced."""
+        """Returns the batch's metrics. `filtered` are the groups that dynamic sampling replaced."""
         completions = [completion for group in self.groups for completion in group.completions]
         lags = self.step - 1 - np.concatenate([completion.versions for completion in completions])
         rewards = [reward for group in self.groups for reward in group.rewards]
@@ -45,21 +47,12 @@ class Batch:
         }
 
     def _mismatch(self) -> dict[str, float]:
-        """Trainer against sampler: overall, for each lag, and for completions begun at lag 0."""
-        micro_batches = [
-            p
-            for micro_batches in self.minibatches
-            for p in micro_batches
-            if p.start_logprobs is not None
-        ]
-        if not micro_batches:
+        """Compares the trainer's logprobs with the sampler's: overall, if fresh, and by lag."""
+        known = [m for mini in self.minibatches for m in mini if m.start_logprobs is not None]
+        if not known:
             return {}
-        trained = [
-            completion for micro_batch in micro_batches for completion in micro_batch.completions
-        ]
-        ours = np.concatenate(
-            [np.asarray(micro_batch.start_logprobs, float) for micro_batch in micro_batches]
-        )
+        trained = [completion for micro_batch in known for completion in micro_batch.completions]
+        ours = np.concatenate([np.asarray(m.start_logprobs, float) for m in known])
         gap = ours - np.concatenate([completion.logprobs for completion in trained])
         lags = self.step - 1 - np.concatenate([completion.versions for completion in trained])
         fresh = [np.full(len(c.tokens), c.versions[0] == self.step - 1) for c in trained]
@@ -74,7 +67,7 @@ class Batch:
 
 
 def mean_scores(prefix: str, completions: list[Completion]) -> dict[str, float]:
-    """Each reward function's mean, over the completions that it scored."""
+    """Returns each reward function's mean, over the completions that it scored."""
     scores = defaultdict(list)
     for completion in completions:
         for name, score in completion.scores.items():

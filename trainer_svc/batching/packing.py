@@ -1,69 +1,68 @@
 """Packs completions into micro-batches without padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 
-from paceline.config import Config
 from paceline.images import Image
-from paceline.types import Completion, Floats, Group, Ids, Prompt
+from paceline.types import Completion, Floats, Ids, Prompt
 from paceline.v1 import rollout_pb2
-from trainer_svc.algorithm.advantages import group_advantages, shaped_rewards
 from trainer_svc.batching.prefix_tree import Branch, PrefixTree
 
 
 @dataclass
 class MicroBatch:
-    """One micro-batch. Its *targets* are the tokens of its completions, in order."""
+    """The input of one forward pass. Its *targets* are the tokens of its completions, in order."""
 
     parts: dict[Prompt, list[Completion]] = field(default_factory=dict)
-    advantages: list[float] = field(default_factory=list)
-    """One a completion."""
+    advantages: list[float] = field(default_factory=list)  # One for each completion.
     size: int = 0
     """The most tokens that the model may read, which is with each prompt once."""
     start_logprobs: Floats | None = None
-    """Of the targets, under the weights with which the step began, once they are known."""
+    """The targets' logprobs under the step's initial weights, once they are known."""
     weight: float = 1.0
 
     @classmethod
     def blank(cls) -> Self:
-        """Adds nothing. It is for a rank that has no pack, but must join the others' passes."""
-        one = np.zeros(1, np.int32)
-        micro_batch, completion = (
-            cls(weight=0),
-            Completion(one, np.zeros(1, np.float32), one, "", 0, ""),
-        )
-        micro_batch.add(Prompt(0, 0, one, {}), completion, 0)
-        return micro_batch
+        """Returns padding for a rank that has no micro-batch, but must join the collectives."""
+        token, blank = np.zeros(1, np.int32), cls(weight=0)
+        completion = Completion(token, np.zeros(1, np.float32), token, "", 0, "")
+        blank.add(Prompt(0, 0, token, {}), completion, 0)
+        return blank
 
-    def to_wire(self) -> Any:
-        """For another rank."""
+    def to_wire(self) -> dict[str, Any]:
+        """Returns the JSON values and buffers from which another rank rebuilds it."""
         parts = [
-            (
-                prompt.tokens,
-                [(image.height, image.width, image.rgb) for image in prompt.images],
-                [completion.to_proto().SerializeToString() for completion in part],
-            )
-            for prompt, part in self.parts.items()
+            {
+                "tokens": prompt.tokens,
+                "images": [
+                    {"height": i.height, "width": i.width, "rgb": i.rgb} for i in prompt.images
+                ],
+                "completions": [c.to_proto().SerializeToString() for c in completions],
+            }
+            for prompt, completions in self.parts.items()
         ]
         start = None if self.start_logprobs is None else self.start_logprobs.tobytes()
-        return parts, self.advantages, self.size, start, self.weight
+        return {
+            "parts": parts,
+            "advantages": self.advantages,
+            "size": self.size,
+            "start_logprobs": start,
+            "weight": self.weight,
+        }
 
     @classmethod
-    def from_wire(cls, message: Any) -> Self:
-        parts, advantages, size, start, weight = message
-        decode = rollout_pb2.Completion.FromString
-        revived = {
-            Prompt(0, 0, np.frombuffer(tokens, np.int32), {}, tuple(starmap(Image.raw, images))): [
-                Completion.from_proto(decode(bytes(item))) for item in part
-            ]
-            for tokens, images, part in parts
-        }
-        return cls(revived, advantages, size, start and np.frombuffer(start, np.float32), weight)
+    def from_wire(cls, message: dict[str, Any]) -> Self:
+        parts, parse = {}, rollout_pb2.Completion.FromString
+        for part in message["parts"]:
+            images = tuple(Image.raw(i["height"], i["width"], i["rgb"]) for i in part["images"])
+            prompt = Prompt(0, 0, np.frombuffer(part["tokens"], np.int32), {}, images)
+            parts[prompt] = [Completion.from_proto(parse(bytes(c))) for c in part["completions"]]
+        start = message["start_logprobs"] and np.frombuffer(message["start_logprobs"], np.float32)
+        return cls(parts, message["advantages"], message["size"], start, message["weight"])
 
     @property
     def completions(self) -> list[Completion]:
@@ -81,7 +80,7 @@ class MicroBatch:
         self.advantages.append(advantage)
 
     def branches(self) -> list[Branch]:
-        """In the order of their targets."""
+        """Returns the sequences that the model reads, in the order of their targets."""
         return [
             Branch(*sequence, prompt, c.experts, owner if prompt.images or c.experts else 0)
             for owner, (prompt, completions) in enumerate(self.parts.items(), 1)
@@ -91,7 +90,7 @@ class MicroBatch:
 
     @cached_property
     def tree(self) -> PrefixTree:
-        """Once the pack is full."""
+        """The prefix tree. It is cached, so add nothing after reading it."""
         return PrefixTree.of(self.branches())
 
     def targets(self) -> Ids:
@@ -101,7 +100,7 @@ class MicroBatch:
         return np.concatenate([completion.logprobs for completion in self.completions])
 
     def kept(self) -> Ids | None:
-        """[targets, most kept]: the ids that each was drawn from, padded with -1. None for all."""
+        """Returns the top-k ids of each target, as [targets, k] padded with -1, or None if off."""
         counts = np.concatenate([completion.kept_counts for completion in self.completions])
         if not len(counts):
             return None
@@ -111,34 +110,26 @@ class MicroBatch:
         return table
 
     def per_target(self, values: Sequence[float], dtype: type = np.float32) -> np.ndarray:
-        """Spreads one value a completion over its targets."""
+        """Spreads each completion's value over its targets."""
         return np.repeat(np.array(values, dtype), [len(c.tokens) for c in self.completions])
 
 
 class Packer:
-    def __init__(self, config: Config) -> None:
-        self._config, self._budget, self._micro_batch = (
-            config,
-            config.trainer.micro_batch_tokens,
-            MicroBatch(),
-        )
+    """Fills micro-batches of at most `budget` tokens. A sequence over the budget goes alone."""
 
-    def add(self, group: Group) -> Iterator[MicroBatch]:
-        """Yields the packs that this group fills. A sequence over the budget goes alone."""
-        settings = self._config.algorithm
-        rewards = shaped_rewards(self._config, group.completions)
-        advantages = group_advantages(rewards, settings.advantage)
-        for completion, advantage in zip(group.completions, advantages, strict=True):
-            is_masked = settings.mask_truncated and completion.finish_reason == "length"
-            if completion.reward is not None and not is_masked:
-                if (
-                    self._micro_batch.size + self._micro_batch.cost(group.prompt, completion)
-                    > self._budget
-                ):
-                    yield from self.flush()
-                self._micro_batch.add(group.prompt, completion, advantage)
+    def __init__(self, budget: int) -> None:
+        self._budget, self._open = budget, MicroBatch()
+
+    def add(
+        self, prompt: Prompt, scored: Iterable[tuple[Completion, float]]
+    ) -> Iterator[MicroBatch]:
+        """Yields the micro-batches that these completions, each with its advantage, fill."""
+        for completion, advantage in scored:
+            if self._open.size + self._open.cost(prompt, completion) > self._budget:
+                yield from self.flush()
+            self._open.add(prompt, completion, advantage)
 
     def flush(self) -> Iterator[MicroBatch]:
-        micro_batch, self._micro_batch = self._micro_batch, MicroBatch()
+        micro_batch, self._open = self._open, MicroBatch()
         if micro_batch.parts:
             yield micro_batch

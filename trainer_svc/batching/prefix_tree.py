@@ -1,6 +1,6 @@
-"""Lays a micro-batch's sequences into one run of tokens, with each common beginning once.
+"""Lays out a micro-batch's sequences so that each shared prefix is computed once.
 
-That is a group's prompt, a system prompt across groups, and completions that open alike.
+Such prefixes are a group's prompt, a system prompt across groups, and completions that open alike.
 """
 
 from dataclasses import dataclass
@@ -16,8 +16,7 @@ class Branch(NamedTuple):
     """A prompt with one completion, or one sequence of an episode."""
 
     tokens: Ids
-    places: Ids
-    """Those that predict sampled tokens."""
+    places: Ids  # The positions that predict sampled tokens.
     prompt: Prompt
     experts: bytes
     owner: int
@@ -27,42 +26,44 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
+    """The tokens that the model reads, and where each branch lies in them."""
+
     inputs: Ids
     paths: list[Ids]
-    """For each branch, where its tokens lie in `inputs`. As `Layout.of` takes them."""
+    """For each branch, where its tokens lie in `inputs`. `AttentionMetadata.of` takes them."""
     logit_indices: Ids
     """For each target, the input whose hidden state predicts it."""
     segments: list[tuple[Branch, int]]
-    """The branches in the order of `inputs`, each with the count of tokens that it found there."""
+    """The branches in the order of `inputs`, each with the length of its shared prefix."""
 
     @classmethod
     def of(cls, branches: list[Branch]) -> Self:
         # Once sorted, no earlier branch has more in common with one than its neighbour has.
         order = sorted(enumerate(branches), key=lambda b: (b[1].owner, b[1].tokens.tobytes()))
-        segments, paths, path, size = list[tuple[Branch, int]](), {}, np.empty(0, np.int32), 0
+        segments: list[tuple[Branch, int]] = []
+        paths, path, size = {}, np.empty(0, np.int32), 0
         for number, branch in order:
-            shared = _in_common(segments[-1][0], branch) if segments else 0
+            shared = _shared_prefix_length(segments[-1][0], branch) if segments else 0
             own = np.arange(size, size + len(branch.tokens) - shared, dtype=np.int32)
             paths[number] = path = np.concatenate([path[:shared], own])
             segments.append((branch, shared))
             size += len(own)
         inputs = np.concatenate([branch.tokens[shared:] for branch, shared in segments])
-        logit_indices = np.concatenate(
-            [paths[n][branch.places] for n, branch in enumerate(branches)]
-        )
-        return cls(inputs, list(paths.values()), logit_indices, segments)
+        indices = np.concatenate([paths[n][branch.places] for n, branch in enumerate(branches)])
+        return cls(inputs, list(paths.values()), indices, segments)
 
     def experts(self) -> NDArray[np.uint8] | None:
-        """[inputs, layers x experts a token], as the sampler chose them. None without replay."""
+        """Returns the sampler's experts as [inputs, layers x top-k], or None without replay."""
         if not all(branch.experts for branch, _ in self.segments):
             return None
-        return np.concatenate([
+        tables = [
             np.frombuffer(branch.experts, np.uint8).reshape(len(branch.tokens), -1)[shared:]
             for branch, shared in self.segments
-        ])  # fmt: skip
+        ]
+        return np.concatenate(tables)
 
 
-def _in_common(a: Branch, b: Branch) -> int:
+def _shared_prefix_length(a: Branch, b: Branch) -> int:
     if a.owner or b.owner:
         return len(a.prompt.tokens) if a.owner == b.owner else 0
     length = min(len(a.tokens), len(b.tokens))

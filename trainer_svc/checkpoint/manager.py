@@ -1,4 +1,4 @@
-"""Checkpoints: atomic, verified and written in the background. docs/faults.md has the format."""
+"""Writes atomic, verified checkpoints in the background. docs/faults.md has the format."""
 
 import asyncio
 import json
@@ -6,7 +6,6 @@ import logging
 import shutil
 import time
 import zlib
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,7 +15,6 @@ from paceline import storage
 from paceline.errors import PacelineError, describe
 from paceline.models.saving import save_index
 from paceline.run_folder import RunFolder
-from trainer_svc.workers.learner_group import LearnerGroup
 from trainer_svc.workers.learner_worker import Written
 
 log = logging.getLogger(__name__)
@@ -34,10 +32,10 @@ class CheckpointMetadata:
 
     step: int
     metrics: dict[str, Any]
-    """That step's, for a run that stopped before it wrote them."""
+    """The step's metrics, for a run that stopped before it wrote them."""
     ledger: dict[str, Any]
     checksum: str
-    """Of the version that this step published."""
+    """The checksum of the version that this step published."""
     identity: dict[str, Any]
     """What must not change between a run and its resume, by the setting that decides it."""
     config: dict[str, Any]
@@ -45,16 +43,18 @@ class CheckpointMetadata:
 
 
 class CheckpointManager:
+    """Writes the checkpoints of a run folder, keeps the newest, and finds one to resume."""
+
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, keep
         self._writing: asyncio.Future[None] | None = None
 
     def newest(self) -> CheckpointMetadata | None:
-        """The newest checkpoint that is whole. Newer, damaged ones are set aside."""
+        """Returns the newest checkpoint that is whole. Newer, damaged ones are set aside."""
         damaged = []
         for path in reversed(self._folder.steps_saved()):
             try:
-                progress = verified(path)
+                metadata = verified(path)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 log.warning("The checkpoint %s is damaged: %s", path, describe(error))
                 damaged.append(path)
@@ -62,18 +62,14 @@ class CheckpointManager:
             for bad in damaged:
                 aside = bad.rename(bad.with_name(f"damaged_{bad.name}_{int(time.time())}"))
                 log.warning("Falling back to %s; the damaged one is now %s", path.name, aside.name)
-            return progress
+            return metadata
         if damaged:
             raise PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
         return None
 
-    def restore(self, step: int, learner: LearnerGroup) -> None:
-        """On the learner's thread."""
-        learner.restore(self._path(step))
-
-    def write(self, progress: CheckpointMetadata, captured: Captured) -> None:
-        """Returns at once. Call `flush` before the next capture."""
-        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, progress, captured))
+    def write(self, metadata: CheckpointMetadata, captured: Captured) -> None:
+        """Starts writing in the background. Call `flush` before the next capture."""
+        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, metadata, captured))
 
     def check(self) -> None:
         """Raises if the write in the background has failed."""
@@ -84,29 +80,30 @@ class CheckpointManager:
         if self._writing:
             await self._writing
 
-    def _write(self, progress: CheckpointMetadata, captured: Captured) -> None:
+    def _write(self, metadata: CheckpointMetadata, captured: Captured) -> None:
         for leftover in self._folder.checkpoints.glob(".step_*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        with storage.atomic_folder(self._path(progress.step)) as partial:
-            file_of, crcs = (
-                dict(ChainMap(*parts)) for parts in zip(*captured(partial), strict=True)
-            )
+        with storage.atomic_folder(self.path(metadata.step)) as partial:
+            file_of, crcs = dict[str, str](), dict[str, int]()
+            for rank_files, rank_crcs in reversed(captured(partial)):
+                file_of |= rank_files
+                crcs |= rank_crcs
             if lost := [name for name in crcs if not (partial / name).exists()]:
                 raise PacelineError(f"{lost[0]} is not in {partial}: all ranks must share run.dir")
             save_index(partial, file_of, "state")
             crcs |= {p.name: storage.crc(p) for p in partial.iterdir() if p.name not in crcs}
-            body = asdict(progress) | {"files": crcs}
+            body = asdict(metadata) | {"files": crcs}
             manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(body), **body}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
             # A checkpoint vouches for the rows up to its step.
             storage.sync(self._folder.metrics)
             storage.sync(self._folder.rollouts)
-        log.info("Wrote the checkpoint of step %d", progress.step)
+        log.info("Wrote the checkpoint of step %d", metadata.step)
         for old in self._folder.steps_saved()[: -self._keep]:
             with storage.writing(old):
                 storage.remove_folder(old)
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self._folder.checkpoints / f"step_{step}"
 
 

@@ -33,7 +33,7 @@ def run_identity(config: Config, inputs: RunInputs, spec: ModelSpec) -> dict[str
     identity = {
         "model.name": shapes.hexdigest(),
         "lora": config.lora.model_dump(mode="json"),
-        # The ledger names prompts by their place in a seeded order, so neither may change.
+        # The ledger names prompts by their position in a seeded order, so neither may change.
         "data.train": inputs.train.digest,
         "data.shuffle": config.data.shuffle,
         "run.seed": config.run.seed,

@@ -1,64 +1,71 @@
-"""A learner and engines that take turns on the same GPUs.
-
-Sampling and refits hold the GPUs together. The learner waits until none of them is under way, so
-nothing is cut short, and every lag works as it does elsewhere.
-"""
+"""Time-shares the same GPUs between the learner and the engines."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from paceline.config import Config
 from paceline.errors import describe
 from paceline.net import rpc
 from paceline.v1 import rollout_pb2
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.01
+GpuLock = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 _SLEEP_SECONDS = 600
 
 
 class ColocationLock:
-    def __init__(
-        self,
-        config: Config,
-        fleet: Fleet,
-        offload: Callable[[], Awaitable[None]],
-        stop: asyncio.Event,
-    ) -> None:
-        """It is the engines' turn at first, as they need the room to start."""
-        self._fleet, self._offload, self._stop = fleet, offload, stop
-        self._replicas, self._have_started = config.rollout.replicas, False
-        self._changing = asyncio.Lock()
-        self._users, self._is_learners = 0, False
+    """Sampling and refits hold the GPUs together, and the learner holds them alone.
+
+    The learner waits until the engines are idle, so nothing is cut short, and every lag works as
+    it does elsewhere. The engines go first, as all `replicas` of them need the memory to start.
+    """
+
+    def __init__(self, fleet: Fleet, replicas: int, stop: asyncio.Event) -> None:
+        self._fleet, self._replicas_to_start, self._stop = fleet, replicas, stop
+        self._handover = asyncio.Lock()
+        self._engine_users, self._released = 0, asyncio.Event()
+        self._offload_learner: Callable[[], Awaitable[None]] | None = None  # While it has the GPUs.
 
     @contextlib.asynccontextmanager
     async def for_engines(self) -> AsyncIterator[None]:
-        async with self._changing:
-            if self._is_learners:
-                await self._offload()
-                self._is_learners = False
-            self._users += 1
+        async with self._handover:
+            if self._offload_learner:
+                await self._offload_learner()
+                self._offload_learner = None
+            self._engine_users += 1
         try:
             yield
         finally:
-            self._users -= 1
+            self._engine_users -= 1
+            self._released.set()
 
     @contextlib.asynccontextmanager
-    async def for_learner(self) -> AsyncIterator[None]:
+    async def for_learner(self, offload: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """Puts the engines to sleep. `offload` is called when they next need the GPUs."""
         while True:
-            async with self._changing:
-                self._have_started |= len(self._fleet.workers) >= self._replicas
-                if (self._have_started and not self._users) or self._stop.is_set():
-                    if not self._is_learners:
+            waits = [asyncio.create_task(w) for w in (self._stop.wait(), self._wait_until_idle())]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+            async with self._handover:
+                if not self._engine_users or self._stop.is_set():
+                    if not self._offload_learner:
                         await asyncio.gather(*map(_put_to_sleep, self._fleet.workers))
-                        self._is_learners = True
+                        self._offload_learner = offload
                     yield
                     return
-            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _wait_until_idle(self) -> None:
+        await self._fleet.wait_until(lambda: len(self._fleet.workers) >= self._replicas_to_start)
+        self._replicas_to_start = 0
+        while self._engine_users:
+            self._released.clear()
+            await self._released.wait()
 
 
 async def _put_to_sleep(replica: ReplicaHandle) -> None:

@@ -1,11 +1,12 @@
 """Lets replicas into the fleet and the refit, and takes them out again."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 from typing import Any
 
-import grpc
+from grpc.aio import Channel, ServicerContext
 
 from paceline.config import Config
 from paceline.errors import PacelineError, RefusedError, describe
@@ -15,42 +16,61 @@ from paceline.net.channels import connect
 from paceline.net.server import MAX_GROUPS
 from paceline.v1 import generate_pb2_grpc, refit_pb2_grpc, rollout_pb2_grpc
 from paceline.v1 import trainer_pb2 as pb
-from refit.sender import Peer, Sender
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from refit.sender import Peer, Report, Sender
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.05
 _REMINDER_SECONDS = 60
 
 
 class Membership:
-    def __init__(self, config: Config, digests: dict[str, str], fleet: Fleet) -> None:
-        self._config, self._digests, self._fleet = config, digests, fleet
-        self._dismissed = False
-        self.sender: asyncio.Future[Sender] = asyncio.Future()
-        """Set once the learner has loaded. Replicas may join before that."""
+    """Runs each replica's Join call: its admission, heartbeats, refits and departure."""
 
-    async def attend(self, hello: pb.Hello, context: grpc.aio.ServicerContext) -> None:
-        """Returns when the replica has left, or raises why it was put out."""
+    def __init__(
+        self,
+        config: Config,
+        fleet: Fleet,
+        welcome: pb.RegisterResponse,
+        digests: dict[str, str],
+        gpu: str,
+        sender: asyncio.Future[Sender],
+    ) -> None:
+        """Replicas may join while the learner loads, before `sender` is ready."""
+        self._config, self._fleet, self._sender = config, fleet, sender
+        self._welcome, self._digests, self._gpus = welcome, digests, {gpu}
+        self._dismissed = False
+
+    @property
+    def newest_refit(self) -> Report | None:
+        return self._sender.result().report if self._sender.done() else None
+
+    def register(self, gpu: str) -> pb.RegisterResponse:
+        """Returns what a replica on `gpu` needs to build its engine."""
+        response = pb.RegisterResponse(gpu_is_shared=bool(gpu) and gpu in self._gpus)
+        response.MergeFrom(self._welcome)
+        self._gpus.add(gpu)
+        return response
+
+    async def serve(self, hello: pb.Hello, context: ServicerContext) -> None:
+        """Returns when the replica has left, or raises the reason for its eviction."""
         self._check(hello)
         async with connect(hello.address) as channel:
             replica = self._replica(hello, channel)
             self._fleet.add(replica)
-            following = asyncio.create_task(self._keep_refitted(replica, hello, channel))
-            listening = asyncio.create_task(self._listen(replica, context))
+            refits = asyncio.create_task(self._keep_refitted(replica, hello, channel))
+            tasks = refits, asyncio.create_task(self._exchange_heartbeats(replica, context))
             cause = "its connection closed"
             try:
-                either = following, listening
-                done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
                 cause = ""
             except Exception as error:
                 cause = describe(error)
                 raise
             finally:
-                following.cancel()
-                listening.cancel()
+                for task in tasks:
+                    task.cancel()
                 self._fleet.remove(replica)
                 # A replica that is told to leave may hang up before this call has ended.
                 if cause and not self._may_leave(replica):
@@ -61,18 +81,18 @@ class Membership:
     async def dismiss(self) -> None:
         """Tells every replica that the run is over."""
         self._dismissed = True
-        for _ in range(int(self._config.rollout.lease / _POLL_SECONDS)):
-            if self._fleet.replicas:
-                await asyncio.sleep(_POLL_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._config.rollout.lease):
+                await self._fleet.wait_until(lambda: not self._fleet.replicas)
 
-    async def remind(self, address: str) -> None:
-        """Says so, now and then, while there is no replica."""
-        alone, has_had_one = 0, False
+    async def remind_while_empty(self, address: str) -> None:
+        """Logs a reminder each minute while the fleet is empty."""
+        empty_seconds, has_had_one = 0, False
         while True:
-            alone = 0 if self._fleet.workers else alone + 1
-            has_had_one |= not alone
-            if alone % _REMINDER_SECONDS == 1 and not self._dismissed:
-                level = logging.WARNING if has_had_one or alone > 5 * 60 else logging.INFO
+            empty_seconds = 0 if self._fleet.workers else empty_seconds + 1
+            has_had_one |= not empty_seconds
+            if empty_seconds % _REMINDER_SECONDS == 1 and not self._dismissed:
+                level = logging.WARNING if has_had_one or empty_seconds > 5 * 60 else logging.INFO
                 log.log(level, "Waiting for a replica: paceline rollout --trainer %s", address)
             await asyncio.sleep(1)
 
@@ -84,22 +104,23 @@ class Membership:
         if self._config.run.deterministic and hello.max_running and self._fleet.workers:
             raise PacelineError("a deterministic run takes one replica at a time")
 
-    def _replica(self, hello: pb.Hello, channel: grpc.aio.Channel) -> ReplicaHandle:
+    def _replica(self, hello: pb.Hello, channel: Channel) -> ReplicaHandle:
         names = itertools.chain([hello.name], (f"{hello.name}+{n}" for n in itertools.count(1)))
         name = next(name for name in names if name not in self._fleet.replicas)
         # Twice what runs at once: most completions of a group end long before its last.
         capacity = max(2, 2 * hello.max_running // self._config.grpo.group_size)
         capacity = min(capacity, MAX_GROUPS // 2)  # Cancelled calls take a moment to end.
-        stub = rollout_pb2_grpc.RolloutServiceStub(channel)
         capacity = 1 if self._config.run.deterministic else capacity
         capacity = capacity if hello.max_running else 0
-        generator = generate_pb2_grpc.GenerateServiceStub(channel)
-        return ReplicaHandle(name, hello.address, stub, capacity, generator=generator)
+        # The generated constructors are typed as blocking stubs, whatever their channel.
+        stub: Any = rollout_pb2_grpc.RolloutServiceStub(channel)
+        generate_stub: Any = generate_pb2_grpc.GenerateServiceStub(channel)
+        return ReplicaHandle(name, hello.address, stub, generate_stub, capacity=capacity)
 
     def _may_leave(self, replica: ReplicaHandle) -> bool:
         return self._dismissed or (replica.draining and not replica.load)
 
-    async def _listen(self, replica: ReplicaHandle, context: Any) -> None:
+    async def _exchange_heartbeats(self, replica: ReplicaHandle, context: ServicerContext) -> None:
         while not self._may_leave(replica):
             await context.write(pb.JoinResponse())
             async with rpc.deadline(self._config.rollout.lease, "heartbeat"):
@@ -107,9 +128,11 @@ class Membership:
             replica.draining |= heartbeat.draining
         await context.write(pb.JoinResponse(leave=True))
 
-    async def _keep_refitted(self, replica: ReplicaHandle, hello: pb.Hello, channel: Any) -> None:
-        """Ends only by raising that this replica cannot be refitted."""
-        sender, gave_up = await asyncio.shield(self.sender), asyncio.Future[str]()
+    async def _keep_refitted(
+        self, replica: ReplicaHandle, hello: pb.Hello, channel: Channel
+    ) -> None:
+        """Keeps the replica on the newest version. Raises once it cannot be refitted."""
+        sender, gave_up = await asyncio.shield(self._sender), asyncio.Future[str]()
         try:
             route = sender.choose_route(hello.transport or self._config.refit.transport, hello.gpu)
         except PacelineError as error:

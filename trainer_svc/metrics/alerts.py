@@ -20,6 +20,8 @@ _FRESH = "mismatch/token_mult_prob_error/fresh"
 
 
 class Alerts:
+    """Watches for mismatch, drift and flat groups, and repeats a warning ever more rarely."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._rows: deque[dict[str, Any]] = deque(maxlen=WINDOW)
@@ -86,5 +88,5 @@ class Alerts:
 
 
 def _number(error: float | None) -> float:
-    """A row holds null for an error that overflowed."""
+    """Returns infinity for the null that a row holds when an error overflowed."""
     return float("inf") if error is None else error

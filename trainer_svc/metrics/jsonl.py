@@ -1,11 +1,12 @@
-"""metrics.jsonl, rollouts.jsonl and timeline.jsonl."""
+"""Writes metrics.jsonl, rollouts.jsonl and timeline.jsonl."""
 
 import asyncio
 import json
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from paceline.run_folder import RunFolder
 from paceline.types import Group
 from refit.sender import Report
 from trainer_svc.batching.batch import Batch
+from trainer_svc.fleet.fleet import Fleet
 from trainer_svc.metrics.timeline import Timeline
 
 log = logging.getLogger(__name__)
@@ -23,30 +25,72 @@ Metrics = dict[str, Any]
 _WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
 
 
+@dataclass(frozen=True)
+class RolloutStats:
+    """What it took to collect one step's batch."""
+
+    filtered: list[Group]  # The flat groups that dynamic sampling replaced.
+    waited_seconds: float
+    outcomes: dict[str, int]  # The run's prompts so far, by what became of them.
+
+
+@dataclass
 class RunRecorder:
-    def __init__(self, folder: RunFolder, step: int | None) -> None:
-        """Cuts the files back to `step`, or to nothing."""
-        self._folder = folder
-        _cut(folder.rollouts, step)
-        _cut(folder.timeline, step)
-        self.last_step = _cut(folder.metrics, step)
-        """The last step that has its metrics, if any."""
-        self.timeline = Timeline()
-        self.listeners: list[Callable[[Metrics], None]] = []
-        """Each is called with every row of metrics once it is written, and must not block."""
+    """Measures each step, and appends it to the run folder's files."""
+
+    folder: RunFolder
+    fleet: Fleet
+    timeline: Timeline
+    listeners: Sequence[Callable[[Metrics], None]]
+    """Each is called with every row of metrics once it is written, and must not block."""
+    latest: Metrics
+    """The metrics of the last finished step."""
+    logged_step: int | None
+    """The last step that metrics.jsonl held at the start."""
+
+    def __post_init__(self) -> None:
         self._pending: asyncio.Task[None] | None = None
+        self._changed, self._is_closed = asyncio.Event(), False
 
-    async def add_rollouts(self, batch: Batch) -> None:
+    async def finish_step(self, batch: Batch, stats: Metrics, rollouts: RolloutStats) -> None:
+        """Writes the step's rollouts, and makes its metrics the `latest`."""
         self.timeline.begin("save")
-        await asyncio.to_thread(
-            append_rows, self._folder.rollouts, rollout_rows(batch.step, batch.groups)
-        )
+        rows = rollout_rows(batch.step, batch.groups)
+        await asyncio.to_thread(append_rows, self.folder.rollouts, rows)
+        seconds = self.timeline.lap()
+        self.latest = {
+            "step": batch.step,
+            **batch.metrics(rollouts.filtered),
+            **stats,
+            "time/step": seconds,
+            "time/exposed_generation": rollouts.waited_seconds,
+            "fleet/replicas": len(self.fleet.serving),
+            **{f"prompts/{k}": rollouts.outcomes[k] for k in ("filtered", "skipped", "failed")},
+        }
 
-    async def add_metrics(self, metrics: Metrics, refit: Report) -> None:
-        """The row is written when the step's refit has ended. Training does not wait for that."""
+    async def log(self, refit: Report, scores: Metrics) -> None:
+        """Writes the latest step's row once its refit has ended. Training does not wait."""
         await self.flush()
-        times = self.timeline.take_row(metrics["step"], metrics.get("fleet/replicas", 0))
-        self._pending = asyncio.create_task(self._write(metrics, refit, times))
+        times = self.timeline.take_row(self.latest["step"], self.latest.get("fleet/replicas", 0))
+        self._pending = asyncio.create_task(self._write(self.latest | scores, refit, times))
+
+    async def follow(self) -> AsyncIterator[Metrics]:
+        """Yields every row until `close`. It reads the file, so a slow reader holds nobody up."""
+        with self.folder.metrics.open("rb") as file:
+            while True:
+                if (line := file.readline()).endswith(b"\n"):
+                    yield json.loads(line)
+                    await asyncio.sleep(0)
+                elif self._is_closed:
+                    return
+                else:
+                    file.seek(file.tell() - len(line))
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._changed.set()
 
     async def flush(self) -> None:
         if self._pending:
@@ -62,8 +106,9 @@ class RunRecorder:
             }
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        append_rows(self._folder.timeline, [times])
-        append_rows(self._folder.metrics, [row])
+        append_rows(self.folder.timeline, [times])
+        append_rows(self.folder.metrics, [row])
+        self._changed.set()
         shown = ("reward/mean", "eval/reward", "lag/max", "time/step")
         figures = (f"{key} {row[key]:.3g}" for key in shown if row.get(key) is not None)
         log.info("Step %d: %s", row["step"], ", ".join(figures))
@@ -100,7 +145,14 @@ def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def _cut(path: Path, step: int | None) -> int | None:
+def truncate_records(folder: RunFolder, step: int | None) -> int | None:
+    """Cuts the files back to `step`, or to nothing. Returns the last step that has metrics."""
+    _truncate(folder.rollouts, step)
+    _truncate(folder.timeline, step)
+    return _truncate(folder.metrics, step)
+
+
+def _truncate(path: Path, step: int | None) -> int | None:
     """Drops later rows and a torn last line. Returns the last step that is left."""
     size, last = 0, None
     with storage.writing(path), path.open("a+b") as file:

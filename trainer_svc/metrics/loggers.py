@@ -20,18 +20,20 @@ CLOSE_SECONDS = 20
 
 
 class MetricLogger(Protocol):
+    """A tool that takes each step's metrics. Its calls may block."""
+
     def write(self, step: int, values: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Feeder:
-    """Opens, feeds and closes one sink on a thread of its own."""
+class LoggerThread:
+    """Opens, feeds and closes one logger on a thread of its own."""
 
-    def __init__(self, name: str, open_sink: Callable[[], MetricLogger]) -> None:
+    def __init__(self, name: str, open_logger: Callable[[], MetricLogger]) -> None:
         self._name, self._has_failed = name, False
         self._rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=[open_sink], daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[open_logger], daemon=True)
         self._thread.start()
 
     def send(self, row: dict[str, Any]) -> None:
@@ -46,13 +48,13 @@ class Feeder:
         if self._thread.is_alive():
             self._give_up("it did not finish in time")
 
-    def _run(self, open_sink: Callable[[], MetricLogger]) -> None:
+    def _run(self, open_logger: Callable[[], MetricLogger]) -> None:
         try:
-            sink = open_sink()
+            logger = open_logger()
             while row := self._rows.get():
                 values = {k: v for k, v in row.items() if k != "step" and v is not None}
-                sink.write(row["step"], values)
-            sink.close()
+                logger.write(row["step"], values)
+            logger.close()
         except Exception as error:
             self._give_up(describe(error))
 
@@ -63,19 +65,22 @@ class Feeder:
 
 
 class MetricLoggers:
+    """The configured loggers. `step` is the last one that metrics.jsonl holds already."""
+
     def __init__(self, config: Config, step: int | None) -> None:
-        """`step` is the last one that metrics.jsonl holds already."""
-        folder, self._feeders = RunFolder(config.run.dir), list[Feeder]()
+        folder, self._threads = RunFolder(config.run.dir), list[LoggerThread]()
         if config.insight.tensorboard:
-            self._feeders.append(Feeder("TensorBoard", lambda: TensorBoard(folder, step)))
+            self._threads.append(LoggerThread("TensorBoard", lambda: TensorBoard(folder, step)))
         if config.insight.wandb:
-            self._feeders.append(Feeder("Weights & Biases", lambda: WeightsAndBiases(config, step)))
+            self._threads.append(
+                LoggerThread("Weights & Biases", lambda: WeightsAndBiases(config, step))
+            )
 
     def send(self, row: dict[str, Any]) -> None:
-        for feeder in self._feeders:
-            feeder.send(row)
+        for thread in self._threads:
+            thread.send(row)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
-        for feeder in self._feeders:
-            feeder.close(max(deadline - time.monotonic(), 0.1))
+        for thread in self._threads:
+            thread.close(max(deadline - time.monotonic(), 0.1))

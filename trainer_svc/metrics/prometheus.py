@@ -1,4 +1,4 @@
-"""The trainer's Prometheus metrics."""
+"""Exposes the run's status and latest metrics to Prometheus."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ class TrainerCollector(Collector):
         self._latest: dict[str, Any] = {}
 
     def add_row(self, row: dict[str, Any]) -> None:
-        """An evaluation's figures stand until the next one."""
+        """Takes in a step's metrics. An evaluation's figures stand until the next one."""
         self._latest = {k: v for k, v in self._latest.items() if k.startswith("eval/")} | row
         for key in self._sums:
             self._sums[key] += row.get(key) or 0

@@ -1,4 +1,4 @@
-"""Weights & Biases. Its runs cannot be cut back, so each start makes a new one, in one group."""
+"""Logs to Weights & Biases. Its runs cannot be cut back, so each start adds one to a group."""
 
 import itertools
 import secrets

@@ -1,4 +1,4 @@
-"""Drives the scheduler and the ledger with real prompts and real groups."""
+"""Drives the lag scheduler and the ledger with real prompts and real groups."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from paceline.errors import PacelineError
 from paceline.lag_scheduler import LagScheduler, Ticket
 from paceline.types import Group, Prompt
+from trainer_svc.metrics.jsonl import RolloutStats
 from trainer_svc.rollouts.client import PromptFailedError, RolloutClient
 from trainer_svc.rollouts.ledger import Ledger, Outcome
 from trainer_svc.rollouts.prompts import Prompts
@@ -20,58 +21,77 @@ ADMITTED_AT_ONCE = 16
 
 
 class RolloutBuffer:
+    """Keeps as many prompts in flight as the lag allows, and hands out their groups by step."""
+
     def __init__(
         self,
         scheduler: LagScheduler,
         ledger: Ledger,
         prompts: Prompts,
-        sampler: RolloutClient,
+        client: RolloutClient,
         refills: int = 0,
+        submissions: Submissions | None = None,
     ) -> None:
-        """`refills` is how many flat groups one step may replace."""
-        self.ledger, self._refills, self._has_warned = ledger, refills, False
-        self.filtered: list[Group] = []
-        """What the current step has replaced."""
-        self.scheduler, self.prompts, self._sampler = scheduler, prompts, sampler
-        self.submissions: Submissions | None = None
+        """Each step may replace up to `refills` flat groups."""
+        self.scheduler, self.ledger, self._client = scheduler, ledger, client
+        self._prompts, self._submissions = prompts, submissions
+        self._refills, self._has_warned = refills, False
         self._in_flight: dict[asyncio.Task[Group], tuple[Ticket, Prompt]] = {}
         self._completed: asyncio.Queue[asyncio.Task[Group] | Exception] = asyncio.Queue()
-        self._later: asyncio.Handle | None = None
+        self._next_admission: asyncio.Handle | None = None
         self._finished: dict[Ticket, Group] = {}
-        self._failures = 0
-        self.waited = 0.0
-        """Seconds that the current step has been blocked on rollouts."""
+        # These three are of the current step.
+        self._filtered: list[Group] = []
+        self._failures, self._waited = 0, 0.0
+
+    @property
+    def step(self) -> int:
+        """The run's last finished step, which is also the version of the learner's weights."""
+        return self.scheduler.version
+
+    @property
+    def room_for_submissions(self) -> int:
+        return self.scheduler.slots_left - self.ledger.waiting
+
+    def stats(self) -> RolloutStats:
+        return RolloutStats(self._filtered, self._waited, self.ledger.outcomes)
 
     def admit(self) -> None:
-        """Starts as many prompts as the lag allows, a few at each turn of the event loop.
+        """Starts as many prompts as the lag allows, a few in each pass of the event loop.
 
         Tokenising a large batch at once would hold up the refit, the learner and the heartbeats.
         """
-        if self._later:
+        if self._next_admission:
             return
         for _ in range(ADMITTED_AT_ONCE):
             if not self.scheduler.has_room:
                 return
-            ticket, prompt = self.scheduler.admit(), self._draw()
-            task = asyncio.create_task(self._sampler.sample(prompt, ticket.min_version))
+            ticket, prompt = self.scheduler.admit(), self._next_prompt()
+            task = asyncio.create_task(self._client.sample(prompt, ticket.min_version))
             task.add_done_callback(self._completed.put_nowait)
             self._in_flight[task] = ticket, prompt
-        self._later = asyncio.get_running_loop().call_soon(self._admit_more)
+        self._next_admission = asyncio.get_running_loop().call_soon(self._admit_more)
 
-    async def batch(self) -> AsyncIterator[Group]:
-        """The groups of the current step, as they become available."""
-        self.waited, self.filtered = 0.0, []
+    async def next_batch(self) -> AsyncIterator[Group]:
+        """Yields the groups of the next step, as they become available."""
+        timeline = self._client.timeline
+        timeline.begin("wait")
+        self._waited, self._filtered = 0.0, []
         while not self.scheduler.batch_is_full:
             while not self._completed.empty():
-                self._land(self._completed.get_nowait())
+                self._collect(self._completed.get_nowait())
             if ticket := self.scheduler.take():
+                timeline.begin("learn")
                 yield self._finished.pop(ticket)
+                timeline.begin("wait")
             else:
                 began = time.monotonic()
-                self._land(await self._completed.get())
-                self.waited += time.monotonic() - began
+                self._collect(await self._completed.get())
+                self._waited += time.monotonic() - began
+        timeline.mark_batch_complete()
 
     def advance(self, trained: list[Group]) -> None:
+        """Finishes the step, and starts the prompts that its new version makes room for."""
         for group in trained:
             self.ledger.settle(group.prompt.epoch, group.prompt.id, "trained")
         self._failures = 0
@@ -79,27 +99,27 @@ class RolloutBuffer:
         self._admit_or_defer_error()
 
     def close(self) -> None:
-        if self._later:
-            self._later.cancel()
+        if self._next_admission:
+            self._next_admission.cancel()
         for task in self._in_flight:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Seen, so asyncio need not report it.
 
     def _admit_more(self) -> None:
-        self._later = None
+        self._next_admission = None
         self._admit_or_defer_error()
 
     def _admit_or_defer_error(self) -> None:
-        """Leaves a bad row's error to the next `batch`, so that it cannot cut a step in half."""
+        """Leaves a bad row's error to `next_batch`, so that it cannot cut a step in half."""
         try:
             self.admit()
         except Exception as error:
             self._completed.put_nowait(error)
 
-    def _draw(self) -> Prompt:
+    def _next_prompt(self) -> Prompt:
         while True:  # Prompts.check has found one that fits.
             epoch, row = self.ledger.draw()
-            source = self.prompts if row < len(self.prompts.rows) else self.submissions
+            source = self._prompts if row < len(self._prompts.rows) else self._submissions
             assert source
             if prompt := source.get(epoch, row):
                 return prompt
@@ -107,7 +127,7 @@ class RolloutBuffer:
             log.log(level, "Skipping prompt %d: it does not fit in model.max_length", row)
             self.ledger.settle(epoch, row, "skipped")
 
-    def _land(self, task: asyncio.Task[Group] | Exception) -> None:
+    def _collect(self, task: asyncio.Task[Group] | Exception) -> None:
         if isinstance(task, Exception):
             raise task
         ticket, prompt = self._in_flight.pop(task)
@@ -120,8 +140,8 @@ class RolloutBuffer:
             log.warning("Giving up: %s", error)
             self._replace(ticket, prompt, "failed")
             return
-        if group.is_flat and len(self.filtered) < self._refills:
-            self.filtered.append(group)
+        if group.is_flat and len(self._filtered) < self._refills:
+            self._filtered.append(group)
             self._replace(ticket, prompt, "filtered")
             return
         if group.is_flat and self._refills and not self._has_warned:

@@ -1,11 +1,11 @@
 """Gets one prompt's group from the fleet, through whatever goes wrong."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from paceline.models.spec import ModelSpec
 from paceline.net import rpc
 from paceline.types import Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.colocation import GpuLock
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
+from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.reward_outage import RewardRetrier
 from trainer_svc.rollouts.validation import CompletionValidator
 
@@ -28,14 +30,27 @@ class PromptFailedError(PacelineError):
 
 
 class RolloutClient:
-    def __init__(self, config: Config, spec: ModelSpec, fleet: Fleet, incarnation: str) -> None:
+    """Samples a prompt on a replica, validates the answer, and retries elsewhere on a failure."""
+
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        fleet: Fleet,
+        incarnation: str,
+        timeline: Timeline,
+        newest_version: Callable[[], int],
+        engine_lock: GpuLock = contextlib.nullcontext,
+    ) -> None:
+        self.timeline = timeline
+        self._newest_version, self._engine_lock = newest_version, engine_lock
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
         replayed = spec.dims if config.trainer.router_replay else None
-        self._rules = CompletionValidator(spec.vocab_size, spec.max_length, config.agent, replayed)
+        self._validator = CompletionValidator(
+            spec.vocab_size, spec.max_length, config.agent, replayed
+        )
         self._retrier = RewardRetrier(config.scoring.patience)
-        self.on_group: Callable[[Group, ReplicaHandle, float, bool], None] = lambda *_: None
-        """Gets each group, its replica, when that began it, and whether it is held out."""
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request = self._request(prompt, min_version, held_out)
@@ -50,11 +65,11 @@ class RolloutClient:
         """Returns the group of the first replica that answers soundly, whether it scored or not."""
         tried = list[ReplicaHandle]()
         while True:
-            async with self._fleet.slot(request.min_version, avoid=tried) as replica:
+            async with self._engine_lock(), self._fleet.slot(request.min_version, tried) as replica:
                 try:
                     began = time.monotonic()
-                    group = await self._ask(replica, request, prompt)
-                    self.on_group(group, replica, began, held_out)
+                    group = await self._call_rollout(replica, request, prompt)
+                    self.timeline.add_group(group, replica, began, held_out)
                     break
                 except (*rpc.CALL_FAILURES, ValueError) as error:
                     tried.append(replica)
@@ -85,11 +100,11 @@ class RolloutClient:
             top_p=config.sampling.top_p,
         )
 
-    async def _ask(
+    async def _call_rollout(
         self, replica: ReplicaHandle, request: pb.RolloutRequest, prompt: Prompt
     ) -> Group:
         # Waiting for the connection gives a dead replica time to be evicted, and not tried again.
-        call: Any = replica.stub.Rollout(request, wait_for_ready=True)
+        call = replica.stub.Rollout(request, wait_for_ready=True)
         try:
             while True:
                 async with rpc.deadline(self._config.rollout.stall_timeout, "progress"):
@@ -103,7 +118,7 @@ class RolloutClient:
         if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
-            self._rules.check(completion, request, self._fleet.newest)
+            self._validator.check(completion, request, self._newest_version())
         work = response.group.decoding
         decoding = work.steps, work.tokens, work.microseconds / 1e6
         error, is_fatal = response.group.reward_error, response.group.reward_error_is_fatal
@@ -111,7 +126,7 @@ class RolloutClient:
 
 
 def _decoded(prompt: Prompt, held_out: bool) -> list[pb.Image]:
-    """Only the learner needs the pixels again."""
+    """Decodes the prompt's images. The pixels are cached only if the learner needs them."""
     try:
         return [
             pb.Image(height=i.height, width=i.width, rgb=i.decode() if held_out else i.rgb)

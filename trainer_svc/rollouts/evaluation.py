@@ -3,16 +3,39 @@
 import asyncio
 import math
 import statistics
+from dataclasses import dataclass
 
 from paceline.config.schema import EvalConfig
+from paceline.net.rpc import unless_stopped
 from paceline.types import Completion, Group, Prompt
 from trainer_svc.batching.batch import mean_scores
 from trainer_svc.rollouts.client import RolloutClient
 
 
-async def sample_all(sampler: RolloutClient, prompts: list[Prompt], version: int) -> list[Group]:
-    """Every token comes from `version`, as long as no newer one is published meanwhile."""
-    tasks = [asyncio.create_task(sampler.sample(p, version, held_out=True)) for p in prompts]
+@dataclass
+class Evaluator:
+    """Evaluates before the first step, after the last, and every `eval.every` steps."""
+
+    settings: EvalConfig
+    last_step: int
+    client: RolloutClient
+    prompts: list[Prompt]
+    stop: asyncio.Event
+
+    async def run_if_due(self, step: int) -> dict[str, float]:
+        every, timeline = self.settings.every, self.client.timeline
+        is_due = step in (0, self.last_step) or (every and step % every == 0)
+        if not (is_due and self.prompts):
+            return {}
+        timeline.begin("eval")
+        timeline.lap()
+        groups = await unless_stopped(self.stop, sample_all(self.client, self.prompts, step))
+        return summary(groups, self.settings) | {"time/eval": timeline.lap()}
+
+
+async def sample_all(client: RolloutClient, prompts: list[Prompt], version: int) -> list[Group]:
+    """Samples all prompts from `version`, provided that no newer one is published meanwhile."""
+    tasks = [asyncio.create_task(client.sample(p, version, held_out=True)) for p in prompts]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -21,7 +44,7 @@ async def sample_all(sampler: RolloutClient, prompts: list[Prompt], version: int
 
 
 def summary(groups: list[Group], settings: EvalConfig) -> dict[str, float]:
-    """An unscored completion is left out of the mean, and has not passed."""
+    """Returns the eval metrics. An unscored completion is out of the mean, and has not passed."""
     completions = [completion for group in groups for completion in group.completions]
     rewards = [reward for group in groups for reward in group.rewards]
     passed = [sum(_has_passed(c, settings) for c in group.completions) for group in groups]
@@ -48,5 +71,5 @@ def _has_passed(completion: Completion, settings: EvalConfig) -> bool:
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that `k` of the samples, drawn without replacement, hold one that passed."""
+    """Returns the chance that `k` samples, drawn without replacement, hold one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

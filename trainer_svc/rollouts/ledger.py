@@ -13,47 +13,56 @@ class _Cursor:
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.next: int = state.get("next", 0)
-        self.again: list[int] = sorted(state.get("unsettled", []), reverse=True)
+        self.unsettled: list[int] = sorted(state.get("unsettled", []), reverse=True)
         self.drawn: dict[tuple[int, int], int] = {}  # (epoch, row) -> position
 
     def take(self) -> int:
-        if self.again:
-            return self.again.pop()
+        if self.unsettled:
+            return self.unsettled.pop()
         self.next += 1
         return self.next - 1
 
     def state(self) -> dict[str, Any]:
-        return {"next": self.next, "unsettled": sorted([*self.again, *self.drawn.values()])}
+        return {"next": self.next, "unsettled": sorted([*self.unsettled, *self.drawn.values()])}
 
 
 class Ledger:
-    """A position counts through all epochs: position = epoch * rows + place in the epoch.
+    """Names each prompt by a position that counts through all epochs: epoch * rows + offset.
 
     Submitted prompts have positions of their own, and are rows past the data's, in epoch 0 alone.
     """
 
-    def __init__(self, rows: int, seed: int, shuffle: bool, state: dict[str, Any] | None = None):
+    def __init__(
+        self,
+        rows: int,
+        seed: int,
+        shuffle: bool,
+        state: dict[str, Any] | None = None,
+        submitted: int = 0,
+    ) -> None:
         self._rows, self._seed, self._shuffle = rows, seed, shuffle
         state = state or {"outcomes": {}}
         self._data, self._extra = _Cursor(state), _Cursor(state.get("submitted", {}))
         self._order = -1, np.empty(0, int)
         self.outcomes: Counter[str] = Counter(state["outcomes"])
-        self.submitted = self._extra.next
-        """How many prompts have been submitted. Whoever keeps them raises it."""
+        self.submitted = max(submitted, self._extra.next)
+
+    def submit(self, count: int) -> None:
+        self.submitted += count
 
     @property
     def waiting(self) -> int:
-        """Submitted prompts that are yet to be drawn."""
-        return self.submitted - self._extra.next + len(self._extra.again)
+        """The number of submitted prompts that are yet to be drawn."""
+        return self.submitted - self._extra.next + len(self._extra.unsettled)
 
     def draw(self) -> tuple[int, int]:
-        """The next (epoch, row). Submitted prompts go before the data."""
+        """Returns the next (epoch, row). Submitted prompts go before the data."""
         if self.waiting:
             position = self._extra.take()
             self._extra.drawn[0, self._rows + position] = position
             return 0, self._rows + position
-        epoch, place = divmod(position := self._data.take(), self._rows)
-        row = int(self._order_of(epoch)[place]) if self._shuffle else place
+        epoch, offset = divmod(position := self._data.take(), self._rows)
+        row = int(self._order_of(epoch)[offset]) if self._shuffle else offset
         self._data.drawn[epoch, row] = position
         return epoch, row
 

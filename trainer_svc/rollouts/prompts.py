@@ -45,7 +45,7 @@ class Prompts:
             )
 
     def all(self) -> list[Prompt]:
-        """Those that fit."""
+        """Returns every prompt that fits in model.max_length."""
         self.check()
         prompts = list(self)
         if skipped := len(self.rows) - len(prompts):
@@ -56,7 +56,7 @@ class Prompts:
         return filter(None, (self.get(0, row) for row in range(len(self.rows))))
 
     def get(self, epoch: int, row: int) -> Prompt | None:
-        """None if the prompt leaves no room for a completion."""
+        """Returns the row's prompt, or None if it leaves no room for a completion."""
         try:
             return self.encoded(epoch, row, self.rows[row], opens_paths=True)
         except Exception as error:
@@ -65,11 +65,11 @@ class Prompts:
     def encoded(
         self, epoch: int, row: int, columns: Row, *, opens_paths: bool = False
     ) -> Prompt | None:
-        data, beside = self.settings, images.of_row(columns) if self.spec.vision else ()
-        tokens, seen = encode_with_images(
+        data, row_images = self.settings, images.of_row(columns) if self.spec.vision else ()
+        tokens, loaded_images = encode_with_images(
             self.spec,
             columns["prompt"],
-            beside,
+            row_images,
             data.chat,
             data.system_prompt,
             tools=columns.get("tools"),
@@ -77,5 +77,5 @@ class Prompts:
         )
         if not 0 < len(tokens) < self.spec.max_length:
             return None
-        columns = without_inline_images(columns) if seen else columns
-        return Prompt(row, epoch, np.array(tokens, np.int32), columns, seen)
+        columns = without_inline_images(columns) if loaded_images else columns
+        return Prompt(row, epoch, np.array(tokens, np.int32), columns, loaded_images)

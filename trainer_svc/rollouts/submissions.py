@@ -1,4 +1,4 @@
-"""Prompts that were submitted to a live run: checked like data, and kept in submitted.jsonl.
+"""Checks the prompts that are submitted to a live run, and keeps them in submitted.jsonl.
 
 The file only grows. A checkpoint's ledger says which of its rows are settled, so a resume trains
 the others, also those that came after the checkpoint.
@@ -24,8 +24,9 @@ from trainer_svc.rollouts.prompts import Prompts
 
 
 class Submissions:
+    """The submitted rows, each of which must have the `required` columns of the reward."""
+
     def __init__(self, path: Path, prompts: Prompts, required: Collection[str]) -> None:
-        """`required` are the columns that the reward needs."""
         self._path, self._prompts = path, prompts
         self._columns = Columns(prompts.settings, required)
         self._blank = dict.fromkeys(prompts.rows[0])  # A reward may expect any of these.
@@ -59,7 +60,7 @@ class Submissions:
         return row
 
     def add(self, rows: list[Row]) -> range:
-        """Returns their ids once they are on the disk. Blocks."""
+        """Appends the rows, blocks until they are on the disk, and returns their prompt ids."""
         lines = [json.dumps(row).encode() + b"\n" for row in rows]
         with storage.writing(self._path), self._path.open("ab", buffering=0) as file:
             file.truncate(self._ends[-1])  # A crash may have left a torn line.
@@ -78,7 +79,7 @@ class Submissions:
         return range(first, first + len(lines))
 
     def get(self, epoch: int, row: int) -> Prompt | None:
-        """As `Prompts.get`."""
+        """Returns a submitted row's prompt, or None if it leaves no room for a completion."""
         index = row - len(self._prompts.rows)
         try:
             with self._path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What a replica's completion must satisfy before it may reach the loss."""
+"""Validates a replica's completions before they may reach the loss."""
 
 from dataclasses import dataclass
 
@@ -17,17 +17,18 @@ MAX_TIES = 256  # An engine may also keep ids that tie with the last of the top 
 
 @dataclass(frozen=True)
 class CompletionValidator:
+    """Refuses a completion that a sound replica could not have produced."""
+
     vocab_size: int
     max_length: int
     agent: AgentConfig
-    replayed: ModelDims | None = None
-    """The model's, under router replay."""
+    replayed: ModelDims | None = None  # Set under router replay.
 
     def check(self, completion: Completion, request: pb.RolloutRequest, newest: int) -> None:
-        """`newest` is the last version that was published."""
+        """Raises if the completion is unsound. `newest` is the last published version."""
         tokens, logprobs, versions = completion.tokens, completion.logprobs, completion.versions
-        most = request.max_new_tokens * max(1, len(completion.turns))
-        if not 0 < len(tokens) == len(logprobs) == len(versions) <= most:
+        max_tokens = request.max_new_tokens * max(1, len(completion.turns))
+        if not 0 < len(tokens) == len(logprobs) == len(versions) <= max_tokens:
             raise PacelineError("a completion's lengths are wrong")
         if completion.turns or self.agent.name:
             self._check_turns(completion)
@@ -48,24 +49,24 @@ class CompletionValidator:
         self._check_experts(completion.experts, len(request.prompt_tokens) // 4 + len(tokens) - 1)
 
     def _check_experts(self, experts: bytes, tokens_read: int) -> None:
-        shape = self.replayed
-        if len(experts) != (tokens_read * shape.layers * shape.num_experts_per_tok if shape else 0):
+        dims = self.replayed
+        if len(experts) != (tokens_read * dims.layers * dims.num_experts_per_tok if dims else 0):
             raise PacelineError("the experts do not match the tokens")
-        if shape:
-            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, shape.num_experts_per_tok))
-            if int(table.max()) >= shape.experts or not np.diff(table).all():
+        if dims:
+            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, dims.num_experts_per_tok))
+            if int(table.max()) >= dims.experts or not np.diff(table).all():
                 raise PacelineError("a token has an unknown expert, or one twice")
 
     def _check_kept(self, completion: Completion, top_k: int) -> None:
         tokens, counts, kept = completion.tokens, completion.kept_counts, completion.kept_ids
-        if len(counts) != len(tokens) * bool(top_k) or counts.sum() != len(kept):
+        if len(counts) != (len(tokens) if top_k else 0) or counts.sum() != len(kept):
             raise PacelineError("the kept ids do not match the tokens")
         if not top_k:
             return
         if counts.min() < 1 or counts.max() > top_k + MAX_TIES or not self._are_known(kept):
             raise PacelineError("a token's kept ids are too few, too many or unknown")
-        places = np.arange(len(tokens), dtype=np.int64).repeat(counts)
-        if not np.diff(np.sort(places * self.vocab_size + kept)).all():
+        positions = np.arange(len(tokens), dtype=np.int64).repeat(counts)
+        if not np.diff(np.sort(positions * self.vocab_size + kept)).all():
             raise PacelineError("an id was kept twice for one token")
         if np.count_nonzero(kept == tokens.repeat(counts)) != len(tokens):
             raise PacelineError("a token is not among the ids that were kept for it")
@@ -77,7 +78,7 @@ class CompletionValidator:
         if len(turns) > self.agent.max_turns:
             raise PacelineError(f"an episode has over {self.agent.max_turns} turns")
         for turn in turns:
-            length = length * turn.extends + len(turn.context)
+            length = (length if turn.extends else 0) + len(turn.context)
             if not (length and turn.length and self._are_known(turn.context)) or turns[0].extends:
                 raise PacelineError("a turn is malformed")
             if (length := length + turn.length) > self.max_length:

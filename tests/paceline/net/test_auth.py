@@ -15,6 +15,7 @@ from tests.support.guards import make_certificates, tls_of
 from tests.support.models import configure
 from trainer_svc.api import trainer
 from trainer_svc.api.trainer import TrainerService
+from trainer_svc.run_state import RunState
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ async def start_trainer(models):
 
     async def start():
         servers.append(server := Server("127.0.0.1:0"))
-        server.add("TrainerService", TrainerService(configure(models())[0]))
+        server.add("TrainerService", TrainerService(RunState(configure(models())[0])))
         await server.start()
         return server.address
 

@@ -21,6 +21,7 @@ from rollout_svc.openai.requests import ApiError
 from tests.support.guards import every_rpc
 from tests.support.models import configure
 from trainer_svc.api.trainer import TrainerService
+from trainer_svc.run_state import RunState
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 ROUTES = [("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "::ffff:127.0.0.1"), ("::1", "::1")]
@@ -104,7 +105,7 @@ def test_another_users_socket_is_no_rank(kernel, host, dialled):
 @contextlib.asynccontextmanager
 async def trainer(models, host="127.0.0.1"):
     server = Server(address.join_address(host, 0))
-    server.add("TrainerService", TrainerService(configure(models())[0]))
+    server.add("TrainerService", TrainerService(RunState(configure(models())[0])))
     await server.start()
     yield server
     await server.stop()

@@ -14,7 +14,7 @@ from paceline.plugins.kept_code import KEPT
 from paceline.plugins.loader import load_function
 from rollout_svc.envs.reward_pool import RewardError, RewardPool
 from tests.support.groups import settings
-from trainer_svc.api.trainer import TrainerService
+from trainer_svc.run_state import RunState
 
 
 @pytest.fixture(autouse=True)
@@ -159,13 +159,13 @@ async def test_a_later_replica_takes_the_code_from_the_run_folder(write, tmp_pat
     sha256 = load_reward(config).sha256
     for name in EDITS:
         (tmp_path / name).unlink()
-    TrainerService(config)
+    RunState(config)
     assert await score(RewardPool(config, sha256, kept_code.load(config.run.dir))) == 4321
 
 
-def test_another_rank_takes_the_loss_from_the_run_folder(write, restart, tmp_path):
+async def test_another_rank_takes_the_loss_from_the_run_folder(write, restart, tmp_path):
     write({"p/loss.py": "from n import N" + F, "p/n.py": "N = 7"})
-    TrainerService(config := settings(algorithm={"loss": "p/loss.py:f"}))
+    RunState(config := settings(algorithm={"loss": "p/loss.py:f"}))
     shutil.rmtree(tmp_path / "p")
     restart()
     KEPT.inherit(kept_code.load(config.run.dir))

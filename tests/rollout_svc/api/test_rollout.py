@@ -23,7 +23,8 @@ from rollout_svc.engines.runner import EngineRunner
 from rollout_svc.envs.reward_pool import RewardPool
 from tests.support.groups import micro_batches
 from tests.support.models import DEVICE, VOCABULARY, configure, random_model
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
+from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.client import RolloutClient
 
 ROW = {"prompt": "1+1", "answer": 2}
@@ -45,9 +46,9 @@ class Served:
             rollout_pb2_grpc.RolloutServiceStub(connect(self.server.address)),
             Fleet(),
         )
-        fleet.add(ReplicaHandle("only", self.server.address, self.stub, capacity=1))
+        fleet.add(ReplicaHandle("only", self.server.address, self.stub, None, capacity=1))
         fleet.committed(fleet.replicas["only"], 0, "")
-        self.sampler = RolloutClient(config, self.spec, fleet, "run")
+        self.sampler = RolloutClient(config, self.spec, fleet, "run", Timeline(), lambda: 0)
 
     async def call(self, **changes):
         fields = {

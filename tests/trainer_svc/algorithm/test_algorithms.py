@@ -197,7 +197,7 @@ def test_truncated_completions_can_be_masked_and_still_set_the_baseline():
 def test_warm_up_and_decay(decay, rates):
     trainer = {"lr": 8, "warmup_steps": 2, "decay": decay, "min_lr": 2 * (decay != "none")}
     config = settings(grpo={"steps": 6}, trainer=trainer)
-    assert [learning_rate(config, step) for step in range(1, 7)] == pytest.approx(rates)
+    assert [learning_rate(config.trainer, step, 6) for step in range(1, 7)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ async def loss_of(completions, losses):
 
     config = settings(grpo={"prompts_per_step": 1}, trainer={"micro_batch_tokens": 1})
     updates = TrainStep(config, Scripted(), asyncio.to_thread)
-    batch = await updates.gather(1, arriving([group([1], completions)]))
-    return (await updates.apply(batch))["loss"], loss_denominators
+    batch = await updates.forward_backward(1, arriving([group([1], completions)]))
+    return (await updates.optimizer_step(batch))["loss"], loss_denominators
 
 
 async def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():

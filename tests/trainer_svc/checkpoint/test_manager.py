@@ -12,7 +12,7 @@ from paceline import storage
 from paceline.errors import PacelineError
 from paceline.run_folder import RunFolder
 from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
-from trainer_svc.metrics.jsonl import RunRecorder
+from trainer_svc.metrics.jsonl import truncate_records
 from trainer_svc.workers.learner_group import LearnerGroup
 
 
@@ -33,16 +33,16 @@ class Tensors:
 
 @pytest.fixture
 def folder(tmp_path):
-    RunRecorder(RunFolder(tmp_path), None)
+    truncate_records(RunFolder(tmp_path), None)
     return RunFolder(tmp_path)
 
 
 async def save(checkpoints, *steps):
     for step in steps:
-        progress = CheckpointMetadata(
+        metadata = CheckpointMetadata(
             step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {}
         )
-        checkpoints.write(progress, LearnerGroup.alone(Tensors(step)).capture())
+        checkpoints.write(metadata, LearnerGroup.alone(Tensors(step)).capture())
         await checkpoints.flush()
 
 
@@ -56,7 +56,7 @@ async def test_the_newest_are_kept_and_restore_tensors_and_random_state(folder):
     expected = torch.rand(3)
     assert names(folder) == ["step_10", "step_9"]
     assert checkpoints.newest().ledger == {"next": 10}
-    checkpoints.restore(10, LearnerGroup.alone(learner))
+    LearnerGroup.alone(learner).restore(checkpoints.path(10))
     assert learner.weight.unique().tolist() == [10]
     assert torch.equal(torch.rand(3), expected)
 
@@ -158,6 +158,6 @@ async def test_what_a_crash_left_half_written_is_ignored_and_cleared(folder):
 def test_records_are_cut_back_to_the_checkpoint_and_lose_a_torn_line(folder, step, kept):
     for path in folder.metrics, folder.rollouts:
         path.write_text('{"step": 0}\n{"step": 1, "a": 1}\n{"step": 2, "a": 1}\n{"step": 3, "a"')
-    assert RunRecorder(folder, step).last_step == (kept[-1] if kept else None)
+    assert truncate_records(folder, step) == (kept[-1] if kept else None)
     assert [row["step"] for row in folder.read_metrics()] == kept
     assert folder.rollouts.read_text() == folder.metrics.read_text()

@@ -5,13 +5,12 @@ import pytest
 from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.v1 import rollout_pb2_grpc
-from tests.support.groups import settings
 from trainer_svc.fleet.colocation import ColocationLock
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
 
 @pytest.mark.parametrize("moment", ["before", "while"])
-async def test_the_learner_gets_its_turn_if_a_replica_is_evicted_as_it_falls_asleep(moment, caplog):
+async def test_the_learner_gets_the_gpus_if_a_replica_is_evicted_as_it_falls_asleep(moment, caplog):
     class Servicer(rollout_pb2_grpc.RolloutServiceServicer):
         async def Sleep(self, request, context):
             await channel.close()
@@ -22,10 +21,51 @@ async def test_the_learner_gets_its_turn_if_a_replica_is_evicted_as_it_falls_asl
     await server.start()
     channel = connect(server.address)
     fleet.add(
-        ReplicaHandle("leaving", server.address, rollout_pb2_grpc.RolloutServiceStub(channel), 8)
+        ReplicaHandle(
+            "leaving",
+            server.address,
+            rollout_pb2_grpc.RolloutServiceStub(channel),
+            None,
+            capacity=8,
+        )
     )
     if moment == "before":
         await channel.close()
-    async with ColocationLock(settings(), fleet, None, asyncio.Event()).for_learner():
+    async with ColocationLock(fleet, 1, asyncio.Event()).for_learner(None):
         assert "leaving did not free its GPUs" in caplog.text
     await server.stop()
+
+
+async def settle():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+async def learn(lock, events):
+    async def offload():
+        events.append("offload")
+
+    async with lock.for_learner(offload):
+        events.append("learn")
+
+
+async def test_the_learner_waits_for_the_engines_and_is_offloaded_when_they_return():
+    lock, events = ColocationLock(Fleet(), 0, asyncio.Event()), []
+    async with lock.for_engines():
+        learning = asyncio.create_task(learn(lock, events))
+        await settle()
+        assert not events
+    await learning
+    await learn(lock, events)
+    async with lock.for_engines(), lock.for_engines():
+        assert events == ["learn", "learn", "offload"]
+
+
+async def test_a_stop_ends_the_wait_for_replicas_that_never_start():
+    stop, events = asyncio.Event(), []
+    learning = asyncio.create_task(learn(ColocationLock(Fleet(), 1, stop), events))
+    await settle()
+    assert not events
+    stop.set()
+    await learning
+    assert events == ["learn"]

@@ -1,19 +1,22 @@
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pydantic
 import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from paceline.run_folder import RunFolder
 from tests.support.groups import settings
 from tests.support.project import write_rows
 from tests.support.records import scalars
 from trainer_svc.metrics import loggers
-from trainer_svc.metrics.loggers import Feeder, MetricLoggers
+from trainer_svc.metrics.loggers import LoggerThread, MetricLoggers
 
 
 def feed(root, last_step, rewards, **insight):
@@ -33,12 +36,27 @@ def test_tensorboard_keeps_no_step_past_a_resume(tmp_path, caplog, step, torn, k
     assert scalars(tmp_path) == [*before[:kept], (4, "reward/mean", -1)] and not caplog.messages
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+def test_tensorboard_shows_an_earlier_releases_steps_up_to_the_resume(tmp_path, is_running):
+    """The stored file has steps 1 to 3, and an evaluation at step 3 alone."""
+    folder = RunFolder(tmp_path).tensorboard
+    shutil.copytree(Path(__file__).parents[2] / "stored/tensorboard", folder)
+    before = EventAccumulator(str(folder)).Reload()
+    times = [point.wall_time for point in before.Tensors("reward/mean")]
+    feed(tmp_path, 2, {3: -1})
+    after = (before if is_running else EventAccumulator(str(folder))).Reload()
+    points = after.Tensors("reward/mean")
+    assert [(p.step, *p.tensor_proto.float_val) for p in points] == [(1, 0.25), (2, 0.5), (3, -1)]
+    assert [point.wall_time for point in points[:2]] == times[:2]
+    assert "eval/reward" not in after.Tags()["tensors"] or not after.Tensors("eval/reward")
+
+
 def test_tensorboard_can_be_turned_off(tmp_path):
     feed(tmp_path, None, {1: 0.5}, tensorboard=False)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_sink_that_fails_costs_one_warning(tmp_path, caplog):
+def test_a_logger_that_fails_costs_one_warning(tmp_path, caplog):
     RunFolder(tmp_path).tensorboard.touch()
     feed(tmp_path, None, dict.fromkeys(range(50), 0.5))
     [warning] = caplog.messages
@@ -46,12 +64,12 @@ def test_a_sink_that_fails_costs_one_warning(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("rows", "cause"), [(2, "in time"), (50, "steps behind")])
-def test_a_sink_that_hangs_holds_nobody_up(monkeypatch, caplog, rows, cause):
+def test_a_logger_that_hangs_holds_nobody_up(monkeypatch, caplog, rows, cause):
     monkeypatch.setattr(loggers, "MAX_ROWS_BEHIND", 10)
-    feeder = Feeder("it", (stuck := threading.Event()).wait)
+    thread = LoggerThread("it", (stuck := threading.Event()).wait)
     for step in range(rows):
-        feeder.send({"step": step})
-    feeder.close(0.01)
+        thread.send({"step": step})
+    thread.close(0.01)
     stuck.set()
     [warning] = caplog.messages
     assert cause in warning

@@ -16,7 +16,8 @@ from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
 from tests.support.groups import completion
 from tests.support.models import configure
-from trainer_svc.fleet.router import Fleet, ReplicaHandle
+from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
+from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import ADMITTED_AT_ONCE, RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.ledger import Ledger
@@ -49,8 +50,8 @@ class Bench:
         config, spec = configure(folder, sampling={"max_new_tokens": 8}, **settings)
         self.fleet, self.servers, self.requests = Fleet(), [], []
         self.prompts = Prompts(Rows("", ({"prompt": str(n)} for n in range(6))), spec, config.data)
-        self.sampler, self.ledger = (
-            RolloutClient(config, spec, self.fleet, "run"),
+        self.client, self.ledger = (
+            RolloutClient(config, spec, self.fleet, "run", Timeline(), lambda: 0),
             Ledger(6, 0, False),
         )
 
@@ -65,15 +66,15 @@ class Bench:
         server.add("RolloutService", Servicer())
         await server.start()
         stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
-        self.fleet.add(ReplicaHandle(name, server.address, stub, capacity=8))
+        self.fleet.add(ReplicaHandle(name, server.address, stub, None, capacity=8))
         self.fleet.committed(self.fleet.replicas[name], 0, "")
 
     async def step(self, batch=3, refills=0):
         scheduler = LagScheduler(batch=batch, max_lag=0, lead=0, steps=1)
-        rollouts = RolloutBuffer(scheduler, self.ledger, self.prompts, self.sampler, refills)
+        rollouts = RolloutBuffer(scheduler, self.ledger, self.prompts, self.client, refills)
         rollouts.admit()
         try:
-            return sorted([group.prompt.id async for group in rollouts.batch()])
+            return sorted([group.prompt.id async for group in rollouts.next_batch()])
         finally:
             rollouts.close()
 
@@ -142,7 +143,7 @@ async def test_nonsense_never_reaches_the_loss_and_ends_the_run_if_it_is_all_the
 async def test_seeds_differ_by_epoch_row_and_sample_and_repeat_for_the_same(bench):
     await bench.add("fine", healthy)
     for epoch, row in (0, 0), (0, 1), (1, 0), (0, 0):
-        await bench.sampler.sample(bench.prompts.get(epoch, row), 0)
+        await bench.client.sample(bench.prompts.get(epoch, row), 0)
     *distinct, repeated = [list(request.seeds) for _, request in bench.requests]
     assert len({seed for seeds in distinct for seed in seeds}) == 24
     assert repeated == distinct[0]
@@ -172,18 +173,18 @@ async def test_dynamic_sampling_replaces_flat_groups_until_its_refills_are_spent
     assert bench.ledger.outcomes == {"filtered": 4} and "Too few groups" in caplog.text
 
 
-async def test_a_large_batch_is_admitted_over_several_turns_of_the_event_loop(bench):
+async def test_a_large_batch_is_admitted_over_several_passes_of_the_event_loop(bench):
     count = 3 * ADMITTED_AT_ONCE
     scheduler = LagScheduler(batch=count, max_lag=0, lead=0, steps=1)
-    rollouts = RolloutBuffer(scheduler, bench.ledger, bench.prompts, bench.sampler)
+    rollouts = RolloutBuffer(scheduler, bench.ledger, bench.prompts, bench.client)
     rollouts.admit()
     rollouts.admit()
     assert scheduler.slots_left == count - ADMITTED_AT_ONCE
     await bench.add("fine", healthy)
-    assert len([group async for group in rollouts.batch()]) == count
+    assert len([group async for group in rollouts.next_batch()]) == count
 
 
-async def test_a_bad_row_in_a_later_turn_still_ends_the_run(bench):
+async def test_a_bad_row_in_a_later_pass_still_ends_the_run(bench):
     count = ADMITTED_AT_ONCE + 1
     rows = Rows(
         "rows",
@@ -200,7 +201,7 @@ async def test_a_bad_row_in_a_later_turn_still_ends_the_run(bench):
 
 async def test_a_prompt_whose_replica_is_evicted_before_the_call_goes_elsewhere(bench):
     channel = connect("127.0.0.1:1")
-    gone = ReplicaHandle("gone", "", rollout_pb2_grpc.RolloutServiceStub(channel), capacity=8)
+    gone = ReplicaHandle("gone", "", rollout_pb2_grpc.RolloutServiceStub(channel), None, capacity=8)
     bench.fleet.add(gone)
     bench.fleet.committed(gone, 0, "")
     await bench.add("healthy", healthy)
