@@ -28,6 +28,7 @@ from paceline.v1 import rollout_pb2, rollout_pb2_grpc
 from rollout_svc.api.rollout import RolloutService
 from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.envs.reward_pool import RewardPool
 
 PROMPT, LENGTH, TURNS = (128, 512, 9) if workload.ON_GPU else (8, 8, 1)
@@ -39,7 +40,7 @@ def requests(length, groups=workload.PROMPTS):
     """New prompts each time, so that no turn finds them cached."""
     prompts = RNG.integers(3, workload.MODEL.vocab_size, (groups, PROMPT)).tolist()
     seeds = RNG.integers(0, 1 << 62, (groups, workload.GROUP)).tolist()
-    return [Request(*own, length, 1.0, frozenset()) for own in zip(prompts, seeds, strict=True)]
+    return [Request(*own, SamplingParams(length)) for own in zip(prompts, seeds, strict=True)]
 
 
 class BareRunner(EngineRunner):
@@ -52,11 +53,13 @@ class BareRunner(EngineRunner):
                 self._engine.add(request)
             finished = 0
             while finished < groups * workload.GROUP:
-                finished += len(self._engine.step())
+                output = self._engine.step()
+                output.extend_samples()
+                finished += len(output.finish_reasons)
             done.set_result(None)
 
         self._commands.put(decode)
-        await asyncio.to_thread(self._outcome, done)
+        await asyncio.to_thread(self._wait_for, done)
 
 
 async def served(stub, length):
@@ -126,7 +129,7 @@ async def measure(path, engine):
         RewardPool(config, WeightedReward(config.reward).sha256),
         Server("127.0.0.1:0"),
     )
-    server.add("RolloutService", RolloutService(runner, spec, reward_pool))
+    server.add("RolloutService", RolloutService(runner, spec, config, reward_pool))
     await asyncio.gather(reward_pool.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
     found = await rates(bare=runner.bare, served=partial(served, stub))

@@ -24,6 +24,7 @@ from paceline.processes import tied_to_this_process
 from paceline.run_folder import RunFolder
 from rollout_svc import replica
 from rollout_svc.engines import runner
+from rollout_svc.engines.base import StepOutput
 
 WARM_UP = 50
 
@@ -42,14 +43,13 @@ class TrivialEngine:
 
     def step(self):
         samples, self.requests = [s for request in self.requests for s in request.samples], []
-        for sample in samples:
-            sample.append(sample.seed % 2, -0.7)
-        return samples
+        tokens, logprobs = [[sample.seed % 2] for sample in samples], [[-0.7]] * len(samples)
+        return StepOutput(samples, tokens, logprobs, 1, dict.fromkeys(samples, "length"))
 
-    def settle(self):
+    def drain(self):
         return []
 
-    def load(self, weights):
+    def update_weights(self, weights):
         pass
 
 
@@ -102,7 +102,7 @@ async def running(config, folder, replicas, *overrides):
             options = replica.Options(folder.address.read_text().strip(), f"replica-{index}")
             home = Path(tempfile.mkdtemp(dir=config.parent))
             one = replica.Replica(options, torch.device("cpu"), home)
-            tasks.append(asyncio.create_task(one.live()))
+            tasks.append(asyncio.create_task(one.run()))
         yield trainer, until
     finally:
         for task in tasks:

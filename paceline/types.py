@@ -1,4 +1,4 @@
-"""The vocabulary: a prompt is sampled into a group of completions."""
+"""The types that both services share: a prompt is sampled into a group of completions."""
 
 import itertools
 import struct
@@ -27,11 +27,11 @@ class Version:
 @dataclass(frozen=True, eq=False)
 class Prompt:
     id: int
-    """Its row in the data, from 0."""
+    """The id is the prompt's row in the data, from 0."""
     epoch: int
     tokens: Ids
     row: dict[str, Any]
-    """`prompt` as written, and the other columns."""
+    """The row holds `prompt` as written, and the other columns."""
     images: tuple[Image, ...] = ()
 
 
@@ -40,83 +40,84 @@ class Turn:
     """One call of an agent to the model."""
 
     context: Ids
-    """What the model read before it sampled, after the turn before if this extends that."""
+    """These are the input tokens: if `extends`, only those that follow the previous turn."""
     length: int
     extends: bool
 
 
-class Drawn(Protocol):
-    """What an engine has sampled, one item a token."""
+class Generated(Protocol):
+    """The tokens that an engine has sampled, and what it reported about each."""
 
     tokens: list[int]
     logprobs: list[float]
     versions: list[int]
-    kept: list[Ids]
+    top_k_ids: list[Ids]
     experts: bytearray
 
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """Of one prompt, or all that was sampled in an agent's episode."""
+    """One scored completion of a prompt, or all that was sampled in an agent's episode."""
 
     tokens: Ids
     logprobs: Floats
-    """One a token, under the distribution that it was drawn from."""
+    """Each token's logprob is under the distribution that it was sampled from."""
     versions: Ids
-    """One a token: the version that sampled it."""
+    """Each token is stamped with the version that sampled it."""
     text: str
     reward: float | None
     finish_reason: str
     scores: dict[str, float] = field(default_factory=dict)
-    """By name, what went into the reward or was logged with it."""
+    """These are the named values that went into the reward, or were logged with it."""
     kept_counts: Ids = field(default_factory=lambda: np.empty(0, np.int32))
-    """Under top-k or top-p, one a token: how many ids it was drawn from."""
+    """Under top-k or top-p, this counts the ids that each token was sampled from."""
     kept_ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
-    """Those ids, token after token."""
+    """The ids that `kept_counts` counts are here, token after token."""
     turns: tuple[Turn, ...] = ()
-    """Of an episode. The group's prompt then plays no part."""
+    """Only an episode has turns, and they take the place of the group's prompt."""
     experts: bytes = b""
-    """Under router replay: uint8 [tokens read, layers, experts a token], the prompt's first."""
+    """Under router replay, this is uint8 [input tokens, layers, experts a token], prompt first."""
     is_vetoed: bool = False
     """Whether a reward gave it -inf. Its reward is then the lowest of its group, or None."""
     first_reward: str = ""
-    """The name in `scores` of the run's first reward function. Empty from an agent."""
+    """This names the run's first reward function in `scores`. It is empty for an agent."""
 
     @classmethod
     def of(
         cls,
-        drawn: Drawn,
+        generated: Generated,
         text: str,
         score: tuple[float | None, dict[str, float]],
         finish_reason: str,
         turns: Sequence[Turn] = (),
     ) -> Self:
+        reward, scores = score
         return cls(
-            tokens=_array(drawn.tokens, "i"),
-            logprobs=_array(drawn.logprobs, "f"),
-            versions=_array(drawn.versions, "i"),
+            tokens=_array(generated.tokens, "i"),
+            logprobs=_array(generated.logprobs, "f"),
+            versions=_array(generated.versions, "i"),
             text=text,
-            reward=score[0],
+            reward=reward,
             finish_reason=finish_reason,
-            scores=score[1],
-            kept_counts=np.array([len(ids) for ids in drawn.kept], np.int32),
-            kept_ids=np.concatenate([np.empty(0, np.int32), *drawn.kept]),
+            scores=scores,
+            kept_counts=np.array([len(ids) for ids in generated.top_k_ids], np.int32),
+            kept_ids=np.concatenate([np.empty(0, np.int32), *generated.top_k_ids]),
             turns=tuple(turns),
-            experts=bytes(drawn.experts),
+            experts=bytes(generated.experts),
         )
 
     def sequences(self, prompt: Prompt) -> list[tuple[Ids, Ids]]:
-        """Each run of tokens that the model reads, with the places that predict sampled ones."""
-        runs: list[tuple[list[int], list[int]]] = []
+        """Returns each input sequence, with the positions in it that predict sampled tokens."""
+        sequences: list[tuple[list[int], list[int]]] = []
         sampled = iter(self.tokens.tolist())
         for turn in self.turns or [Turn(prompt.tokens, len(self.tokens), False)]:
             if not turn.extends:
-                runs.append(([], []))
-            tokens, places = runs[-1]
+                sequences.append(([], []))
+            tokens, positions = sequences[-1]
             tokens += turn.context.tolist()
-            places += range(len(tokens) - 1, len(tokens) - 1 + turn.length)
+            positions += range(len(tokens) - 1, len(tokens) - 1 + turn.length)
             tokens += itertools.islice(sampled, turn.length)
-        return [(np.array(t[:-1], np.int32), np.array(p, np.int32)) for t, p in runs]
+        return [(np.array(t[:-1], np.int32), np.array(p, np.int32)) for t, p in sequences]
 
     def to_proto(self) -> rollout_pb2.Completion:
         return rollout_pb2.Completion(
@@ -161,22 +162,23 @@ class Completion:
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """The completions of one prompt, whose rewards GRPO compares."""
+
     prompt: Prompt
     completions: list[Completion]
     reward_error: str = ""
     decoding: tuple[int, int, float] = (0, 0, 0.0)
-    """Its replica's steps, tokens and seconds, since that answered with the group before."""
+    """The replica's decode steps, tokens and seconds since its previous group are counted here."""
     reward_error_is_fatal: bool = False
     """Whether the run's settings cause `reward_error`, so that no retry can help."""
 
     @property
     def rewards(self) -> list[float]:
-        """Of the completions that have one."""
         return [c.reward for c in self.completions if c.reward is not None]
 
     @property
     def is_flat(self) -> bool:
-        """No completion is better than another, so there is nothing to learn."""
+        """Whether all rewards are equal, so that there is nothing to learn."""
         return len(set(self.rewards)) < 2
 
     @property
@@ -185,5 +187,5 @@ class Group:
 
 
 def _array(values: Sequence[float], code: str) -> NDArray[Any]:
-    """In a third of `np.array`'s time, which would be taken from the engine's thread."""
+    """Converts a list in a third of `np.array`'s time, so the engine waits less for the GIL."""
     return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)

@@ -1,4 +1,4 @@
-"""A replica's calls to the trainer: register, then stay in the fleet by heartbeat."""
+"""Registers a replica with the trainer, and keeps it in the fleet by heartbeats."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _HUNG_UP = "; a trainer with mTLS hangs up on a caller whose certificate is wron
 
 async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterResponse:
     """Keeps trying for `patience` seconds: the trainer may be starting, or starting again."""
-    deadline, said = time.monotonic() + patience, False
+    deadline, has_logged = time.monotonic() + patience, False
     while True:
         try:
             async with connect(trainer) as channel:
@@ -41,22 +41,22 @@ async def register(trainer: str, gpu: str, patience: float) -> pb.RegisterRespon
             cause = describe(error)
             if fault := next((text for sign, text in _TLS_FAULTS.items() if sign in cause), None):
                 raise RefusedError(f"cannot trust the trainer at {trainer}: {fault}") from None
-            cause += _HUNG_UP * ("Socket closed" in cause)
+            cause += _HUNG_UP if "Socket closed" in cause else ""
             if time.monotonic() > deadline:
                 raise PacelineError(
                     f"no trainer answered at {trainer} for {patience:g} s ({cause})"
                 ) from None
-            if not said:
+            if not has_logged:
                 log.info("Waiting for the trainer at %s (%s)", trainer, cause)
-                said = True
+                has_logged = True
         await asyncio.sleep(0.25)
 
 
-async def attend(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Event) -> bool:
-    """Stays in the fleet. Returns True when told to leave, and False when the tie is lost."""
+async def join(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Event) -> bool:
+    """Returns True when the trainer says to leave, and False when the connection is lost."""
     async with connect(trainer) as channel:
         call: Any = trainer_pb2_grpc.TrainerServiceStub(channel).Join()  # type: ignore[call-arg]
-        beating = asyncio.create_task(_beat(call, hello, lease, draining))
+        heartbeats = asyncio.create_task(_heartbeat(call, hello, lease, draining))
         try:
             while True:
                 async with rpc.deadline(lease, "word from the trainer"):
@@ -67,18 +67,18 @@ async def attend(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.
             log.warning("Out of the fleet: %s", describe(error))
             return False
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
 
-async def _beat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Event) -> None:
+async def _heartbeat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Event) -> None:
     with contextlib.suppress(grpc.aio.AioRpcError):  # The reader sees it too.
         await rpc.write(call, pb.JoinRequest(hello=hello))
         while True:
-            told = draining.is_set()
-            await rpc.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=told)))
+            is_draining = draining.is_set()
+            await rpc.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=is_draining)))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(lease / BEATS_PER_LEASE):
-                    await (asyncio.Event() if told else draining).wait()
+                    await (asyncio.Event() if is_draining else draining).wait()
 
 
 def _raise_if_refused(error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""`paceline serve`: a model of its own, or whatever a live run has reached."""
+"""Runs `paceline serve`, with a model of its own or with a live run's latest version."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 30
 
 Source = Callable[[Path], Awaitable[tuple[Backend, Awaitable[Any]]]]
-"""Given a scratch folder, loads. Returns the backend, and what raises if it can go on no longer."""
+"""A source loads into a scratch folder, and returns a backend and an awaitable of its failure."""
 
 
 def own_model(path: str, name: str, **options: Any) -> Source:
@@ -43,15 +43,15 @@ def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
         own_name = f"server-{socket.gethostname()}-{os.getpid()}"
         options = Options(trainer, own_name, observes=True, **flags)
         replica = Replica(options, default_device(), folder)
-        living = asyncio.create_task(replica.live())
-        either: list[asyncio.Future[Any]] = [living, replica.built]
+        running = asyncio.create_task(replica.run())
+        either: list[asyncio.Future[Any]] = [running, replica.built]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if living.done():
-            living.result()
+        if running.done():
+            running.result()
         generator, model = replica.built.result()
 
         async def outlive() -> None:
-            await living
+            await running
             log.info("The run is over. Its last version is served from now on")
             await asyncio.wrap_future(generator.runner.crashed)
 
@@ -64,7 +64,8 @@ async def serve(
     source: Source, host: str, port: int, api_key: str | None, max_queue: int, allowed: Allowed
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests under way have ended."""
-    (listener, url), backends = http.listen(host, port), list[Backend]()
+    listener, url = http.listen(host, port)
+    backends: list[Backend] = []
 
     def backend(prefix: str) -> Backend:
         if prefix:

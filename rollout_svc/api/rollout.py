@@ -1,48 +1,56 @@
-"""The Rollout call: check, sample, score."""
+"""Serves the Rollout call, which checks a prompt, samples its group and scores it."""
 
 import asyncio
 import dataclasses
 import json
 import time
-from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
 
-from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
+from paceline.config import Config
 from paceline.data import Row
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
 from paceline.net.server import MAX_GROUPS, Limit
 from paceline.rewards.veto import VETO, with_vetoes_last
-from paceline.thinking import open_thinking_tag
 from paceline.types import Completion, Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc import metrics
 from rollout_svc.engines.base import Request
 from rollout_svc.engines.runner import EngineRunner, WrongVersionError
+from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.envs.agent import Episodes
 from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
 from rollout_svc.inference.generator import Generator
-from rollout_svc.inference.text import whole_texts
+from rollout_svc.inference.text import decode_completions, ends_in_thinking
 
 MAX_GROUP_SIZE = 4096
-PROGRESS_SECONDS = 5.0
-_TAG_TOKENS = 64  # Enough for the longest thinking tag, even at one token a byte.
+_PROGRESS_SECONDS = 5.0
 
 
-@dataclass
 class RolloutService:
-    runner: EngineRunner
-    spec: ModelSpec
-    reward_pool: RewardPool
-    episodes: Episodes = field(default_factory=Episodes)
-    progress_seconds: float = PROGRESS_SECONDS
-    groups: Limit = field(default_factory=lambda: Limit(MAX_GROUPS, "groups"))
+    """Answers each prompt with a scored group, and reports progress meanwhile."""
+
+    def __init__(
+        self, runner: EngineRunner, spec: ModelSpec, config: Config, reward_pool: RewardPool
+    ) -> None:
+        self.runner, self.spec = runner, spec
+        self._episodes, self._limit = Episodes(), Limit(MAX_GROUPS, "groups")
+        self.follow(config, reward_pool)
+
+    def follow(self, config: Config, reward_pool: RewardPool) -> None:
+        """Takes the settings and the reward of the run that the replica is about to join."""
+        self.reward_pool = reward_pool
+        self._progress_seconds = min(_PROGRESS_SECONDS, config.rollout.stall_timeout / 4)
+
+    async def close(self) -> None:
+        self.reward_pool.close()
+        await self._episodes.close()
 
     async def Rollout(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
-        async with self.groups.held(context):
+        async with self._limit.held(context):
             with metrics.GROUPS_RUNNING.track_inprogress():
                 await self._answer(message, context)
 
@@ -55,12 +63,11 @@ class RolloutService:
         work = asyncio.create_task(self._group(request, oldest, row))
         try:
             mark = 0
-            while not (await asyncio.wait([work], timeout=self.progress_seconds))[0]:
+            while not (await asyncio.wait([work], timeout=self._progress_seconds))[0]:
                 mark, before = self.runner.progress(request), mark
-                is_scoring = all(sample.finish_reason for sample in request.samples)
                 # Scoring and episodes have deadlines of their own.
-                if mark != before or is_scoring or self.reward_pool.agent.name:
-                    progress = pb.Progress(tokens=request.sampled)
+                if mark != before or request.is_finished or self.reward_pool.agent.name:
+                    progress = pb.Progress(tokens=request.num_tokens)
                     await context.write(pb.RolloutResponse(progress=progress))
             await context.write(pb.RolloutResponse(group=work.result()))
         except WrongVersionError as error:
@@ -88,13 +95,7 @@ class RolloutService:
             raise ValueError(f"max_new_tokens must be from 1 to {room}, the room after the prompt")
         if not 0 < len(message.seeds) <= MAX_GROUP_SIZE:
             raise ValueError(f"there must be from 1 to {MAX_GROUP_SIZE} seeds")
-        if not MIN_TEMPERATURE <= message.temperature <= MAX_TEMPERATURE:
-            raise ValueError(f"the temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
-        kept = len(message.seeds) * message.max_new_tokens * message.top_k
-        if message.top_k > MAX_TOP_K or kept > MAX_KEPT_IDS:
-            raise ValueError(f"top_k may be {MAX_TOP_K} at most, and {MAX_KEPT_IDS} over a group")
-        if not 0 < (top_p := message.top_p or 1) <= 1 or (top_p < 1 and not message.top_k):
-            raise ValueError("top_p must be from 0 to 1, and needs top_k")
+        params = SamplingParams.for_rollout(message)
         if not isinstance(row, dict) or "prompt" not in row:
             raise ValueError("row_json must be an object with a prompt")
         images = tuple(Image.raw(image.height, image.width, image.rgb) for image in message.images)
@@ -102,25 +103,15 @@ class RolloutService:
             if not self.spec.vision:
                 raise ValueError("this model takes no images")
             self.spec.vision.check(prompt, images)
-        request = Request(
-            prompt=prompt.tolist(),
-            seeds=list(message.seeds),
-            max_new_tokens=message.max_new_tokens,
-            temperature=message.temperature,
-            stop_ids=frozenset(message.stop_token_ids),
-            top_k=message.top_k,
-            top_p=top_p,
-            wants_kept=bool(message.top_k),
-            images=images,
-        )
-        return request, row
+        seeds, stop_ids = list(message.seeds), frozenset(message.stop_token_ids)
+        return Request(prompt.tolist(), seeds, params, stop_ids, bool(params.top_k), images), row
 
     async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
         began = time.monotonic()
         if self.reward_pool.agent.name:
             self.runner.check(oldest)
             generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
-            completions, error = await self.episodes.play(self.reward_pool, generator, request, row)
+            completions, error = await self._episodes.run(self.reward_pool, generator, request, row)
         else:
             completions, error = await self._sample_and_score(request, oldest, row)
         metrics.GROUP_SECONDS.observe(time.monotonic() - began)
@@ -138,12 +129,9 @@ class RolloutService:
     ) -> tuple[list[Completion], RewardError | None]:
         samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
         ids = [sample.tokens for sample in samples]
-        texts = await asyncio.to_thread(whole_texts, self.spec.tokenizer, ids)
+        texts = await asyncio.to_thread(decode_completions, self.spec.tokenizer, ids)
         truncated = [sample.finish_reason == "length" for sample in samples]
-        ending = self.spec.tokenizer.decode(
-            request.prompt[-_TAG_TOKENS:], skip_special_tokens=False
-        )
-        thinks, error = bool(open_thinking_tag(ending)), None
+        thinks, error = ends_in_thinking(self.spec.tokenizer, request.prompt), None
         try:
             scores = await self.reward_pool.score(row, texts, ids, oldest.number, truncated, thinks)
         except RewardError as failure:
@@ -153,10 +141,8 @@ class RolloutService:
 
     def _ranked(self, completions: list[Completion]) -> list[Completion]:
         """Returns the completions with finite rewards, and with what pass@k must know of them."""
-        rewards, first = (
-            with_vetoes_last([c.reward for c in completions]),
-            self.reward_pool.first_reward,
-        )
+        rewards = with_vetoes_last([c.reward for c in completions])
+        first = self.reward_pool.first_reward
         return [
             dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO, first_reward=first)
             for c, reward in zip(completions, rewards, strict=True)

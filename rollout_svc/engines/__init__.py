@@ -1,1 +1,1 @@
-"""An engine decodes tokens. Start at `base.py`."""
+"""The inference engines, which decode tokens. Start at `base.py`."""

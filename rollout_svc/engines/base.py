@@ -1,7 +1,8 @@
-"""An engine decodes. It is synchronous and lives on one thread, which `EngineRunner` owns."""
+"""The `Engine` protocol, and the requests and outputs that cross it."""
 
 import functools
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,95 +13,122 @@ from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Ids
+from rollout_svc.engines.sampling_params import SamplingParams
+
+TopLogprobs = list[tuple[int, float]]
 
 
 @dataclass(eq=False)
 class Sample:
-    """A completion in the making. Engines append to it."""
+    """A completion in progress. Engines may read it, and only their caller writes to it."""
 
     request: "Request"
     seed: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    """Filled in by the runner, at each swap and at the end."""
-    kept: list[Ids] = field(default_factory=list)
-    """For each token, the ids that it was drawn from, if the request wants them."""
-    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
-    """For each token, the likeliest ids and their logprobs, if the request wants some."""
+    """The runner fills these in at each refit, and when the sample finishes."""
+    top_k_ids: list[Ids] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
     experts: bytearray = field(default_factory=bytearray)
-    """uint8 [tokens read, layers, experts a token], if the engine reports them."""
+    """The routed experts, if reported, are uint8 [input tokens, layers, experts a token]."""
     finish_reason: str = ""
 
     @functools.cached_property
     def rng(self) -> random.Random:
         return random.Random(self.seed)
 
-    def append(self, token: int, logprob: float) -> bool:
-        """Returns whether the sample is now finished. Other threads may read what has a logprob,
-        so `kept` and `alternatives` come first."""
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        self.request.sampled += 1
-        if token in self.request.stop_ids:
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.request.max_new_tokens:
-            self.finish_reason = "length"
-        return bool(self.finish_reason)
-
 
 @dataclass(eq=False)
 class Request:
-    """One prompt, and a sample for each seed."""
+    """One prompt, to be sampled once for each seed."""
 
     prompt: list[int]
     seeds: list[int]
-    max_new_tokens: int
-    temperature: float
-    """0 is greedy, with logprobs as at 1."""
-    stop_ids: frozenset[int]
-    top_k: int = 0
-    """0 keeps every token."""
-    top_p: float = 1.0
-    """Applies within the top k."""
-    wants_kept: bool = False
-    """Needs `top_k`, which bounds the report."""
-    alternatives: int = 0
+    params: SamplingParams
+    """Its `max_tokens` is set, and greedy is temperature 0. Engines ignore `seed` and `stop`."""
+    stop_ids: frozenset[int] = frozenset()
+    returns_top_k_ids: bool = False
+    """Whether to report the ids that each token was sampled from. It needs `top_k` as a bound."""
     images: tuple[Image, ...] = ()
-    """The prompt has a token for each of their cells."""
+    """The prompt already holds their placeholder tokens."""
 
     def __post_init__(self) -> None:
         self.samples = [Sample(self, seed) for seed in self.seeds]
-        self.sampled = 0
-        """Tokens so far, over its samples."""
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(sample.tokens) for sample in self.samples)
+
+    @property
+    def is_finished(self) -> bool:
+        return all(sample.finish_reason for sample in self.samples)
+
+    def finish_reason(self, token: int, length: int) -> str:
+        """Returns why a completion of `length` tokens ends with `token`, or "" if it goes on."""
+        if token in self.stop_ids:
+            return "stop"
+        return "length" if length == self.params.max_tokens else ""
+
+
+@dataclass
+class StepOutput:
+    """The new tokens of any number of decode steps, with one row for each sample that got some."""
+
+    samples: list[Sample] = field(default_factory=list)
+    tokens: list[list[int]] = field(default_factory=list)
+    logprobs: list[list[float]] = field(default_factory=list)
+    num_steps: int = 1
+    finish_reasons: dict[Sample, str] = field(default_factory=dict)
+    """This and the fields below hold only the samples that they apply to."""
+    top_k_ids: dict[Sample, list[Ids]] = field(default_factory=dict)
+    top_logprobs: dict[Sample, list[TopLogprobs]] = field(default_factory=dict)
+    experts: dict[Sample, bytes] = field(default_factory=dict)
+
+    def extend_samples(self) -> None:
+        """Adds this to the samples. Logprobs follow a token's other data, as streams go by them."""
+        for sample, ids in self.top_k_ids.items():
+            sample.top_k_ids += ids
+        for sample, top in self.top_logprobs.items():
+            sample.top_logprobs += top
+        for sample, experts in self.experts.items():
+            sample.experts += experts
+        for sample, tokens, logprobs in zip(self.samples, self.tokens, self.logprobs, strict=True):
+            sample.tokens += tokens
+            sample.logprobs += logprobs
+        for sample, reason in self.finish_reasons.items():
+            sample.finish_reason = reason
 
 
 class Engine(Protocol):
+    """Decodes on one thread. Its caller adds each output to the samples before it asks for more."""
+
     max_running: int
 
     def add(self, request: Request) -> None: ...
 
-    def cancel(self, request: Request) -> None: ...
+    def cancel(self, request: Request) -> None:
+        """Drops an unfinished request, which no later output may mention."""
 
-    def step(self) -> list[Sample]:
-        """Decodes a little. Returns the samples that finished."""
+    def step(self) -> StepOutput:
+        """Decodes one step or a burst, and returns what is ready. More may still be in flight."""
 
-    def drain(self) -> list[Sample]:
-        """Collects steps still under way, so that every later token is from after this call."""
+    def drain(self) -> Iterable[StepOutput]:
+        """Yields the steps still in flight, so that every later token is sampled after them."""
 
-    def load(self, weights: Weights) -> None:
+    def update_weights(self, weights: Weights) -> None:
         """Replaces all weights in place. Running samples continue; later ones reuse no prefix."""
 
     def sleep(self) -> None:
         """Frees the GPU. Nothing may be running, and the next call must be `wake`."""
 
     def wake(self) -> None:
-        """Has the weights back."""
+        """Restores the weights to the GPU after `sleep`."""
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What an engine is built from."""
+    """Everything that an engine is built from."""
 
     settings: RolloutConfig
     spec: ModelSpec
@@ -109,5 +137,5 @@ class EngineConfig:
     """Other processes use the same GPU at the same time."""
     reports_experts: bool = False
     rendezvous: str | None = None
-    """Where the other nodes of a replica join this one."""
+    """The other nodes of a replica join this one at this address."""
     on_loopback: bool = True

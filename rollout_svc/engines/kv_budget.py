@@ -1,4 +1,4 @@
-"""How large a paged KV cache is."""
+"""Sizes a paged KV cache."""
 
 import logging
 
@@ -10,19 +10,19 @@ from rollout_svc.engines.base import EngineConfig
 log = logging.getLogger(__name__)
 
 
-def kv_cache_bytes(setup: EngineConfig, max_running: int) -> int:
-    """On each GPU."""
-    settings, spec, total = setup.settings, setup.spec, total_memory(setup.device)
+def kv_cache_bytes(config: EngineConfig, max_running: int) -> int:
+    """Returns the size of the KV cache on each GPU."""
+    settings, spec, total = config.settings, config.spec, total_memory(config.device)
     values = spec.dims.kv_values(settings.tensor_parallel, settings.pipeline_parallel)
     longest = values * spec.dtype.itemsize * (spec.max_length + SPARE_KV_TOKENS)
-    if setup.shares_gpu or setup.device.type == "cpu":
+    if config.shares_gpu or config.device.type == "cpu":
         room = total // 10
     else:
-        # A trainer that has stepped aside still holds its CUDA context and NCCL's buffers.
+        # A trainer that has offloaded still holds its CUDA context and NCCL's buffers.
         room = int((0.8 if settings.time_shared else 0.9) * total)
         room -= replica_bytes(settings, spec.dims, spec.dtype.itemsize)
         stage = spec.dims.parameters * spec.dtype.itemsize
-        room -= stage if has_room_to_stage(stage, setup.device) else 0
+        room -= stage if has_room_to_stage(stage, config.device) else 0
     size = int((settings.kv_cache_gib or 0) * GIB) or max(longest, min(room, max_running * longest))
     log.info("The KV cache takes %.2f GiB", size / GIB)
     return size

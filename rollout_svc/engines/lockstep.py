@@ -1,7 +1,10 @@
-"""One engine on several ranks. Each runs the same scheduler on the same calls, in one order."""
+"""Runs one engine on several ranks, whose schedulers all get the same calls in the same order."""
 
+import contextlib
 import dataclasses
 import itertools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,137 +15,138 @@ from paceline.distributed.worker_group import WorkerGroup
 from paceline.images import Image
 from paceline.models.hf import weight_shapes
 from paceline.models.weights import Weights
-from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample
+from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
+from rollout_svc.engines.sampling_params import SamplingParams
 
-_WHOLE, _TORN = -1, -2  # In place of a tensor's number, they end a load.
+_COMPLETE, _ABORTED = -1, -2  # Sent in place of a tensor's index, they end a weight update.
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
 
 
 class Leader:
-    """An `Engine`, on rank 0."""
+    """The `Engine` of rank 0, which repeats each call on the other ranks."""
 
-    def __init__(self, own: Engine, workers: WorkerGroup, setup: EngineConfig) -> None:
-        self.own, self._workers, self._device = own, workers, setup.device
-        self.max_running = own.max_running
-        self._tensors = {name: number for number, name in enumerate(weight_shapes(setup.spec))}
-        self._numbers = itertools.count()
-        self._requests: dict[Request, int] = {}
+    def __init__(self, engine: Engine, workers: WorkerGroup, config: EngineConfig) -> None:
+        self._engine, self._workers, self._device = engine, workers, config.device
+        self.max_running = engine.max_running
+        self._tensor_indices = {
+            name: number for number, name in enumerate(weight_shapes(config.spec))
+        }
+        self._request_ids = itertools.count()
+        self._requests = weakref.WeakKeyDictionary[Request, int]()
 
     def add(self, request: Request) -> None:
-        self._requests[request] = number = next(self._numbers)
+        self._requests[request] = number = next(self._request_ids)
         fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
         fields["images"] = [(image.height, image.width, image.rgb) for image in request.images]
-        self._workers.tell("add", number, fields | {"stop_ids": [*request.stop_ids]})
-        self.own.add(request)
+        fields |= {"params": vars(request.params), "stop_ids": list(request.stop_ids)}
+        self._workers.tell("add", number, fields)
+        self._engine.add(request)
 
     def cancel(self, request: Request) -> None:
         self._workers.tell("cancel", self._requests.pop(request))
-        self.own.cancel(request)
+        self._engine.cancel(request)
 
-    def step(self) -> list[Sample]:
-        return self._forgetting(self._everywhere("step"))
+    def step(self) -> StepOutput:
+        return self._on_all_ranks("step")
 
-    def drain(self) -> list[Sample]:
-        return self._forgetting(self._everywhere("drain"))
+    def drain(self) -> Iterator[StepOutput]:
+        self._workers.tell("drain")
+        with self._workers.surface_worker_errors():
+            yield from self._engine.drain()
 
     def sleep(self) -> None:
         asked = self._workers.ask_all("sleep")
-        self.own.sleep()
+        self._engine.sleep()
         for answer in asked:
             self._workers.answer(answer)
 
     def wake(self) -> None:
-        self._everywhere("wake")
+        self._on_all_ranks("wake")
 
-    def load(self, weights: Weights) -> None:
-        """Each tensor goes on to the other ranks as it arrives, and each keeps its own part."""
+    def update_weights(self, weights: Weights) -> None:
+        """Broadcasts each tensor to the other ranks as it arrives. Each keeps its own shard."""
         is_open = True
 
         def relayed() -> Weights:
             nonlocal is_open
             for name, tensor in weights:
                 tensor = tensor.to(self._device).contiguous()
-                self._announce(self._tensors[name], _DTYPES.index(tensor.dtype))
+                self._announce(self._tensor_indices[name], _DTYPES.index(tensor.dtype))
                 dist.broadcast(tensor, 0)
                 yield name, tensor
             is_open = False
-            self._announce(_WHOLE)
+            self._announce(_COMPLETE)
 
-        self._workers.tell("load")
+        self._workers.tell("update_weights")
         with self._workers.surface_worker_errors():
             try:
-                self.own.load(relayed())
+                self._engine.update_weights(relayed())
             finally:
                 if is_open:
-                    self._announce(_TORN)
+                    self._announce(_ABORTED)
 
     def _announce(self, number: int, dtype: int = 0) -> None:
         dist.broadcast(torch.tensor([number, dtype], device=self._device), 0)
 
-    def _everywhere(self, call: str) -> Any:
+    def _on_all_ranks(self, call: str) -> Any:
         self._workers.tell(call)
         with self._workers.surface_worker_errors():
-            return getattr(self.own, call)()
-
-    def _forgetting(self, samples: list[Sample]) -> list[Sample]:
-        for request in _finished(samples):
-            del self._requests[request]
-        return samples
+            return getattr(self._engine, call)()
 
 
-class _Torn(Exception):
+class _UpdateAborted(Exception):
     """Rank 0 got only a part of the weights. It decodes nothing until it has them all."""
 
 
 class Follower:
-    def __init__(self, own: Engine, setup: EngineConfig) -> None:
-        self._own, self._device = own, setup.device
-        self._shapes = list(weight_shapes(setup.spec).items())
+    """The engine of a rank other than 0, which makes the calls that the `Leader` sends."""
+
+    def __init__(self, engine: Engine, config: EngineConfig) -> None:
+        self._engine, self._device = engine, config.device
+        self._shapes = list(weight_shapes(config.spec).items())
         self._requests: dict[int, Request] = {}
 
     def calls(self) -> Calls:
-        own = self._own
-        calls = self.add, self.cancel, self.step, self.drain, self.load, own.sleep, own.wake
+        calls: list[Any] = [self.add, self.cancel, self.step, self.drain, self.update_weights]
+        calls += [self._engine.sleep, self._engine.wake]
         return Calls({call.__name__: call for call in calls})
 
     def add(self, number: int, fields: dict[str, Any]) -> None:
         fields["images"] = tuple(Image.raw(*image) for image in fields["images"])
         fields["stop_ids"] = frozenset(fields["stop_ids"])
+        fields["params"] = SamplingParams(**fields["params"])
         self._requests[number] = Request(**fields)
-        self._own.add(self._requests[number])
+        self._engine.add(self._requests[number])
 
     def cancel(self, number: int) -> None:
-        self._own.cancel(self._requests.pop(number))
+        self._engine.cancel(self._requests.pop(number))
 
     def step(self) -> None:
-        self._forget(self._own.step())
+        self._record(self._engine.step())
 
     def drain(self) -> None:
-        self._forget(self._own.drain())
+        for output in self._engine.drain():
+            self._record(output)
 
-    def load(self) -> None:
-        try:
-            self._own.load(self._arriving())
-        except _Torn:
-            return
+    def update_weights(self) -> None:
+        with contextlib.suppress(_UpdateAborted):
+            self._engine.update_weights(self._receive_weights())
 
-    def _arriving(self) -> Weights:
+    def _receive_weights(self) -> Weights:
         while True:
-            dist.broadcast(header := torch.zeros(2, dtype=torch.long, device=self._device), 0)
+            header = torch.zeros(2, dtype=torch.long, device=self._device)
+            dist.broadcast(header, 0)
             number, dtype = header.tolist()
-            if number == _WHOLE:
+            if number == _COMPLETE:
                 return
-            if number == _TORN:
-                raise _Torn
+            if number == _ABORTED:
+                raise _UpdateAborted
             name, shape = self._shapes[number]
             tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
             dist.broadcast(tensor, 0)
             yield name, tensor
 
-    def _forget(self, samples: list[Sample]) -> None:
-        if done := _finished(samples):
+    def _record(self, output: StepOutput) -> None:
+        output.extend_samples()
+        if done := {s.request for s in output.finish_reasons if s.request.is_finished}:
             self._requests = {n: r for n, r in self._requests.items() if r not in done}
-
-
-def _finished(samples: list[Sample]) -> set[Request]:
-    return {s.request for s in samples if all(other.finish_reason for other in s.request.samples)}

@@ -1,6 +1,7 @@
 """Chooses an engine, and starts it on as many ranks as it needs."""
 
 import logging
+import pkgutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -23,36 +24,44 @@ from rollout_svc.engines.lockstep import Follower, Leader
 
 log = logging.getLogger(__name__)
 
+ENGINES = {
+    "transformers": "rollout_svc.engines.embedded.engine:TransformersEngine",
+    "vllm": "rollout_svc.engines.vllm.engine:VllmEngine",
+    "megatron": "rollout_svc.engines.megatron.dynamic:DynamicEngine",
+    "megatron-static": "rollout_svc.engines.megatron.static:StaticEngine",
+}
+"""Each class takes an `EngineConfig`, and is imported only when it is chosen."""
+
 _KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl")
-_BLACKWELL = 10  # Its compute capability.
+_BLACKWELL_CAPABILITY = 10
 
 
-def make_engine(setup: EngineConfig, workers: WorkerGroup) -> Engine:
-    """Its weights are unset. `workers` gets the engine's other ranks."""
-    name, reason = _choose(setup)
-    settings, spec = setup.settings.model_copy(update={"engine": name}), setup.spec
-    setup = replace(setup, settings=settings)
-    _check(setup)
+def make_engine(config: EngineConfig, workers: WorkerGroup) -> Engine:
+    """Returns an engine whose weights are not set yet. `workers` starts its other ranks."""
+    name, reason = _choose(config)
+    settings, spec = config.settings.model_copy(update={"engine": name}), config.spec
+    config = replace(config, settings=settings)
+    _check(config)
     log.info("Engine: %s, as %s", name, reason)
     job = {
         "role": "engine",
         "settings": settings.model_dump_json(),
         "files": spec.files() if settings.ranks > 1 else {},
         "model": {"dtype": str(spec.dtype).removeprefix("torch."), "max_length": spec.max_length},
-        "shares_gpu": setup.shares_gpu,
-        "reports_experts": setup.reports_experts,
+        "shares_gpu": config.shares_gpu,
+        "reports_experts": config.reports_experts,
     }
     workers.start(
         settings.ranks,
         job,
-        on_loopback=setup.on_loopback,
-        shares_gpus=setup.shares_gpu or settings.time_shared,
+        on_loopback=config.on_loopback,
+        shares_gpus=config.shares_gpu or settings.time_shared,
         nodes=settings.nodes,
-        rendezvous=setup.rendezvous,
+        rendezvous=config.rendezvous,
     )
     with workers.surface_worker_errors():
-        engine = _build(setup)
-    return Leader(engine, workers, setup) if workers.size > 1 else engine
+        engine = _build(config)
+    return Leader(engine, workers, config) if workers.size > 1 else engine
 
 
 def engine_calls(
@@ -63,37 +72,26 @@ def engine_calls(
         for name, content in files.items():
             Path(folder, Path(name).name).write_bytes(content)
         # The files have the limit on images in them already.
-        own = ModelConfig(name=folder, max_image_tokens=MAX_IMAGE_TOKENS, **model)
-        spec = ModelSpec.of(Path(folder), own, device := default_device(), 0)
-        setup = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
-        return Follower(_build(setup), setup).calls()
+        model_config = ModelConfig(name=folder, max_image_tokens=MAX_IMAGE_TOKENS, **model)
+        device = default_device()
+        spec = ModelSpec.of(Path(folder), model_config, device, 0)
+        config = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
+        return Follower(_build(config), config).calls()
 
 
-def _build(setup: EngineConfig) -> Engine:
-    if setup.settings.engine == "vllm":
-        from rollout_svc.engines.vllm.engine import VllmEngine
-
-        return VllmEngine(setup)
-    if setup.settings.batching == "static":
-        from rollout_svc.engines.megatron.static import StaticEngine
-
-        return StaticEngine(setup)
-    if setup.settings.engine == "megatron":
-        from rollout_svc.engines.megatron.dynamic import DynamicEngine
-
-        return DynamicEngine(setup)
-    from rollout_svc.engines.embedded.engine import TransformersEngine
-
-    return TransformersEngine(setup)
+def _build(config: EngineConfig) -> Engine:
+    name = "megatron-static" if config.settings.batching == "static" else config.settings.engine
+    return pkgutil.resolve_name(ENGINES[name])(config)
 
 
-def _choose(setup: EngineConfig) -> tuple[str, str]:
-    settings, kind = setup.settings, setup.spec.config.model_type
+def _choose(config: EngineConfig) -> tuple[str, str]:
+    """Returns the name of the engine to use, and the reason for it."""
+    settings, kind = config.settings, config.spec.config.model_type
     if settings.engine != "auto":
         return settings.engine, "configured"
     if settings.ranks > 1:
         return "megatron" if settings.needs_megatron else "vllm", "the parallel sizes need it"
-    if setup.device.type != "cuda":
+    if config.device.type != "cuda":
         return "transformers", "there is no GPU"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
@@ -102,15 +100,16 @@ def _choose(setup: EngineConfig) -> tuple[str, str]:
     return "vllm", "it is installed and there is a GPU"
 
 
-def _check(setup: EngineConfig) -> None:
-    settings, spec = setup.settings, setup.spec
+def _check(config: EngineConfig) -> None:
+    settings, spec = config.settings, config.spec
     check_replica(settings, spec.dims, spec.max_length, spec.dtype.itemsize)
     if settings.engine == "megatron" and (lacking := why_unsupported(spec.config)):
         raise PacelineError(
             f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"
         )
     if settings.quantization == "mxfp8" and (
-        setup.device.type != "cuda" or torch.cuda.get_device_capability()[0] < _BLACKWELL
+        config.device.type != "cuda"
+        or torch.cuda.get_device_capability()[0] < _BLACKWELL_CAPABILITY
     ):
         raise PacelineError(
             "rollout.quantization=mxfp8 needs a Blackwell GPU, the first whose tensor cores take a "

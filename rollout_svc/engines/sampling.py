@@ -1,45 +1,50 @@
-"""From logits to tokens, for every engine that has no sampler to be trusted with it."""
+"""The sampler of the embedded engine and Megatron's engines, from logits to tokens."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.torch_utils.devices import to_device
-from rollout_svc.engines.base import Sample
+from rollout_svc.engines.base import Sample, StepOutput
 
 _BLOCK = 128
 
 
-def draw(logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """A token and its logprob for each row. Notes what else its request wants of the row."""
-    temperatures = np.array([sample.request.temperature or 1 for sample in samples], np.float32)
-    logits = logits / to_device(temperatures, logits.device)[:, None]  # Gives float32.
+def sample_tokens(
+    logits: Tensor, samples: list[Sample], broadcast: bool = False
+) -> tuple[Tensor, StepOutput]:
+    """Samples a token for each row of `logits`. With `broadcast`, all ranks take rank 0's."""
+    output = StepOutput(samples)
+    temperatures = np.array([s.request.params.temperature or 1 for s in samples], np.float32)
+    logits = logits / to_device(temperatures, logits.device)[:, None]  # The result is float32.
     start = 0
-    for _, run in itertools.groupby(samples, _narrowing):
-        alike = list(run)
-        _narrow(logits[start : (start := start + len(alike))], alike)
-    uniforms = [sample.rng.random() if sample.request.temperature else -1 for sample in samples]
-    return pick(logits, uniforms)
+    for _, rows in itertools.groupby(samples, _filter_settings):
+        alike = list(rows)
+        _apply_top_k_top_p(logits[start : start + len(alike)], alike, output)
+        start += len(alike)
+    uniforms = [s.rng.random() if s.request.params.temperature else -1 for s in samples]
+    tokens, logprobs = sample_inverse_cdf(logits, uniforms)
+    if broadcast:
+        dist.broadcast(tokens, 0)
+    output.tokens, output.logprobs = tokens[:, None].tolist(), logprobs[:, None].tolist()
+    for sample, (token,) in zip(samples, output.tokens, strict=True):
+        if reason := sample.request.finish_reason(token, len(sample.tokens) + 1):
+            output.finish_reasons[sample] = reason
+    return tokens, output
 
 
-def append(samples: Sequence[Sample], tokens: Tensor, logprobs: Tensor) -> list[Sample]:
-    """Returns those that finished."""
-    drawn = zip(samples, tokens.tolist(), logprobs.tolist(), strict=True)
-    return [sample for sample, token, logprob in drawn if sample.append(token, logprob)]
-
-
-def pick(logits: Tensor, uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """By inverse CDF, which is far cheaper than torch.multinomial. A negative number is greedy.
+def sample_inverse_cdf(logits: Tensor, uniforms: list[float]) -> tuple[Tensor, Tensor]:
+    """Returns tokens and logprobs, far faster than torch.multinomial. A negative number is greedy.
 
     It finds a block of ids and then the id in it, so no running sum spans the vocabulary.
     """
     logprobs, rows = logits.log_softmax(1), torch.arange(len(uniforms), device=logits.device)
-    shares, spare = logprobs.exp(), -logits.shape[1] % _BLOCK
-    blocks = (F.pad(shares, (0, spare)) if spare else shares).unflatten(1, (-1, _BLOCK))
+    probs, padding = logprobs.exp(), -logits.shape[1] % _BLOCK
+    blocks = (F.pad(probs, (0, padding)) if padding else probs).unflatten(1, (-1, _BLOCK))
     points = to_device(np.array(uniforms, np.float64), logits.device)[:, None]
     block, within = _locate(blocks.sum(2), points)
     tokens = block * _BLOCK + _locate(blocks[rows, block[:, 0]], within)[0]
@@ -49,35 +54,36 @@ def pick(logits: Tensor, uniforms: list[float]) -> tuple[Tensor, Tensor]:
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def _locate(shares: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the share in which a point from 0 to 1 falls, and how far into it."""
-    ends = shares.cumsum(1, dtype=torch.float64)
+def _locate(probs: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the bin of each row in which a point from 0 to 1 falls, and how far into it."""
+    ends = probs.cumsum(1, dtype=torch.float64)
     points = points.clamp(0, 1 - 1e-12) * ends[:, -1:]
-    # A row of NaNs has no such share. Its logprob will tell.
+    # A row of NaNs has no such bin. Its logprob will tell.
     index = torch.searchsorted(ends, points, right=True).clamp_(max=ends.shape[1] - 1)
-    return index, 1 - (ends.gather(1, index) - points) / shares.gather(1, index)
+    return index, 1 - (ends.gather(1, index) - points) / probs.gather(1, index)
 
 
-def _narrowing(sample: Sample) -> tuple[int, float, bool, int]:
-    request = sample.request
-    top = (request.top_k, request.top_p) if request.temperature else (0, 1.0)
-    return *top, request.wants_kept, request.alternatives
+def _filter_settings(sample: Sample) -> tuple[int, float, bool, int]:
+    params = sample.request.params
+    top_k, top_p = (params.top_k, params.top_p) if params.temperature else (0, 1.0)
+    return top_k, top_p, sample.request.returns_top_k_ids, params.top_logprobs
 
 
-def _narrow(logits: Tensor, samples: list[Sample]) -> None:
-    """Applies top-k and top-p in place, to rows that have the same settings."""
-    (top_k, top_p, wants_kept, alternatives), size = _narrowing(samples[0]), logits.shape[1]
+def _apply_top_k_top_p(logits: Tensor, samples: list[Sample], output: StepOutput) -> None:
+    """Masks rows with equal settings in place, and reports their top-k ids and top logprobs."""
+    top_k, top_p, returns_top_k_ids, top_logprobs = _filter_settings(samples[0])
+    vocab_size = logits.shape[1]
     if top_k or top_p < 1:
-        top, ids = logits.topk(min(top_k or size, size))
+        top, ids = logits.topk(min(top_k or vocab_size, vocab_size))
         if top_p < 1:
-            shares = top.softmax(1)
-            top.masked_fill_(shares.cumsum(1) - shares >= top_p, -torch.inf)
+            probs = top.softmax(1)
+            top.masked_fill_(probs.cumsum(1) - probs >= top_p, -torch.inf)
         logits.fill_(-torch.inf).scatter_(1, ids, top)
-        if wants_kept:
+        if returns_top_k_ids:
             counts, table = top.isfinite().sum(1).tolist(), ids.int().cpu().numpy()
             for sample, row, count in zip(samples, table, counts, strict=True):
-                sample.kept.append(row[:count])
-    if alternatives:
-        top, ids = logits.log_softmax(1).topk(min(alternatives, size))
+                output.top_k_ids[sample] = [row[:count]]
+    if top_logprobs:
+        top, ids = logits.log_softmax(1).topk(min(top_logprobs, vocab_size))
         for sample, *row in zip(samples, ids.tolist(), top.tolist(), strict=True):
-            sample.alternatives.append(list(zip(*row, strict=True)))
+            output.top_logprobs[sample] = [list(zip(*row, strict=True))]

@@ -7,16 +7,17 @@ from paceline.v1 import rollout_pb2 as pb
 
 class EngineStats:
     def __init__(self) -> None:
-        self._lock, self._steps, self._tokens, self._seconds = threading.Lock(), 0, 0, 0.0
+        self._lock = threading.Lock()
+        self._steps, self._tokens, self._seconds = 0, 0, 0.0
 
-    def add_step(self, tokens: int, seconds: float) -> None:
+    def add(self, steps: int, tokens: int, seconds: float) -> None:
         with self._lock:
-            self._steps += 1
+            self._steps += steps
             self._tokens += tokens
             self._seconds += seconds
 
     def take(self) -> pb.Decoding:
-        """All since the last call."""
+        """Returns the totals since the last call, and resets them."""
         with self._lock:
             steps, tokens, seconds = self._steps, self._tokens, self._seconds
             self._steps, self._tokens, self._seconds = 0, 0, 0.0

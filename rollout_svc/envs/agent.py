@@ -1,4 +1,4 @@
-"""Agents' episodes: a private OpenAI base URL for each, and the exact tokens of its calls."""
+"""Runs agents' episodes, each with a private OpenAI base URL that records its exact tokens."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,9 @@ from paceline.net import http
 from paceline.rewards.agent import EpisodeResult
 from paceline.types import Completion, Turn
 from rollout_svc.engines.base import Request
+from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
-from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
+from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common
@@ -25,8 +26,9 @@ _NO_QUEUE_LIMIT = 1 << 30  # The trainer already limits the groups that it sends
 
 
 class Episode(Backend):
-    def __init__(self, generator: Generator, run: Request, seed: int, max_turns: int) -> None:
-        """`run` says how the run samples."""
+    """Serves one episode's calls with the run's sampling settings, and records each as a turn."""
+
+    def __init__(self, generator: Generator, run: SamplingParams, seed: int, max_turns: int):
         super().__init__(generator, "policy")
         self._run, self._seed, self._max_turns = run, seed, max_turns
         self._calls, self._sequence = 0, list[int]()
@@ -34,19 +36,19 @@ class Episode(Backend):
         self.output = Output()
         self.has_hit_a_limit = False
         self.refusal = ""
-        """Why the model could not be offered the agent's tools."""
+        """This says why the model could not be offered the agent's tools."""
 
     def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
         raise ApiError(400, "an agent's episode cannot hold images", param="messages")
 
     def prepare(
         self, request: Common, images: tuple[Image, ...] = ()
-    ) -> tuple[list[list[int]], Sampling]:
+    ) -> tuple[list[list[int]], SamplingParams]:
         if self._calls == self._max_turns:
             self.has_hit_a_limit = True
             raise ApiError(400, f"an episode has {self._max_turns} turns at most", "turn_limit")
         try:
-            prompts, sampling = super().prepare(request)
+            prompts, params = super().prepare(request)
         except TooLongError:
             self.has_hit_a_limit = True
             raise
@@ -57,20 +59,20 @@ class Episode(Backend):
             raise ApiError(400, "an agent gets one completion a call", param="n")
         self._calls += 1
         room = self.generator.spec.max_length - len(prompts[0])
-        most = min(room, self._run.max_new_tokens, request.most_tokens or room)
+        max_tokens = min(room, self._run.max_tokens or room, request.token_limit or room)
         seed = derived_seed(self._seed, self._calls)
-        return prompts, dataclasses.replace(sampling, max_tokens=most, seed=seed)
+        return prompts, dataclasses.replace(params, max_tokens=max_tokens, seed=seed)
 
-    def sampling(self, request: Common) -> Sampling:
-        """The run's, as the trainer's logprobs must be of the same distribution."""
-        own = {name: getattr(self._run, name) for name in ("temperature", "top_p", "top_k")}
-        for name, value in own.items():
+    def sampling_params(self, request: Common) -> SamplingParams:
+        """Returns the run's settings, as the trainer's logprobs must be of that distribution."""
+        fixed = {name: getattr(self._run, name) for name in ("temperature", "top_p", "top_k")}
+        for name, value in fixed.items():
             if name in request.model_fields_set and getattr(request, name) != value:
                 raise ApiError(400, f"leave {name} out: the run samples with {value:g}", param=name)
-        return dataclasses.replace(request.sampling(), max_tokens=None, **own)
+        return dataclasses.replace(request.sampling_params(), max_tokens=None, **fixed)
 
     def encode(self, text: str, is_raw: bool) -> list[int]:
-        """Text that extends the last turn keeps that turn's tokens, however else it tokenises."""
+        """Tokenises a prompt. If it extends the last turn, it keeps that turn's exact tokens."""
         ids, sequence = super().encode(text, is_raw), self._sequence
         if ids[: len(sequence)] == sequence:
             return ids
@@ -83,11 +85,11 @@ class Episode(Backend):
         return ids
 
     async def stream(
-        self, prompt: list[int], sampling: Sampling, index: int, images: tuple[Image, ...] = ()
+        self, prompt: list[int], params: SamplingParams, index: int, images: tuple[Image, ...] = ()
     ) -> AsyncGenerator[Output, None]:
         output = Output()
         try:
-            async with contextlib.aclosing(self.generator.stream(prompt, sampling)) as pieces:
+            async with contextlib.aclosing(self.generator.stream(prompt, params)) as pieces:
                 async for piece in pieces:
                     output.extend(piece)
                     yield piece
@@ -103,7 +105,8 @@ class Episode(Backend):
         known = len(self._sequence) if prompt[: len(self._sequence)] == self._sequence else 0
         self.turns.append(Turn(np.array(prompt[known:], np.int32), len(output.tokens), known > 0))
         self._sequence = prompt + output.tokens
-        self.output.text += "\n" * bool(self.output.tokens)
+        if self.output.tokens:
+            self.output.text += "\n"
         self.output.extend(output)
 
     def _decode(self, ids: list[int]) -> str:
@@ -111,7 +114,7 @@ class Episode(Backend):
 
 
 class Episodes:
-    """One HTTP server on loopback, for all of a replica's episodes. The first one starts it."""
+    """Serves all of a replica's episodes on loopback. The first episode starts the server."""
 
     def __init__(self) -> None:
         self._open: dict[str, Episode] = {}
@@ -120,26 +123,25 @@ class Episodes:
     async def close(self) -> None:
         await self._stack.aclose()
 
-    async def play(
-        self, reward_pool: RewardPool, generator: Generator, run: Request, row: Row
+    async def run(
+        self, reward_pool: RewardPool, generator: Generator, request: Request, row: Row
     ) -> tuple[list[Completion], RewardError | None]:
-        """One episode for each seed. Returns those that called the model, and the first error."""
-        settings = reward_pool.agent
+        """Runs an episode a seed. Returns those that called the model, and the first error."""
+        agent = reward_pool.agent
         if not self._url:
             listener, self._url = http.listen("127.0.0.1", 0)
             app = App(self._find, None, _NO_QUEUE_LIMIT)
             await self._stack.enter_async_context(http.serving(app, listener, grace=1))
         episodes = {
-            f"/{secrets.token_hex(16)}": Episode(generator, run, seed, settings.max_turns)
-            for seed in run.seeds
+            f"/{secrets.token_hex(16)}": Episode(generator, request.params, seed, agent.max_turns)
+            for seed in request.seeds
         }
         self._open |= episodes
+        urls = [f"{self._url}{prefix}/v1" for prefix in episodes]
         try:
-            endings = await reward_pool.play(
-                row, [f"{self._url}{prefix}/v1" for prefix in episodes]
-            )
+            results = await reward_pool.run_episodes(row, urls)
         except RewardError as error:
-            endings = [EpisodeResult(error=str(error))] * len(episodes)
+            results = [EpisodeResult(error=str(error))] * len(episodes)
         finally:
             for prefix in episodes:
                 del self._open[prefix]
@@ -147,12 +149,12 @@ class Episodes:
         if refusal := next((e.refusal for e in episodes.values() if e.refusal), ""):
             return [], FatalRewardError(refusal)
         completions, errors = [], []
-        for episode, ending in zip(episodes.values(), endings, strict=True):
-            was_cut = ending.is_late or bool(ending.error and episode.has_hit_a_limit)
-            if ending.error and not (was_cut and episode.turns):
-                errors.append(ending.error)
+        for episode, result in zip(episodes.values(), results, strict=True):
+            was_cut = result.is_late or bool(result.error and episode.has_hit_a_limit)
+            if result.error and not (was_cut and episode.turns):
+                errors.append(result.error)
             if episode.turns:
-                reward = settings.limit_reward if was_cut else ending.reward
+                reward = agent.limit_reward if was_cut else result.reward
                 completions.append(episode.completion(reward, was_cut))
         return completions, RewardError(errors[0]) if errors else None
 

@@ -45,16 +45,16 @@ class _Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **tie
         )
-        self._asked = 0
-        threading.Thread(target=self._outlive, name="reward-exit", daemon=True).start()
+        self._request_number = 0
+        threading.Thread(target=self._kill_orphans, name="reward-exit", daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
-    async def ask(self, question: Any) -> dict[str, Any]:
-        # Not the shared threads: many workers wait at once, and for minutes.
-        return await asyncio.wrap_future(self._thread.submit(self._ask, question))
+    async def call(self, request: Any) -> dict[str, Any]:
+        # Each worker has its own thread, as many wait at once, and for minutes.
+        return await asyncio.wrap_future(self._thread.submit(self._call, request))
 
     def kill(self) -> None:
         if self.is_alive:
@@ -62,27 +62,29 @@ class _Worker:
         self._process.wait()
         self._thread.shutdown(wait=False)
 
-    def _outlive(self) -> None:
+    def _kill_orphans(self) -> None:
         """Kills what the process leaves behind, which could hold its pipes open."""
         self._process.wait()
         kill_tree(self._process.pid)
 
-    def _ask(self, question: Any) -> dict[str, Any]:
+    def _call(self, request: Any) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
-        self._asked += 1
+        self._request_number += 1
         try:
-            # JSON takes seven times as long.
-            self._process.stdin.write(pickle.dumps((self._asked, question)))
+            # This is a pickle, as JSON takes seven times as long.
+            self._process.stdin.write(pickle.dumps((self._request_number, request)))
             self._process.stdin.flush()
             reply = json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
             raise RewardError("the reward's process died") from None
-        if not isinstance(reply, dict) or reply.get("number") != self._asked:
+        if not isinstance(reply, dict) or reply.get("number") != self._request_number:
             raise RewardError("the reward's process sent a reply to another request")
         return reply
 
 
 class RewardPool:
+    """Keeps reward processes, starts them on demand, and replaces those that fail."""
+
     def __init__(self, config: Config, sha256: str, kept: Sequence[Code] = ()) -> None:
         """Every worker runs the `kept` code, or without that the code that the first one read."""
         self._config, self._sha256, self._kept = config, sha256, list(kept)
@@ -90,7 +92,7 @@ class RewardPool:
         self.agent = agent = config.agent
         # An agent's process ends its episodes at their deadline, unless one of them blocks it.
         self._timeout = agent.timeout + _GRACE_SECONDS if agent.name else config.scoring.timeout
-        self._room = asyncio.Semaphore(agent.workers if agent.name else config.scoring.workers)
+        self._slots = asyncio.Semaphore(agent.workers if agent.name else config.scoring.workers)
         self._idle: list[_Worker] = []
 
     async def start(self) -> None:
@@ -108,18 +110,18 @@ class RewardPool:
     ) -> list[Score]:
         steps = self._config.grpo.steps
         group = Sampled(row, texts, ids, step, steps, truncated, begins_in_thinking)
-        return await self._ask(vars(group))
+        return await self._call(vars(group))
 
-    async def play(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
+    async def run_episodes(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
         """Runs the agent once for each base URL."""
-        return [EpisodeResult(**ending) for ending in await self._ask({"row": row, "urls": urls})]
+        return [EpisodeResult(**fields) for fields in await self._call({"row": row, "urls": urls})]
 
-    async def _ask(self, question: dict[str, Any]) -> Any:
-        async with self._room:
+    async def _call(self, request: dict[str, Any]) -> Any:
+        async with self._slots:
             worker = await self._free_worker()
             try:
                 async with asyncio.timeout(self._timeout):
-                    reply = await worker.ask(question)
+                    reply = await worker.call(request)
             except BaseException as error:
                 worker.kill()
                 if isinstance(error, TimeoutError):
@@ -148,7 +150,7 @@ class RewardPool:
         worker = _Worker()
         try:
             async with rpc.deadline(_START_SECONDS, "import of the reward"):
-                hello = await worker.ask((self._config.model_dump(mode="json"), self._kept))
+                hello = await worker.call((self._config.model_dump(mode="json"), self._kept))
             if "error" in hello:
                 raise RewardError(hello["error"])
             if hello["sha256"] != self._sha256:

@@ -1,6 +1,6 @@
-"""A reward process: a pickle in, a JSON line out. The reward runs on its main thread.
+"""A reward process, which reads numbered pickles and answers each with a numbered JSON line.
 
-Each question comes with a number, which its reply repeats.
+The reward runs on its main thread.
 """
 
 import json
@@ -27,31 +27,31 @@ class _Pipes:
 
     def __init__(self) -> None:
         # The pipes move aside, so that a reward may print, or read its input, without harm.
-        self._questions, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+        self._requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
         self._null, self._number = os.open(os.devnull, os.O_RDWR), 0
         os.dup2(self._null, 0)
         os.dup2(2, 1)
         os.register_at_fork(after_in_child=self._disconnect)
 
     def read(self) -> Any:
-        """Returns the next question, or None once the replica has gone."""
-        if not self._questions.peek():
+        """Returns the next request, or None once the replica has gone."""
+        if not self._requests.peek():
             return None
-        self._number, question = pickle.load(self._questions)
-        return question
+        self._number, request = pickle.load(self._requests)
+        return request
 
     def reply(self, message: dict[str, Any]) -> None:
         print(json.dumps(message | {"number": self._number}), file=self._replies, flush=True)
 
     def _disconnect(self) -> None:
-        for pipe in self._questions, self._replies:
+        for pipe in self._requests, self._replies:
             os.dup2(self._null, pipe.fileno(), inheritable=False)
 
 
 def main() -> None:
-    """The first question is the config. It may hold secrets, so it is not on the command line."""
+    """The first request is the config. It may hold secrets, so it is not on the command line."""
     die_with_parent()
-    _outlast_sigterm()
+    _ignore_sigterm()
     pipes = _Pipes()
     try:
         settings, kept = pipes.read()
@@ -61,16 +61,16 @@ def main() -> None:
         pipes.reply({"error": describe(error)})
         return
     pipes.reply({"sha256": reward.sha256, "code": reward.code})
-    while question := pipes.read():
-        pipes.reply(_answer(reward, question))
+    while request := pipes.read():
+        pipes.reply(_answer(reward, request))
 
 
-def _answer(reward: Agent | WeightedReward, question: dict[str, Any]) -> dict[str, Any]:
+def _answer(reward: Agent | WeightedReward, request: dict[str, Any]) -> dict[str, Any]:
     try:
         with forks_end_here():
             if isinstance(reward, Agent):
-                return {"result": [vars(ending) for ending in reward(**question)]}
-            return {"result": reward(Sampled(**question))}
+                return {"result": [vars(result) for result in reward(**request)]}
+            return {"result": reward(Sampled(**request))}
     except ShapeError as error:
         return {"error": str(error), "is_fatal": True}
     except BaseException as error:
@@ -79,7 +79,7 @@ def _answer(reward: Agent | WeightedReward, question: dict[str, Any]) -> dict[st
         return {"error": traceback.format_exc()[-8000:], "is_spent": is_spent}
 
 
-def _outlast_sigterm() -> None:
+def _ignore_sigterm() -> None:
     """Ignores SIGTERM, as Slurm signals every process and a draining replica needs its scores."""
 
     def ignore(*_: Any) -> None:

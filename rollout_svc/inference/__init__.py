@@ -1,6 +1,6 @@
-"""Using a model, with any engine. docs/inference.md describes these names."""
+"""The Python interface to a model, with any engine. docs/inference.md describes these names."""
 
-from rollout_svc.inference.generator import Output, Sampling
-from rollout_svc.inference.model import AsyncModel, Model
+from rollout_svc.inference.generator import Output
+from rollout_svc.inference.model import AsyncModel, Model, Sampling
 
 __all__ = ["AsyncModel", "Model", "Output", "Sampling"]

@@ -1,11 +1,11 @@
-"""A model in this process, for async code and for plain code."""
+"""Loads a model into this process, for async code and for blocking code."""
 
 import asyncio
-import contextlib
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,7 +21,8 @@ from paceline.torch_utils.devices import default_device
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.runner import EngineRunner
-from rollout_svc.inference.generator import Generator, Output, Sampling
+from rollout_svc.engines.sampling_params import SamplingParams
+from rollout_svc.inference.generator import Generator, Output, collect
 
 T = TypeVar("T")
 Prompt = str | list[dict[str, Any]]
@@ -33,7 +34,13 @@ class EncodingError(PacelineError):
     """The chat template or the tokenizer rejects one prompt."""
 
 
-class AsyncModel:
+class Sampling(SamplingParams):
+    """The sampling options that `generate` and `stream` take as keywords."""
+
+
+class AsyncModel(AbstractContextManager["AsyncModel"]):
+    """A model with its own engine. Concurrent calls share batches."""
+
     def __init__(
         self,
         name: str | Path,
@@ -52,8 +59,8 @@ class AsyncModel:
     ) -> None:
         """Blocks until the model has loaded."""
         given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
-        given |= {"chat_template": chat_template and str(chat_template)}
-        given |= {"max_image_tokens": max_image_tokens}
+        given["chat_template"] = chat_template and str(chat_template)
+        given["max_image_tokens"] = max_image_tokens
         anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
         model = validated(ModelConfig, anchored)
         given = {"engine": engine, "max_running": max_batch, "nodes": nodes}
@@ -84,33 +91,26 @@ class AsyncModel:
         """Yields pieces. Text becomes a user message unless `raw`. Takes the fields of Sampling."""
         try:
             spec, as_chat = self.generator.spec, False if raw else None
-            ids, seen = chat.encode_with_images(spec, prompt, images, as_chat, tools=tools)
+            ids, loaded_images = chat.encode_with_images(spec, prompt, images, as_chat, tools=tools)
         except (ImageError, chat.ToolsError):
             raise
         except Exception as error:
             raise EncodingError(f"cannot encode the prompt: {describe(error)}") from None
-        return self.generator.stream(ids, Sampling(**sampling), seen)
+        return self.generator.stream(ids, Sampling(**sampling), loaded_images)
 
     async def generate(self, prompt: Prompt, **options: Any) -> Output:
-        """The whole completion. Takes the arguments of `stream`."""
-        output = Output()
-        async with contextlib.aclosing(self.stream(prompt, **options)) as pieces:
-            async for piece in pieces:
-                output.extend(piece)
-        return output
+        """Returns the whole completion. Takes the arguments of `stream`."""
+        return await collect(self.stream(prompt, **options))
 
     def close(self) -> None:
         self.generator.runner.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class Model:
-    """AsyncModel behind blocking calls, which any number of threads may make at once."""
+class Model(AbstractContextManager["Model"]):
+    """Wraps `AsyncModel` in blocking calls, which any number of threads may make at once."""
 
     def __init__(self, name: str | Path, **options: Any) -> None:
         self._model, self._loop = AsyncModel(name, **options), asyncio.new_event_loop()
@@ -121,7 +121,7 @@ class Model:
         return self._wait(self._model.generate(prompt, **options))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Output]:
-        """All in the same batches, and returned in order."""
+        """Samples all prompts in the same batches, and returns their outputs in order."""
 
         async def together() -> list[Output]:
             tasks = [asyncio.create_task(self._model.generate(p, **options)) for p in prompts]
@@ -148,9 +148,6 @@ class Model:
 
     def close(self) -> None:
         self._model.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -1,4 +1,4 @@
-"""From tokens to text: all at once, or as they arrive and held back wherever it could change.
+"""Decodes tokens to text, at once or incrementally, holding back text that could still change.
 
 Special tokens are part of the text, as many models mark their thinking and tool calls with them.
 Only those that frame a sequence are left out: its start, its padding and whatever stops it.
@@ -9,22 +9,30 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from paceline.thinking import THINKING_TAGS
+from paceline.thinking import THINKING_TAGS, open_thinking_tag
 
 _FRAMING_ROLES = "bos", "eos", "pad", "unk", "sep", "cls", "mask"
+_TAG_TOKENS = 64  # Enough for the longest thinking tag, even at one token a byte.
 
 
-def whole_texts(tokenizer: Any, ids: list[list[int]]) -> list[str]:
+def decode_completions(tokenizer: Any, ids: list[list[int]]) -> list[str]:
     """Returns the text of each whole completion."""
     framing, stops = _framing_ids(tokenizer), _possible_stop_ids(tokenizer)
     shown = [_without(framing, own[:-1] if own and own[-1] in stops else own) for own in ids]
-    # Only Rust's batch call lets go of the interpreter, which the engine's thread is bound by.
+    # Only `decode_batch` releases the GIL, which the engine's thread needs.
     if tokenizer.is_fast and not tokenizer.clean_up_tokenization_spaces:
         return tokenizer.backend_tokenizer.decode_batch(shown, skip_special_tokens=False)
     return [tokenizer.decode(own) for own in shown]
 
 
+def ends_in_thinking(tokenizer: Any, prompt: list[int]) -> bool:
+    """Returns whether a prompt ends with a tag that opens the model's thinking."""
+    return bool(open_thinking_tag(tokenizer.decode(prompt[-_TAG_TOKENS:])))
+
+
 class Detokenizer:
+    """Decodes a token at a time. Unlike `DecodeStream`, it flushes an unfinished last character."""
+
     def __init__(
         self, tokenizer: Any, before: Sequence[int] = (), stop_ids: Collection[int] = ()
     ) -> None:
@@ -48,20 +56,20 @@ class Detokenizer:
 
 
 class StopChecker:
-    """Passes text through, up to the first of some strings."""
+    """Passes text through, up to the first stop string."""
 
-    def __init__(self, marks: Sequence[str]) -> None:
-        self._marks, self.is_cut = marks, False
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.is_cut = stops, False
         self.rest = ""
-        """What is held back. Once cut, the mark and all after it."""
+        """This text is held back. Once cut, it is the stop string and all after it."""
 
     def add(self, text: str, is_last: bool = False) -> str:
         self.rest += text
         if self.is_cut:
             return ""
-        found = [at for mark in self._marks if (at := self.rest.find(mark)) >= 0]
+        found = [at for stop in self._stops if (at := self.rest.find(stop)) >= 0]
         self.is_cut = bool(found)
-        whole = len(self.rest) if is_last else unambiguous_length(self.rest, self._marks)
+        whole = len(self.rest) if is_last else unambiguous_length(self.rest, self._stops)
         end = min(found, default=whole)
         passed, self.rest = self.rest[:end], self.rest[end:]
         return passed

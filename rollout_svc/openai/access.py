@@ -1,4 +1,4 @@
-"""Who may call a server that has no key: its own OS user, but not through that user's browser."""
+"""Guards a server that has no key: only its OS user may call, and not through a browser."""
 
 from urllib.parse import urlsplit
 

@@ -1,4 +1,4 @@
-"""The HTTP routes, with their limits."""
+"""The HTTP routes of the OpenAI front, with their guards and limits."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,15 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.errors import PacelineError, describe
 from paceline.images import Image
@@ -37,10 +40,6 @@ MAX_BODY_BYTES = 4 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
 _BODY_SECONDS = 60
 _SEND_SECONDS = 120
-_KINDS: dict[str, type[Common]] = {
-    "/completions": CompletionRequest,
-    "/chat/completions": ChatRequest,
-}
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -58,47 +57,54 @@ class App:
         self._allowed = allowed or Allowed()
         self._is_private = not (api_key or is_insecure())
         self.completions = 0
-        """Queued or being sampled."""
+        """This counts the completions that are queued or being sampled."""
+        routes = [
+            Route("/health", self._health, methods=()),  # No list means any method.
+            Route("/v1/models", _models, methods=()),
+            Route("/v1/models/{name:path}", _models, methods=()),
+            Route("/v1/completions", partial(self._post, CompletionRequest), methods=["POST"]),
+            Route("/v1/chat/completions", partial(self._post, ChatRequest), methods=["POST"]),
+        ]
+        self._router = Router(routes, redirect_slashes=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            result = await self._route(Request(scope, receive), send)
+            http, prefix = Request(scope), ""
+            if self._is_private:
+                access.check_site(http)
+            if scope["path"] != "/health":
+                self._authenticate(http)
+                prefix = scope["path"].partition("/v1")[0]
+            # With an app in the scope, the router raises its 404 and 405 instead of sending them.
+            extra = {"app": self, "root_path": prefix, "backend": self._backend(prefix)}
+            await self._router({**scope, **extra}, receive, send)
         except ClientDisconnect:
             return
         except Exception as error:
             failure = _as_api_error(error)
             headers = {"retry-after": "1"} if failure.status in (429, 503) else None
             await JSONResponse(failure.body, failure.status, headers)(scope, receive, send)
-        else:
-            if result is not None:
-                await JSONResponse(result)(scope, receive, send)
 
-    async def _route(self, http: Request, send: Send) -> Any:
-        prefix, _, path = http.scope["path"].partition("/v1")
-        if self._is_private:
-            access.check_site(http)
-        if prefix == "/health" and not path:
-            self._backend("")
-            return {"status": "ok", "completions": self.completions}
-        self._authenticate(http)
-        backend = self._backend(prefix)
-        model = {"id": backend.name, "object": "model", "created": 0, "owned_by": "paceline"}
-        if http.method == "GET" and path in ("/models", f"/models/{backend.name}"):
-            return {"object": "list", "data": [model]} if path == "/models" else model
-        if path not in _KINDS:
-            raise ApiError(404, "there is no such route or model")
-        if http.method != "POST":
-            raise ApiError(405, "use POST")
+    async def _health(self, _: Request) -> JSONResponse:
+        return JSONResponse({"status": "ok", "completions": self.completions})
+
+    async def _post(self, kind: type[Common], http: Request) -> ASGIApp:
+        backend = http.scope["backend"]
         limit = MAX_BODY_BYTES_WITH_IMAGES if backend.generator.spec.vision else MAX_BODY_BYTES
-        request = _KINDS[path].parse(await _body(http, limit))
-        work = asyncio.create_task(self._answer(backend, request, send))
-        gone = asyncio.ensure_future(http.receive())  # After the body, only a disconnect comes.
-        try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            return work.result() if work.done() else None
-        finally:
-            work.cancel()
-            gone.cancel()
+        request = kind.parse(await _body(http, limit))
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            work = asyncio.create_task(self._answer(backend, request, send))
+            gone = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
+            try:
+                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+                if work.done() and work.result() is not None:
+                    await JSONResponse(work.result())(scope, receive, send)
+            finally:
+                work.cancel()
+                gone.cancel()
+
+        return respond
 
     def _authenticate(self, http: Request) -> None:
         if self._is_private:
@@ -108,7 +114,7 @@ class App:
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
     async def _answer(self, backend: Backend, request: Common, send: Send) -> Any:
-        """The reply, or None if it has been streamed."""
+        """Returns the reply, or None if it has been streamed."""
         count = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
         if count > (most := min(MAX_CHOICES, self._max_queue)):
             raise ApiError(400, f"a request may ask for {most} completions, not {count}", param="n")
@@ -119,11 +125,11 @@ class App:
             images: tuple[Image, ...] = ()
             if isinstance(request, ChatRequest) and request.has_images:
                 images = await asyncio.to_thread(backend.load_images, request, self._allowed)
-            prompts, sampling = backend.prepare(request, images)
+            prompts, params = backend.prepare(request, images)
             length, is_thinking = sum(map(len, prompts)), backend.is_thinking(request, prompts[0])
             reply = Reply(request, backend.name, backend.tokenizer, length, is_thinking)
             choices = range(request.n)
-            streams = [backend.stream(p, sampling, n, images) for p in prompts for n in choices]
+            streams = [backend.stream(p, params, n, images) for p in prompts for n in choices]
             async with contextlib.aclosing(_merged(streams)) as pieces:
                 if request.stream:
                     return await _send_events(pieces, reply, request, send)
@@ -133,6 +139,14 @@ class App:
                 return reply.message(outputs, with_usage=True)
         finally:
             self.completions -= count
+
+
+async def _models(http: Request) -> JSONResponse:
+    name, asked = http.scope["backend"].name, http.path_params.get("name")
+    if http.method != "GET" or asked not in (None, name):
+        raise HTTPException(404)
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "paceline"}
+    return JSONResponse(model if asked else {"object": "list", "data": [model]})
 
 
 Pieces = AsyncGenerator[tuple[int, Output], None]
@@ -194,6 +208,10 @@ def _as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case HTTPException(status_code=405):
+            return ApiError(405, "use POST")
+        case HTTPException():
+            return ApiError(404, "there is no such route or model")
         case ValidationError():
             first = error.errors(include_input=False)[0]
             param = ".".join(map(str, first["loc"]))[:200]

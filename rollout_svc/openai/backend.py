@@ -1,4 +1,4 @@
-"""From a request's prompt to streams of output. Agents' episodes replace parts of this."""
+"""Connects the OpenAI front to an engine."""
 
 import dataclasses
 from collections.abc import AsyncGenerator
@@ -7,21 +7,23 @@ from typing import Any
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError, Message, separate
 from paceline.models import chat
-from paceline.thinking import after_thinking, open_thinking_tag
-from rollout_svc.inference.generator import Generator, Output, Sampling, TooLongError, derived_seed
+from paceline.thinking import after_thinking
+from rollout_svc.engines.sampling_params import SamplingParams
+from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
+from rollout_svc.inference.text import ends_in_thinking
 from rollout_svc.openai.call_format import check_call_format
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
 from rollout_svc.openai.sources import Allowed
 
-_TAIL_TOKENS = 64  # Enough for any tag that opens thinking, at one byte a token.
-
 
 class Backend:
+    """Turns a request's prompts into streams of output. An agent's episode overrides parts."""
+
     def __init__(self, generator: Generator, name: str) -> None:
         self.generator, self.name, self.tokenizer = generator, name, generator.spec.tokenizer
 
     def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
-        """The request's images, decoded. Blocks."""
+        """Returns the request's images, and blocks while it fetches and decodes them."""
         vision, limit = self.generator.spec.vision, self.generator.spec.max_length
         if not vision:
             raise ImageError("this model takes no images")
@@ -35,9 +37,9 @@ class Backend:
 
     def prepare(
         self, request: Common, images: tuple[Image, ...] = ()
-    ) -> tuple[list[list[int]], Sampling]:
-        """Each prompt's ids, and how to sample. Raises for whatever would fail later."""
-        sampling = self.sampling(request)
+    ) -> tuple[list[list[int]], SamplingParams]:
+        """Returns each prompt's ids and how to sample. Raises for whatever would fail later."""
+        params = self.sampling_params(request)
         if isinstance(request, CompletionRequest):
             prompts = [self.encode(p, True) if isinstance(p, str) else p for p in request.prompts]
         else:
@@ -46,14 +48,14 @@ class Backend:
         if images and (vision := self.generator.spec.vision):
             prompts = [vision.expand(prompts[0], images)]
         for prompt in prompts:
-            self.generator.room(prompt, sampling)
-        return prompts, sampling
+            self.generator.max_tokens(prompt, params)
+        return prompts, params
 
-    def sampling(self, request: Common) -> Sampling:
+    def sampling_params(self, request: Common) -> SamplingParams:
         if request.model != self.name:
             message = f"the model {request.model[:200]!r} is not served here: {self.name!r} is"
             raise ApiError(404, message, "model_not_found", "model")
-        return request.sampling()
+        return request.sampling_params()
 
     def encode(self, text: str, is_raw: bool) -> list[int]:
         if len(text) > chat.MAX_CHARACTERS_A_TOKEN * (limit := self.generator.spec.max_length):
@@ -63,11 +65,11 @@ class Backend:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def stream(
-        self, prompt: list[int], sampling: Sampling, index: int, images: tuple[Image, ...] = ()
+        self, prompt: list[int], params: SamplingParams, index: int, images: tuple[Image, ...] = ()
     ) -> AsyncGenerator[Output, None]:
-        if index and sampling.seed is not None:
-            sampling = dataclasses.replace(sampling, seed=derived_seed(sampling.seed, index))
-        return self.generator.stream(prompt, sampling, images)
+        if index and params.seed is not None:
+            params = dataclasses.replace(params, seed=derived_seed(params.seed, index))
+        return self.generator.stream(prompt, params, images)
 
     def is_thinking(self, request: Common, prompt: list[int]) -> bool:
         """Returns whether the reply to a chat begins inside the model's thinking."""
@@ -76,7 +78,7 @@ class Backend:
         last = request.messages[-1]
         if last.role == "assistant" and isinstance(last.content, str) and last.content:
             return after_thinking(last.content) is None  # The reply continues this message.
-        return bool(open_thinking_tag(self.tokenizer.decode(prompt[-_TAIL_TOKENS:])))
+        return ends_in_thinking(self.tokenizer, prompt)
 
     def _render(self, request: ChatRequest) -> str:
         if not self.tokenizer.chat_template:

@@ -13,7 +13,7 @@ _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _NOT_BRACKETS = bytes(set(range(256)) - _DEPTH_CHANGE.keys())
 
 
-def check_size(documents: Iterable[bytes], most_items: int = MAX_VALUES) -> None:
+def check_size(documents: Iterable[bytes], max_items: int = MAX_VALUES) -> None:
     """Raises if the documents together hold too many values, or if one is nested too deeply."""
     too_many = PacelineError(f"the request has over {MAX_VALUES:,} strings, lists and objects")
     values = commas = 0
@@ -28,12 +28,10 @@ def check_size(documents: Iterable[bytes], most_items: int = MAX_VALUES) -> None
         commas += structure.count(b",")
         if values > MAX_VALUES:
             raise too_many
-        if commas > most_items:
+        if commas > max_items:
             raise PacelineError(
-                f"the request has over {most_items:,} items in its lists and objects"
+                f"the request has over {max_items:,} items in its lists and objects"
             )
-        if (
-            max(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=0))
-            > MAX_DEPTH
-        ):
+        depths = itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=0)
+        if max(depths) > MAX_DEPTH:
             raise PacelineError(f"Invalid JSON: it is nested over {MAX_DEPTH} levels deep")

@@ -1,4 +1,4 @@
-"""Outputs in OpenAI's shapes. A whole reply is a stream of one piece for each choice."""
+"""Formats outputs as the OpenAI API's replies."""
 
 import math
 import time
@@ -15,6 +15,8 @@ Json = dict[str, Any]
 
 
 class Reply:
+    """Builds one request's reply. An unstreamed reply is a single piece for each choice."""
+
     def __init__(
         self,
         request: Common,
@@ -27,10 +29,10 @@ class Reply:
         self._request, self._tokenizer, self._prompt_tokens = request, tokenizer, prompt_tokens
         self._is_chat = isinstance(request, ChatRequest)
         self._has_tools = isinstance(request, ChatRequest) and bool(request.offered_tools)
-        kind = "chat.completion" + ".chunk" * request.stream if self._is_chat else "text_completion"
+        chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind,
+            "object": chat_object if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
@@ -40,7 +42,7 @@ class Reply:
         self._tokens, self._version = 0, 0
 
     def message(self, pieces: dict[int, Output], *, with_usage: bool) -> Json:
-        """`pieces` are by the index of their choice."""
+        """Returns the JSON for `pieces`, which are keyed by the index of their choice."""
         choices = [self._choice(index, piece) for index, piece in sorted(pieces.items())]
         version = {"version": self._version, "system_fingerprint": f"version-{self._version}"}
         usage = {
@@ -48,15 +50,14 @@ class Reply:
             "completion_tokens": self._tokens,
             "total_tokens": self._prompt_tokens + self._tokens,
         }
-        return (
-            self._head | version | {"choices": choices} | ({"usage": usage} if with_usage else {})
-        )
+        message = self._head | version | {"choices": choices}
+        return message | {"usage": usage} if with_usage else message
 
     def _choice(self, index: int, piece: Output) -> Json:
         self._tokens += len(piece.tokens)
         self._version = max(self._version, piece.versions[-1])
         choice: Json = {"index": index, "finish_reason": piece.finish_reason, "logprobs": None}
-        if self._request.alternatives is not None:
+        if self._request.num_top_logprobs is not None:
             choice["logprobs"] = (
                 self._chat_logprobs(piece) if self._is_chat else self._logprobs(index, piece)
             )
@@ -78,7 +79,7 @@ class Reply:
         return choice | {"delta" if self._request.stream else "message": message}
 
     def _entries(self, piece: Output) -> Iterator[tuple[str, float, list[tuple[str, float]]]]:
-        """Each token's text and logprob, with those of its rivals that could have been drawn."""
+        """Yields each token's text and logprob, with the top logprobs that are finite."""
         decode, tops = self._tokenizer.decode, piece.top_logprobs or [[]] * len(piece.tokens)
         for token, logprob, top in zip(piece.tokens, piece.logprobs, tops, strict=True):
             yield decode([token]), logprob, [(decode([i]), p) for i, p in top if math.isfinite(p)]
@@ -89,7 +90,7 @@ class Reply:
             return {"token": text, "logprob": logprob, "bytes": data}
 
         content = [
-            entry(text, logprob) | {"top_logprobs": [entry(*rival) for rival in top]}
+            entry(text, logprob) | {"top_logprobs": [entry(*candidate) for candidate in top]}
             for text, logprob, top in self._entries(piece)
         ]
         return {"content": content}

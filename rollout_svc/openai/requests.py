@@ -1,4 +1,4 @@
-"""What clients may ask. A setting that would be ignored is refused."""
+"""The request bodies of the OpenAI API. A setting that would be ignored is refused."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from rollout_svc.inference.generator import Sampling
+from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.openai.json_size import MAX_TOKEN_IDS, MAX_VALUES, check_size
 
 MAX_CHOICES = 128
@@ -15,7 +15,7 @@ MAX_MESSAGES = 4096
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""A list that is checked up to its first bad item, as each error costs far more than its item."""
+"""Such a list is checked only up to its first bad item, as errors cost far more than items."""
 
 
 class ApiError(Exception):
@@ -35,7 +35,7 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, given: Any) -> Any:
-        """Also drops every unknown key but the first, as one error is enough."""
+        """Drops nulls, and every unknown key but the first, as one error is enough."""
         if not isinstance(given, dict):
             return given
         known = cls.model_fields
@@ -52,7 +52,7 @@ Zero = Annotated[float, Field(ge=0, le=0)]
 
 
 class Common(_Strict):
-    most_items: ClassVar[int] = MAX_VALUES
+    max_items: ClassVar[int] = MAX_VALUES
 
     model: str
     max_tokens: int | None = None
@@ -72,25 +72,25 @@ class Common(_Strict):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        check_size([body], cls.most_items)
+        check_size([body], cls.max_items)
         return cls.model_validate_json(body)
 
-    def sampling(self) -> Sampling:
+    def sampling_params(self) -> SamplingParams:
         shared = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"})
-        return Sampling(max_tokens=self.most_tokens, top_logprobs=self.alternatives or 0, **shared)
+        return SamplingParams(self.token_limit, top_logprobs=self.num_top_logprobs or 0, **shared)
 
     @property
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         return self.max_tokens
 
     @property
-    def alternatives(self) -> int | None:
-        """How many top logprobs to list. None for no logprobs at all."""
+    def num_top_logprobs(self) -> int | None:
+        """Returns how many top logprobs to list, or None for no logprobs at all."""
         raise NotImplementedError
 
 
 class CompletionRequest(Common):
-    most_items: ClassVar[int] = MAX_TOKEN_IDS
+    max_items: ClassVar[int] = MAX_TOKEN_IDS
 
     prompt: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     max_tokens: int | None = 16
@@ -104,12 +104,12 @@ class CompletionRequest(Common):
         return [self.prompt] if is_one else list(self.prompt)
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
 
 def _joined(content: Any) -> Any:
-    """Text alone becomes a string, which is all that many templates take."""
+    """Joins parts that are all text into a string, which is all that many templates take."""
     is_text = isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     )
@@ -201,9 +201,9 @@ class ChatRequest(Common):
         return self.tools if self.tools and self.tool_choice == "auto" else None
 
     @property
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None

@@ -1,4 +1,4 @@
-"""Where a request's images may come from. Unless more is allowed, only from the request."""
+"""Limits where a request's images may come from: by default, only the request itself."""
 
 import time
 from collections.abc import Collection
@@ -20,7 +20,7 @@ class Allowed:
     hosts: Collection[str] = ()
 
     def admit(self, source: Source) -> Source:
-        """Blocks while it fetches."""
+        """Returns a source that is safe to open, or raises. Blocks while it fetches a URL."""
         if is_inline(source):
             return source
         try:

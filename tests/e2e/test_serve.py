@@ -15,6 +15,7 @@ from rollout_svc.inference import AsyncModel
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from tests.support.project import wait_until
+from tests.support.rig import used_kv_slots
 from tests.support.serving import KEY, Served
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "1+1"}]}
@@ -54,8 +55,8 @@ async def test_200_streams_some_cut_off_leak_no_request_and_no_memory(served):
     assert all(await asyncio.gather(*map(stream, range(200))))
     with pytest.raises(openai.APITimeoutError):  # A client that is not streaming leaves too.
         await client.chat.completions.create(**CHAT, n=100, timeout=0.2)
-    await until(lambda: not (app.completions or runner._live or runner._watchers))
-    assert runner.started.result()._decoder.pool.used == 0 and not runner._unanswered
+    await until(lambda: not (app.completions or runner._running or runner._on_step))
+    assert used_kv_slots(runner.started.result()) == 0 and not runner._unanswered
     gc.collect()
     assert sum(type(item) is Request for item in gc.get_objects()) <= 1
 

@@ -9,10 +9,16 @@ from paceline.models.hf import named_weights
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.runner import EngineRunner
+from rollout_svc.engines.sampling_params import SamplingParams
 from tests.support.models import DEVICE, EOS, configure, plain_logprobs, random_model
 from tests.support.project import wait_until
 
 PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
+
+
+def used_kv_slots(engine):
+    pool = engine._decoder.pool
+    return pool._size - 1 - len(pool._free_slots)
 
 
 class Rig:
@@ -39,8 +45,19 @@ class Rig:
         self.runner.swap(self.weights(seed), Version("run", self.version))
         return self.version
 
-    def submit(self, prompt=PROMPT, seeds=(1, 2, 3), length=12, temperature=0.7, stop=(), **top):
-        request = Request(prompt, list(seeds), length, temperature, frozenset(stop), **top)
+    def submit(
+        self,
+        prompt=PROMPT,
+        seeds=(1, 2, 3),
+        length=12,
+        temperature=0.7,
+        stop=(),
+        returns_top_k_ids=False,
+        images=(),
+        **top,
+    ):
+        params = SamplingParams(length, temperature, **top)
+        request = Request(prompt, list(seeds), params, frozenset(stop), returns_top_k_ids, images)
         return request, self.runner.submit(request, Version("run", self.version))
 
     def sample(self, *args, **options):
@@ -77,7 +94,7 @@ class Rig:
     def gaps(self, sample, seed):
         request = sample.request
         expected = plain_logprobs(
-            self.model(seed), request.prompt, sample.tokens, request.temperature
+            self.model(seed), request.prompt, sample.tokens, request.params.temperature
         )
         return (expected - torch.tensor(sample.logprobs)).abs()
 

@@ -1,4 +1,4 @@
-"""The embedded engine: continuous batching over any Transformers causal LM."""
+"""The embedded engine's scheduler."""
 
 from collections import deque
 
@@ -9,17 +9,19 @@ from paceline.models import hf
 from paceline.models.moe import Routers
 from paceline.models.weights import Weights
 from paceline.torch_utils.offload import Offloader
-from rollout_svc.engines import sampling
-from rollout_svc.engines.base import EngineConfig, Request, Sample
+from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.embedded.decoders import Decoder, PlainDecoder, PooledDecoder
+from rollout_svc.engines.sampling import sample_tokens
 
 _PREFILL_TOKENS = 2048
 
 
 class TransformersEngine:
-    def __init__(self, setup: EngineConfig) -> None:
-        self.max_running, self._setup = setup.settings.max_running or 64, setup
-        self.model = hf.empty_model(setup.spec, setup.device)
+    """Decodes any Transformers causal LM with continuous batching."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.max_running, self._config = config.settings.max_running or 64, config
+        self.model = hf.empty_model(config.spec, config.device)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
         self._decoder = self._new_decoder()
         self._waiting: deque[Request] = deque()
@@ -36,27 +38,30 @@ class TransformersEngine:
                 self._retire(sample)
 
     @torch.no_grad()
-    def step(self) -> list[Sample]:
+    def step(self) -> StepOutput:
         if admitted := self._admit():
             samples = [sample for request in admitted for sample in request.samples]
             self._running |= dict.fromkeys(samples)
             rows = [row for row, request in enumerate(admitted) for _ in request.samples]
             logits = self._decoder.prefill(admitted)[rows]
-            self._note_experts([(len(r.prompt), r.samples) for r in admitted])
+            lengths = [len(request.prompt) for request in admitted]
         elif samples := list(self._running):
             logits = self._decoder.decode(samples)
-            self._note_experts([(1, [sample]) for sample in samples])
+            rows, lengths = list(range(len(samples))), [1] * len(samples)
         else:
-            return []
-        finished = sampling.append(samples, *sampling.draw(logits, samples))
-        for sample in finished:
+            return StepOutput()
+        _, output = sample_tokens(logits, samples)
+        if self._config.reports_experts:
+            experts = np.split(self._routers.chosen().cpu().numpy(), np.cumsum(lengths)[:-1])
+            output.experts = {s: experts[i].tobytes() for s, i in zip(samples, rows, strict=True)}
+        for sample in output.finish_reasons:
             self._retire(sample)
-        return finished
+        return output
 
-    def drain(self) -> list[Sample]:
+    def drain(self) -> list[StepOutput]:
         return []
 
-    def load(self, weights: Weights) -> None:
+    def update_weights(self, weights: Weights) -> None:
         hf.assign_weights(self.model, weights)
 
     def sleep(self) -> None:
@@ -67,22 +72,12 @@ class TransformersEngine:
         self._offloader.restore()
 
     def _new_decoder(self) -> Decoder:
-        if hf.is_packable(self._setup.spec):
-            return PooledDecoder(self.model, self._setup.spec.vision)
+        if hf.is_packable(self._config.spec):
+            return PooledDecoder(self.model, self._config.spec.vision)
         return PlainDecoder(self.model)
 
-    def _note_experts(self, runs: list[tuple[int, list[Sample]]]) -> None:
-        """Each run of the last pass's tokens was read for some samples."""
-        if self._setup.reports_experts:
-            ends = np.cumsum([count for count, _ in runs])
-            for table, (_, samples) in zip(
-                np.split(self._routers.chosen().cpu().numpy(), ends[:-1]), runs, strict=True
-            ):
-                for sample in samples:
-                    sample.experts += table.tobytes()
-
     def _admit(self) -> list[Request]:
-        """Whole groups, so that each prompt is computed once. An idle engine takes any group."""
+        """Admits whole groups, so each prompt is prefilled once. An idle engine takes any."""
         admitted: list[Request] = []
         running, tokens = len(self._running), 0
         while self._waiting and tokens < _PREFILL_TOKENS:

@@ -1,12 +1,11 @@
-"""What Megatron's two engines share: the model, its refit, and the draw."""
+"""The base class of Megatron's two engines."""
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
@@ -15,29 +14,31 @@ from paceline.models.megatron.build import build_model, pieces_of
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
-from rollout_svc.engines import sampling
-from rollout_svc.engines.base import EngineConfig, Sample
+from rollout_svc.engines.base import EngineConfig, Sample, StepOutput
+from rollout_svc.engines.sampling import sample_tokens
 
 
 class MegatronEngine:
-    def __init__(self, setup: EngineConfig, **options: Any) -> None:
-        self._setup = setup
-        model = build_model(setup.spec, setup.device, setup.settings, **options)
+    """Holds a Megatron model, updates its weights, and samples from its logits."""
+
+    def __init__(self, config: EngineConfig, **options: Any) -> None:
+        self._config = config
+        model = build_model(config.spec, config.device, config.settings, **options)
         self.model = model.eval().requires_grad_(False)
         self._offloader = Offloader(model.parameters)
-        self._homes = defaultdict(list)
-        for name, pieces in pieces_of(model, setup.spec).items():
+        self._destinations = defaultdict(list)
+        for name, pieces in pieces_of(model, config.spec).items():
             for piece in pieces:
-                self._homes[piece.tensor].append((model.get_parameter(name), piece))
+                self._destinations[piece.tensor].append((model.get_parameter(name), piece))
 
     @torch.no_grad()
-    def load(self, weights: Weights) -> None:
-        missed = set(self._homes)
+    def update_weights(self, weights: Weights) -> None:
+        missed = set(self._destinations)
         for name, tensor in weights:
             missed.discard(name)
-            for parameter, piece in self._homes.get(name, ()):
+            for parameter, piece in self._destinations.get(name, ()):
                 piece.load(parameter, tensor)
-        synchronize(self._setup.device)
+        synchronize(self._config.device)
         if missed:
             raise PacelineError(f"Megatron got no weights for {min(missed)}")
 
@@ -47,17 +48,15 @@ class MegatronEngine:
     def wake(self) -> None:
         self._offloader.restore()
 
-    def _draw(self, logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, list[Sample]]:
-        """Gives each sample a token. Returns the tokens, and the samples that finished."""
-        tokens, logprobs = sampling.draw(logits[:, : self._setup.spec.vocab_size], samples)
-        if self._setup.settings.ranks > 1:  # One bit of difference would put them out of step.
-            dist.broadcast(tokens, 0)
-        return tokens, sampling.append(samples, tokens, logprobs)
+    def _sample(self, logits: Tensor, samples: list[Sample]) -> tuple[Tensor, StepOutput]:
+        # All take rank 0's tokens, as one bit of difference would put the ranks out of step.
+        broadcast = self._config.settings.ranks > 1
+        return sample_tokens(logits[:, : self._config.spec.vocab_size], samples, broadcast)
 
 
 @contextlib.contextmanager
-def inferring() -> Iterator[None]:
-    """Megatron's switch is one for the process, and a model cannot train while it is on."""
+def inference_mode() -> Iterator[None]:
+    """Turns on Megatron's process-wide inference switch, under which no model can train."""
     InferenceMode.set_active()
     try:
         yield

@@ -1,9 +1,15 @@
-"""Patches to Megatron's inference engines."""
+"""Every patch to Megatron's inference engines, each with what would let it go.
+
+All are for megatron-core 0.21.0.
+"""
 
 import importlib.util
 import logging
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from megatron.core.inference.engines.dynamic import engine
 from megatron.core.transformer import attention
 from torch import Tensor
 
@@ -12,8 +18,35 @@ from paceline.kernels.paged_attention import in_torch, in_triton
 log = logging.getLogger(__name__)
 
 
-def provide_attention() -> int:
-    """Returns the tokens that a page should hold."""
+def silence_progress() -> None:
+    """Stops the reports on every refit and CUDA graph, until Megatron has a setting for that."""
+    engine.logger.setLevel(logging.WARNING)
+    engine.HAVE_TQDM = False
+
+
+def replace_sampler(controller: Any, sample_kernel: Callable[..., None]) -> None:
+    """Installs Paceline's sampler.
+
+    It can go once Megatron's has greedy requests beside others, seeds on a CPU, and top-k ids.
+    """
+    controller._sampling = SimpleNamespace(sample_kernel=sample_kernel)
+
+
+def pin_stage_input(model: Any, max_tokens: int) -> None:
+    """Copies a later pipeline stage's input to the one address that its CUDA graphs read.
+
+    It can go once Megatron's graphs copy that input themselves.
+    """
+    buffer = next(model.parameters()).new_zeros(max_tokens, 1, model.config.hidden_size)
+    set_input = model.set_input_tensor
+    model.set_input_tensor = lambda hidden: set_input(buffer[: len(hidden)].copy_(hidden))
+
+
+def provide_paged_attention() -> int:
+    """Passes our kernel off as FlashAttention 4 if there is none. Returns the KV block size.
+
+    It can go once Megatron has paged attention without flash-attn.
+    """
     has_flash = attention.HAVE_FA3 or importlib.util.find_spec("flash_attn")
     log.info("Paged attention: %s", "flash-attn" if has_flash else "Paceline's")
     if has_flash:

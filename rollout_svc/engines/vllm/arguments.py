@@ -1,4 +1,4 @@
-"""From Paceline's settings to vLLM's."""
+"""Translates Paceline's settings to vLLM's."""
 
 import os
 from typing import Any
@@ -13,8 +13,8 @@ from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION
 
 
-def engine_config(setup: EngineConfig, max_running: int) -> Any:
-    arguments = _arguments(setup, max_running) | setup.settings.engine_args
+def vllm_config(config: EngineConfig, max_running: int) -> Any:
+    arguments = _arguments(config, max_running) | config.settings.engine_args
     try:
         return EngineArgs(**arguments).create_engine_config()
     except (TypeError, ValueError) as error:
@@ -22,8 +22,8 @@ def engine_config(setup: EngineConfig, max_running: int) -> Any:
         raise PacelineError(f"vLLM refuses its settings: {cause}") from None
 
 
-def _arguments(setup: EngineConfig, max_running: int) -> dict[str, Any]:
-    settings, spec = setup.settings, setup.spec
+def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
+    settings, spec = config.settings, config.spec
     arguments = {
         "model": str(spec.folder),
         "load_format": "dummy",
@@ -35,9 +35,9 @@ def _arguments(setup: EngineConfig, max_running: int) -> dict[str, Any]:
         "max_num_seqs": max_running,
         "max_num_batched_tokens": settings.max_batch_tokens or max(8192, max_running),
         "enable_prefix_caching": True,
-        "enable_return_routed_experts": setup.reports_experts,
+        "enable_return_routed_experts": config.reports_experts,
         "logprobs_mode": "processed_logprobs",  # The raw ones ignore the temperature.
-        "kv_cache_memory_bytes": kv_cache_bytes(setup, max_running),
+        "kv_cache_memory_bytes": kv_cache_bytes(config, max_running),
         "gpu_memory_utilization": 0.01,  # With the size above, only a check of free memory.
         "tensor_parallel_size": settings.tensor_parallel,
         "pipeline_parallel_size": settings.pipeline_parallel,
@@ -45,9 +45,8 @@ def _arguments(setup: EngineConfig, max_running: int) -> dict[str, Any]:
         "distributed_executor_backend": "external_launcher" if settings.ranks > 1 else "uni",
     }
     if spec.vision:  # Its own processor only sizes its buffers: images come ready for the tower.
-        size = {
-            edge: spec.vision.processor.size[edge] for edge in ("shortest_edge", "longest_edge")
-        }
+        edges = spec.vision.processor.size
+        size = {edge: edges[edge] for edge in ("shortest_edge", "longest_edge")}
         arguments |= FOR_IMAGES | {
             "skip_tokenizer_init": False,
             "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0},
@@ -57,7 +56,7 @@ def _arguments(setup: EngineConfig, max_running: int) -> dict[str, Any]:
         }
     elif spec.config.get_text_config() is not spec.config:
         arguments["language_model_only"] = True  # Paceline gives this family text alone.
-    if setup.device.type != "cuda":
+    if config.device.type != "cuda":
         return arguments | {"enforce_eager": True, "block_size": 32}
     if settings.nodes > 1 or settings.ranks > torch.cuda.device_count():
         # vLLM's own all-reduces are for distinct GPUs of one machine. NCCL does the rest.

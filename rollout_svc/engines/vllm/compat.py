@@ -1,4 +1,4 @@
-"""All that differs between vLLM 0.26 and 0.35, the releases that are tested."""
+"""Holds all that differs between vLLM 0.26 and 0.35, the releases that are tested."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,18 +11,18 @@ _IS_NEW = hasattr(reload, "start_reload")
 
 QUANTIZATION = {"none": None, "fp8": "fp8_per_tensor" if _IS_NEW else "fp8", "mxfp8": "mxfp8"}
 FOR_IMAGES = {"mm_device_do_normalize": False} if _IS_NEW else {}  # They arrive normalised.
-KNOWS_CACHE_MANAGER = not _IS_NEW  # The newer one is laid out differently, so it gets no short cut.
+CAN_PATCH_KV_MANAGER = not _IS_NEW
 
 
 @contextlib.contextmanager
 def reloading(model: Any, config: Any) -> Iterator[None]:
-    """Inside it, each layer is processed anew once it has its weights, into the same memory."""
+    """Has vLLM process each layer again once it has its weights, into the same memory."""
     device = next(model.parameters()).device
     with set_current_vllm_config(config), device:
         (reload.start_reload if _IS_NEW else reload.initialize_layerwise_reload)(model)
         try:
             yield
-        finally:  # After a torn load too, or its pieces would count towards the next.
+        finally:  # After an aborted update too, or its tensors would count towards the next.
             if _IS_NEW:
                 reload.finish_reload(model, config.model_config, device)
             else:

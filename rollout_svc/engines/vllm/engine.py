@@ -1,8 +1,4 @@
-"""vLLM's engine core, driven in this process.
-
-vLLM's front end would add a process hop and Python work for every token, and would deliver
-old-weight tokens after a pause. Stepping the core ourselves, a swap falls exactly between steps.
-"""
+"""The vLLM engine, which steps vLLM's `EngineCore` in this process."""
 
 import contextlib
 import functools
@@ -23,28 +19,34 @@ from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
-from rollout_svc.engines.base import EngineConfig, Request, Sample
+from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 
 _ROOM_FOR_TIES = 64
 _PLAIN = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
-"""Architectures whose weights vLLM uses just as it loads them, unless it quantises them."""
+"""vLLM uses these architectures' weights just as it loads them, unless it quantises them."""
 
 
 class VllmEngine:
-    def __init__(self, setup: EngineConfig) -> None:
-        self.max_running, self._setup = setup.settings.max_running or 512, setup
-        self._as_in_files = _translator(setup.spec)
+    """Steps vLLM's engine core directly, so that a refit falls exactly between two steps.
+
+    vLLM's front end would add a process hop and Python work for every token, and would deliver
+    old-weight tokens after a pause.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.max_running, self._config = config.settings.max_running or 512, config
+        self._to_checkpoint_names = _translator(config.spec)
         # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
         self._folder = tempfile.TemporaryDirectory()
-        setup.spec.save_without_weights(self._folder.name)
-        own = replace(setup, spec=replace(setup.spec, folder=Path(self._folder.name)))
-        self._core = _start_core(own, self.max_running)
+        config.spec.save_without_weights(self._folder.name)
+        staged = replace(config, spec=replace(config.spec, folder=Path(self._folder.name)))
+        self._core = _start_core(staged, self.max_running)
         self._dummies = {name: _corner(p) for name, p in self.model.named_parameters()}
-        self._vocab_size = setup.spec.vocab_size
+        self._vocab_size = config.spec.vocab_size
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
-        self._salt = 0
+        self._cache_salt = 0
 
     @property
     def model(self) -> Any:
@@ -56,34 +58,32 @@ class VllmEngine:
     def cancel(self, request: Request) -> None:
         self._core.abort_requests([self._forget(s) for s in request.samples if s in self._id_of])
 
-    def step(self) -> list[Sample]:
+    def step(self) -> StepOutput:
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
-        return list(self._collect(outputs[0].outputs)) if outputs else []
+        return self._collect(outputs[0].outputs) if outputs else StepOutput()
 
-    def drain(self) -> list[Sample]:
+    def drain(self) -> Iterator[StepOutput]:
         # With async scheduling, the next step is already on the GPU when one returns.
-        finished = []
         self._core.pause_scheduler("keep", clear_cache=False)
         while self._core.batch_queue:
-            finished += self.step()
+            yield self.step()
         self._core.resume_scheduler()
-        return finished
 
     @torch.no_grad()
-    def load(self, weights: Weights) -> None:
+    def update_weights(self, weights: Weights) -> None:
         from rollout_svc.engines.vllm.compat import reloading
 
-        spec, model = self._setup.spec, self.model
+        spec, model = self._config.spec, self.model
         is_quantized = self._core.vllm_config.model_config.quantization is not None
         # Kernels keep quantised weights, experts and latent attention in layouts of their own.
         is_plain = spec.config.model_type in _PLAIN and not is_quantized
         with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
-            loaded = model.load_weights(self._as_in_files(weights))
-        synchronize(self._setup.device)
+            loaded = model.load_weights(self._to_checkpoint_names(weights))
+        synchronize(self._config.device)
         expected = {name for name, _ in model.named_parameters()}
         expected -= {name for name in expected if is_quantized and name.endswith("_scale")}
-        missed = {*map(_short, expected)} - {*map(_short, loaded)}
+        missed = set(map(_reported_name, expected)) - set(map(_reported_name, loaded))
         if missed := missed or expected & self._still_dummies():
             raise PacelineError(
                 f"vLLM got no weights for {min(missed)}, so it cannot be refitted with this "
@@ -91,14 +91,14 @@ class VllmEngine:
             )
         self._dummies = {}
         # A new salt hides every cached prefix. Samples that have not begun take it too.
-        self._salt += 1
+        self._cache_salt += 1
         unstarted = [sample for sample in self._id_of if not sample.tokens]
         self._core.abort_requests([self._forget(sample) for sample in unstarted])
         self._submit_all(unstarted)
 
     def sleep(self) -> None:
-        self.drain()
-        self._core.sleep(level=1)  # The weights wait on the host: not every turn brings new ones.
+        list(self.drain())
+        self._core.sleep(level=1)  # The weights wait on the host: not every wake brings a refit.
 
     def wake(self) -> None:
         self._core.wake_up()
@@ -116,93 +116,105 @@ class VllmEngine:
         }
 
     def _submit_all(self, samples: list[Sample]) -> None:
-        from rollout_svc.engines.vllm.images import features
+        from rollout_svc.engines.vllm.images import mm_features
 
-        vision, salt = self._setup.spec.vision, str(self._salt)
-        for request, own in itertools.groupby(samples, lambda sample: sample.request):
-            seen = features(vision, request, salt) if vision and request.images else None
-            for sample in own:
-                self._submit(sample, cache_salt=salt, mm_features=seen)
+        vision, salt = self._config.spec.vision, str(self._cache_salt)
+        for request, group in itertools.groupby(samples, lambda sample: sample.request):
+            features = mm_features(vision, request, salt) if vision and request.images else None
+            for sample in group:
+                self._submit(sample, cache_salt=salt, mm_features=features)
 
     def _submit(self, sample: Sample, **options: Any) -> None:
         from vllm import SamplingParams
         from vllm.v1.request import Request as CoreRequest
 
-        request, name = sample.request, next(self._ids)
-        top_k = min(request.top_k, self._vocab_size)
+        from rollout_svc.engines.vllm.patches import set_stop_ids
+
+        request, request_id = sample.request, next(self._ids)
+        top_k = min(request.params.top_k, self._vocab_size)
         # vLLM also keeps whatever ties with the k-th token, which in bf16 is common.
-        kept = top_k + _ROOM_FOR_TIES if request.wants_kept else 0
+        num_top_k_ids = top_k + _ROOM_FOR_TIES if request.returns_top_k_ids else 0
         params = SamplingParams(
-            max_tokens=request.max_new_tokens,
-            temperature=request.temperature,
+            max_tokens=request.params.max_tokens,
+            temperature=request.params.temperature,
             seed=sample.seed % (1 << 63),
             top_k=top_k,
-            top_p=request.top_p,
-            logprobs=min(max(kept, request.alternatives), self._vocab_size),
+            top_p=request.params.top_p,
+            logprobs=min(max(num_top_k_ids, request.params.top_logprobs), self._vocab_size),
             detokenize=False,
         )
-        params.stop_token_ids = request.stop_ids  # Only ever searched, for each token: a set.
-        self._samples[name], self._id_of[sample] = sample, name
+        set_stop_ids(params, request.stop_ids)
+        self._samples[request_id], self._id_of[sample] = sample, request_id
         options["block_hasher"] = self._core.request_block_hasher
-        self._core.add_request(CoreRequest(name, request.prompt, params, None, **options))
+        self._core.add_request(CoreRequest(request_id, request.prompt, params, None, **options))
 
-    def _collect(self, outputs: list[Any]) -> Iterator[Sample]:
-        for output in outputs:
-            sample = self._samples[output.request_id]
+    def _collect(self, core_outputs: list[Any]) -> StepOutput:
+        """Converts vLLM's outputs. This runs for every token, on the core that limits decoding."""
+        step = StepOutput()
+        for output in core_outputs:
+            sample, token = self._samples[output.request_id], None
+            request = sample.request
             if output.new_token_ids:
                 (token,) = output.new_token_ids
-                if self._setup.reports_experts:
-                    sample.experts += output.routed_experts.astype(np.uint8).tobytes()
-                if sample.append(token, _logprob(output.new_logprobs, sample)):
-                    name = self._forget(sample)
-                    if output.finish_reason is None:  # Not every release reads the stop ids late.
-                        self._core.abort_requests([name])
-                    yield sample
-                    continue
-            if output.finish_reason is not None:
-                raise PacelineError(f"vLLM ended a completion early: {output.finish_reason}")
+                step.samples.append(sample)
+                step.tokens.append(output.new_token_ids)
+                if request.returns_top_k_ids or request.params.top_logprobs:
+                    step.logprobs.append([_read_report(output.new_logprobs, sample, step)])
+                else:
+                    step.logprobs.append([output.new_logprobs.logprobs.item(0)])
+                if self._config.reports_experts:
+                    step.experts[sample] = output.routed_experts.astype(np.uint8).tobytes()
+            if output.finish_reason is not None or token in request.stop_ids:
+                reason = token is not None and request.finish_reason(token, len(sample.tokens) + 1)
+                if not reason:
+                    raise PacelineError(f"vLLM ended a completion early: {output.finish_reason}")
+                step.finish_reasons[sample] = reason
+                request_id = self._forget(sample)
+                if output.finish_reason is None:  # Not every release reads the stop ids late.
+                    self._core.abort_requests([request_id])
+        return step
 
     def _forget(self, sample: Sample) -> str:
-        name = self._id_of.pop(sample)
-        del self._samples[name]
-        return name
+        request_id = self._id_of.pop(sample)
+        del self._samples[request_id]
+        return request_id
 
 
 def _translator(spec: ModelSpec) -> Callable[[Weights], Weights]:
-    """Returns what renames a version's tensors as in a model's files, which vLLM's loaders take."""
+    """Returns a function that gives tensors the checkpoint names that vLLM's loaders take."""
     if spec.config.model_type in (*_PLAIN, "qwen2_moe", "qwen3_moe"):
         return functools.partial(unfused, spec.config)  # It copies nothing.
     return FileNaming.usual(spec).translate
 
 
 def _corner(parameter: torch.Tensor) -> torch.Tensor:
-    """Returns a few of its numbers, or none if it holds indices."""
+    """Returns a few of a parameter's numbers, or none if it holds indices."""
     corner = parameter.detach()[(slice(4),) * parameter.ndim].to("cpu", copy=True)
     return corner.float() if parameter.is_floating_point() else torch.empty(0)
 
 
-def _short(name: str) -> str:
-    """vLLM reports experts as loaded without this part of their name."""
+def _reported_name(name: str) -> str:
+    """Returns the name under which vLLM reports a parameter as loaded."""
     return name.replace(".routed_experts.", ".")
 
 
-def _logprob(report: Any, sample: Sample) -> float:
-    """Of the token, whose entry is first. Notes what else the request wants of the report."""
-    if count := sample.request.alternatives:
+def _read_report(report: Any, sample: Sample, step: StepOutput) -> float:
+    """Returns the token's logprob, the report's first. Adds what else is asked for to `step`."""
+    if count := sample.request.params.top_logprobs:
         top = report.logprob_token_ids[0, 1 : count + 1], report.logprobs[0, 1 : count + 1]
-        sample.alternatives.append(list(zip(*(part.tolist() for part in top), strict=True)))
-    if not sample.request.wants_kept:
+        step.top_logprobs[sample] = [list(zip(*(part.tolist() for part in top), strict=True))]
+    if not sample.request.returns_top_k_ids:
         return report.logprobs.item(0)
     ids, logprobs = report.logprob_token_ids[0], report.logprobs[0]
-    is_kept = np.isfinite(logprobs) & (ids != ids[0])
-    is_kept[0] = True
-    sample.kept.append(ids[is_kept].astype(np.int32))
+    in_top_k = np.isfinite(logprobs) & (ids != ids[0])
+    in_top_k[0] = True
+    step.top_k_ids[sample] = [ids[in_top_k].astype(np.int32)]
     # The sum is 1 unless ties overflowed the report. Then both sides normalise over the same ids.
-    return float(logprobs[0] - np.logaddexp.reduce(logprobs[is_kept]))
+    return float(logprobs[0] - np.logaddexp.reduce(logprobs[in_top_k]))
 
 
-def _start_core(setup: EngineConfig, max_running: int) -> Any:
-    if setup.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
+def _start_core(config: EngineConfig, max_running: int) -> Any:
+    if config.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
@@ -211,29 +223,15 @@ def _start_core(setup: EngineConfig, max_running: int) -> Any:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor import Executor
 
-    from rollout_svc.engines.vllm import arguments, blocks, compat, router
+    from rollout_svc.engines.vllm import arguments, compat, patches
 
-    if setup.spec.config.model_type == "qwen3_moe":
-        router.score_in_float32()
+    if config.spec.config.model_type == "qwen3_moe":
+        patches.route_in_float32()
         destroy_model_parallel()  # An earlier, dense model's groups lack the one for experts.
-    config = arguments.engine_config(setup, max_running)
-    core = EngineCore(config, Executor.get_class(config), False)  # No statistics.
-    if compat.KNOWS_CACHE_MANAGER:
-        blocks.skip_within_blocks(core.scheduler.kv_cache_manager)
-    if setup.settings.time_shared:
-        _sleep_beside_others(core.model_executor.driver_worker)
+    vllm_config = arguments.vllm_config(config, max_running)
+    core = EngineCore(vllm_config, Executor.get_class(vllm_config), False)  # No statistics.
+    if compat.CAN_PATCH_KV_MANAGER:
+        patches.skip_kv_manager_within_blocks(core.scheduler.kv_cache_manager)
+    if config.settings.time_shared:
+        patches.allow_sleep_on_shared_gpu(core.model_executor.driver_worker)
     return core
-
-
-def _sleep_beside_others(worker: Any) -> None:
-    """vLLM's last act in falling asleep asserts that no other process took memory meanwhile."""
-    sleep = worker.sleep
-
-    def forgiving(level: int) -> None:
-        try:
-            sleep(level)
-        except AssertionError as error:
-            if "increased after sleeping" not in str(error):
-                raise
-
-    worker.sleep = forgiving

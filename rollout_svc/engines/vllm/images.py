@@ -1,4 +1,4 @@
-"""A request's images, as vLLM's engine core takes them."""
+"""Converts a request's images to what vLLM's engine core takes."""
 
 import hashlib
 from typing import Any
@@ -9,8 +9,8 @@ from paceline.models.vision import Vision
 from rollout_svc.engines.base import Request
 
 
-def features(vision: Vision, request: Request, salt: str) -> list[Any]:
-    """vLLM keeps the tower's output by an image's name, so that has the version's salt in it."""
+def mm_features(vision: Vision, request: Request, salt: str) -> list[Any]:
+    """Returns a feature for each image. vLLM caches by identifier, so that holds the salt."""
     pixels, grids = vision.patches(request.images)
     fields = {
         "pixel_values": inputs.MultiModalFieldConfig.flat_from_sizes("image", grids.prod(1)),

@@ -37,7 +37,7 @@ class Served:
         runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
-            runner, self.spec, RewardPool(config, WeightedReward(config.reward).sha256)
+            runner, self.spec, config, RewardPool(config, WeightedReward(config.reward).sha256)
         )
         self.server = Server("127.0.0.1:0")
         self.server.add("RolloutService", self.service)
@@ -78,10 +78,10 @@ async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
     script = iter([a, b])
 
-    def pick(_, rng):
+    def sample_inverse_cdf(_, rng):
         return torch.full([len(rng)], next(script)), -torch.ones(len(rng))
 
-    monkeypatch.setattr(sampling, "pick", pick)
+    monkeypatch.setattr(sampling, "sample_inverse_cdf", sample_inverse_cdf)
     group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
     assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
     assert group.completions[0].text == "ab"
@@ -96,7 +96,9 @@ async def test_a_group_comes_with_the_engines_work_since_the_group_before(served
 
 async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
-    monkeypatch.setattr("rollout_svc.api.rollout.whole_texts", lambda *_: [text + "\n#### 2"])
+    monkeypatch.setattr(
+        "rollout_svc.api.rollout.decode_completions", lambda *_: [text + "\n#### 2"]
+    )
     group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
     assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
 

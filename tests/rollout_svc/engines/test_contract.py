@@ -10,6 +10,7 @@ from paceline.types import Version
 from rollout_svc.engines import runner
 from rollout_svc.engines.base import Request
 from rollout_svc.engines.runner import WrongVersionError
+from rollout_svc.engines.sampling_params import SamplingParams
 from tests.support.models import DEVICE, EOS, OTHER_EOS
 from tests.support.rig import PROMPT, Rig
 
@@ -48,7 +49,7 @@ def test_logprobs_match_transformers_for_uneven_requests_beyond_one_batch(rig):
             assert rig.agrees(rig.gaps(sample, 0))
 
 
-def test_draws_follow_the_request_and_not_generation_config(rig):
+def test_samples_follow_the_request_and_not_generation_config(rig):
     draws = [
         sample.tokens[0] for sample in rig.sample([1, 12], range(1000), length=1, temperature=1)
     ]
@@ -62,27 +63,27 @@ def test_draws_follow_the_request_and_not_generation_config(rig):
 @pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (20, 0.6), (256, 0.3)])
 def test_under_top_k_and_top_p_logprobs_are_over_the_ids_that_are_reported(rig, top_k, top_p):
     rig.swap(0)
-    for sample in rig.sample(length=6, top_k=top_k, top_p=top_p, wants_kept=True):
+    for sample in rig.sample(length=6, top_k=top_k, top_p=top_p, returns_top_k_ids=True):
         ids = torch.tensor([PROMPT + sample.tokens[:-1]])
         rows = rig.model(0)(ids).logits[0, len(PROMPT) - 1 :].detach() / 0.7
-        for row, token, logprob, kept in zip(
-            rows, sample.tokens, sample.logprobs, sample.kept, strict=True
+        for row, token, logprob, top_k_ids in zip(
+            rows, sample.tokens, sample.logprobs, sample.top_k_ids, strict=True
         ):
-            expected = row[token] - row[kept].logsumexp(0)
-            assert token in kept
+            expected = row[token] - row[top_k_ids].logsumexp(0)
+            assert token in top_k_ids
             assert logprob == pytest.approx(expected.item(), abs=1e-4 if rig.is_exact else 0.1)
             top, order = row.topk(min(top_k, len(row)))
             count = int((top.softmax(0).cumsum(0) < top_p - 1e-6).sum()) + 1
-            assert not rig.is_exact or sorted(kept) == sorted(order[:count].tolist())
+            assert not rig.is_exact or sorted(top_k_ids) == sorted(order[:count].tolist())
 
 
-def test_a_greedy_request_takes_the_likeliest_token_and_lists_its_rivals(rig):
+def test_a_greedy_request_takes_the_likeliest_token_and_lists_the_top_logprobs(rig):
     rig.swap(0)
     rig.submit()  # Others in the batch still sample.
-    (sample,) = rig.sample(seeds=[1], length=5, temperature=0, alternatives=3)
+    (sample,) = rig.sample(seeds=[1], length=5, temperature=0, top_logprobs=3)
     ids = torch.tensor([PROMPT + sample.tokens[:-1]])
     expected = rig.model(0)(ids).logits[0, len(PROMPT) - 1 :].log_softmax(1).topk(3).values
-    found = torch.tensor([[logprob for _, logprob in top] for top in sample.alternatives])
+    found = torch.tensor([[logprob for _, logprob in top] for top in sample.top_logprobs])
     assert torch.allclose(found, expected, atol=1e-4 if rig.is_exact else 0.1)
     assert sample.logprobs == found[:, 0].tolist()
 
@@ -175,7 +176,7 @@ def test_a_half_loaded_engine_serves_nothing_until_it_is_whole(rig):
     assert all(rig.agrees(rig.gaps(sample, 2)) for sample in future.result(200))
 
 
-def test_only_an_engine_that_takes_turns_may_sleep(rig):
+def test_only_an_engine_that_is_time_shared_may_sleep(rig):
     with pytest.raises(PacelineError, match="colocate=turns"):
         rig.runner.sleep()
 
@@ -213,7 +214,7 @@ def test_vllm_sleeps_and_wakes_although_a_neighbour_takes_the_memory_it_frees(mo
 
 @pytest.mark.parametrize("ahead, incarnation", [(1, "run"), (0, "another trainer")])
 def test_a_request_for_other_weights_is_refused(rig, ahead, incarnation):
-    request = Request(PROMPT, [1], 2, 1.0, frozenset())
+    request = Request(PROMPT, [1], SamplingParams(max_tokens=2))
     with pytest.raises(WrongVersionError):
         rig.runner.submit(request, Version(incarnation, rig.version + ahead)).result(60)
 

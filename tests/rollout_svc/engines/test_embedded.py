@@ -9,9 +9,10 @@ import torch
 from paceline.models.hf import empty_model, load_model
 from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.embedded.engine import TransformersEngine
-from rollout_svc.engines.sampling import pick
+from rollout_svc.engines.sampling import sample_inverse_cdf
+from rollout_svc.engines.sampling_params import SamplingParams
 from tests.support.models import DEVICE, PACKABLE, configure
-from tests.support.rig import PROMPT, Rig
+from tests.support.rig import PROMPT, Rig, used_kv_slots
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
     embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
     rig.sample(seeds=range(8), length=3)
     assert read == [len(PROMPT), 8, 8]
-    assert rig.engine._decoder.pool.used == 0
+    assert used_kv_slots(rig.engine) == 0
 
 
 def test_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
@@ -41,13 +42,15 @@ def test_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
     engine = TransformersEngine(EngineConfig(config.rollout, spec, DEVICE))
     engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
     engine._decoder.release = lambda _: None
-    engine.add(Request([1], [1], 1, 0.5, frozenset()))
-    (sample,) = engine.step()
-    assert (sample.tokens, sample.logprobs) == ([0], [pytest.approx(-0.142932, abs=1e-6)])
+    engine.add(Request([1], [1], SamplingParams(1, 0.5)))
+    output = engine.step()
+    assert (output.tokens, output.logprobs) == ([[0]], [[pytest.approx(-0.142932, abs=1e-6)]])
 
 
 def test_the_embedded_engine_never_draws_an_impossible_token():
-    tokens, logprobs = pick(torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16])
+    tokens, logprobs = sample_inverse_cdf(
+        torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16]
+    )
     assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0, 0])
 
 
@@ -57,7 +60,7 @@ def test_a_draw_is_where_its_point_falls_in_the_whole_running_sum(size):
     logits, points = 3 * torch.randn(300, size), torch.rand(300, 1, dtype=torch.float64)
     logits[:, 100:400] = -math.inf  # Whole blocks of them, and parts of others.
     expected = torch.searchsorted(logits.double().softmax(1).cumsum(1), points)
-    tokens, logprobs = pick(logits.to(DEVICE), points[:, 0].tolist())
+    tokens, logprobs = sample_inverse_cdf(logits.to(DEVICE), points[:, 0].tolist())
     assert tokens.tolist() == expected[:, 0].tolist()
     assert torch.allclose(
         logprobs.cpu(), logits.log_softmax(1).gather(1, expected)[:, 0], atol=1e-5

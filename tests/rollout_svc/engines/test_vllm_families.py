@@ -63,7 +63,9 @@ def test_vllm_reads_from_a_saved_model_what_a_refit_gives_it(models, tmp_path, k
     trained = train_and_save(models(kind), out := tmp_path / "out", dtype="bfloat16")
     config, spec = configure(models(kind), model={"dtype": "bfloat16"}, rollout={"max_running": 4})
     refitted = VllmEngine(EngineConfig(config.rollout, spec, DEVICE, True))
-    refitted.load((name, tensor.detach().to(DEVICE)) for name, tensor in named_weights(trained))
+    refitted.update_weights(
+        (name, tensor.detach().to(DEVICE)) for name, tensor in named_weights(trained)
+    )
     found, expected = (dict(m.named_parameters()) for m in (read_by_vllm(out), refitted.model))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

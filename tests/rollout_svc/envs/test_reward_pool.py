@@ -134,13 +134,13 @@ async def test_a_rewards_forked_child_never_answers(scorer_of, tmp_path, name):
 async def test_an_agents_forked_child_never_answers(scorer_of, tmp_path):
     reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
     for _ in range(2):
-        endings = await reward_pool.play({}, list(FORKS))
+        endings = await reward_pool.run_episodes({}, list(FORKS))
         assert [ending.reward for ending in endings] == list(FORKS.values())
 
 
 async def test_an_episode_that_exits_fails_alone(scorer_of, tmp_path):
     reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
-    failed, other = await reward_pool.play({}, ["quit", "return 2"])
+    failed, other = await reward_pool.run_episodes({}, ["quit", "return 2"])
     assert "SystemExit" in failed.error and other.reward == 2
 
 

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from paceline.errors import PacelineError
-from rollout_svc.engines.base import Request
+from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.envs.agent import Episode
 from rollout_svc.inference import AsyncModel, Model, Output
-from rollout_svc.inference.text import StopChecker, whole_texts
+from rollout_svc.inference.text import StopChecker, decode_completions
 from rollout_svc.openai.replies import Reply
 from rollout_svc.openai.requests import ChatRequest
 from tests.support.models import EOS, OTHER_EOS, VOCABULARY, random_model, tiny_tokenizer
@@ -50,7 +50,7 @@ def test_leaving_a_stream_cancels_it_and_bad_input_is_an_error(model):
     stream = model.stream("1", temperature=0)
     next(stream)
     stream.close()
-    wait_until(lambda: not model._model.generator.runner._live, "the cancel")
+    wait_until(lambda: not model._model.generator.runner._running, "the cancel")
     with pytest.raises(PacelineError, match="context holds 512"):
         model.generate("1" * 600)
     with pytest.raises(PacelineError, match="top_p"):
@@ -100,7 +100,7 @@ def test_generate_with_vllm_prints_the_completion_and_nothing_else(models, model
 
 def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):
     a, b, ab = map(VOCABULARY.index, ["a", "b", "ab"])
-    episode = Episode(model._model.generator, Request([1], [], 4, 1.0, frozenset()), 0, 9)
+    episode = Episode(model._model.generator, SamplingParams(max_tokens=4), 0, 9)
     episode._record([1], Output(tokens=[a, b]))
     assert episode.encode("<s>abab", False) == [1, a, b, ab]
     assert episode.encode("<s>bab", False) == [1, b, ab]
@@ -161,5 +161,5 @@ def word_pieces():
 def test_a_reward_reads_the_text_that_transformers_decodes(make, first):
     tokenizer, ids = make(), [[3, 4], [], [1, 3, 2, 4, 200]]  # Special ids, and one past a table.
     expected = [tokenizer.decode(own, skip_special_tokens=True) for own in ids]
-    assert whole_texts(tokenizer, ids) == expected
+    assert decode_completions(tokenizer, ids) == expected
     assert expected[0] == first

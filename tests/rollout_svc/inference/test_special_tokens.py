@@ -3,7 +3,7 @@
 import pytest
 
 from rollout_svc.inference import Model
-from rollout_svc.inference.text import Detokenizer, whole_texts
+from rollout_svc.inference.text import Detokenizer, decode_completions
 from tests.support.scripted import byte_tokenizer, save_scripted_model
 
 SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|answer|>", "<|end_of_turn|>"]
@@ -19,7 +19,7 @@ TEXTS = [
 @pytest.mark.parametrize(("sampled", "text"), TEXTS)
 def test_a_reward_reads_tags_and_no_stop_token(sampled, text):
     tokenizer = byte_tokenizer(special=SPECIAL)
-    assert whole_texts(tokenizer, [tokenizer.encode(sampled)]) == [text]
+    assert decode_completions(tokenizer, [tokenizer.encode(sampled)]) == [text]
 
 
 @pytest.mark.parametrize(("sampled", "text"), TEXTS)

@@ -189,14 +189,14 @@ async def test_an_agent_that_swallows_the_refusal_gets_no_score(model, template,
     class Swallows:
         agent = AgentConfig()
 
-        async def play(self, row, urls):
+        async def run_episodes(self, row, urls):
             await post(urls[0], tools=None)
             assert (await post(urls[0])).status_code == 400
             return [EpisodeResult(0.0)]
 
     model.tokenizer.chat_template, episodes = template, Episodes()
-    run = Request(prompt=[0], seeds=[0], max_new_tokens=8, temperature=1, stop_ids=frozenset())
-    completions, error = await episodes.play(Swallows(), model.generator, run, {})
+    run = Request(prompt=[0], seeds=[0], params=Sampling(max_tokens=8))
+    completions, error = await episodes.run(Swallows(), model.generator, run, {})
     await episodes.close()
     assert not completions and isinstance(error, FatalRewardError) and cause in str(error)
 

@@ -1,0 +1,89 @@
+"""`EngineRunner` with an engine that decodes in bursts and reports late, and the registry."""
+
+import concurrent.futures
+import importlib.util
+import typing
+from types import SimpleNamespace
+
+import pytest
+
+from paceline.config.rollout import RolloutConfig
+from paceline.types import Version
+from rollout_svc.engines import runner
+from rollout_svc.engines.base import Request, StepOutput
+from rollout_svc.engines.registry import ENGINES
+from rollout_svc.engines.sampling_params import SamplingParams
+from tests.support.project import wait_until
+
+BURST = 4
+
+
+class BurstEngine:
+    """Each token is the weights that sampled it, and `step` returns the burst before this one."""
+
+    max_running = 8
+
+    def __init__(self):
+        self.lengths, self.in_flight, self.weights = {}, [], None
+        self.on_step = lambda: None
+
+    def add(self, request):
+        self.lengths |= dict.fromkeys(request.samples, 0)
+
+    def step(self):
+        self.on_step()
+        burst = StepOutput(num_steps=BURST)
+        for sample, length in list(self.lengths.items()):
+            count = min(BURST, sample.request.params.max_tokens - length)
+            burst.samples.append(sample)
+            burst.tokens.append([self.weights] * count)
+            burst.logprobs.append([-1.0] * count)
+            self.lengths[sample] += count
+            if reason := sample.request.finish_reason(self.weights, length + count):
+                burst.finish_reasons[sample] = reason
+                del self.lengths[sample]
+        self.in_flight.append(burst)
+        return self.in_flight.pop(0) if len(self.in_flight) > 1 else StepOutput(num_steps=0)
+
+    def drain(self):
+        while self.in_flight:
+            yield self.in_flight.pop(0)
+
+    def update_weights(self, weights):
+        self.weights = weights
+
+
+@pytest.fixture
+def bursts(monkeypatch):
+    monkeypatch.setattr(runner, "make_engine", lambda *_: BurstEngine())
+    bursts = runner.EngineRunner(SimpleNamespace(settings=RolloutConfig()))
+    bursts.swap(0, Version("run", 0))
+    yield bursts
+    bursts.close()
+
+
+def test_every_step_and_token_of_a_burst_is_counted(bursts):
+    samples = bursts.submit(Request([1], [1, 2], SamplingParams(10)), None).result(60)
+    assert [(len(s.logprobs), s.finish_reason) for s in samples] == [(10, "length")] * 2
+    work = bursts.stats.take()
+    assert (work.steps, work.tokens) == (3 * BURST, 20)
+
+
+def test_a_burst_in_flight_at_a_refit_keeps_the_version_that_sampled_it(bursts):
+    request, swaps = Request([1], [1], SamplingParams(30)), []
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+
+        def swap_once():
+            if request.num_tokens and not swaps:
+                swaps.append(pool.submit(bursts.swap, 1, Version("run", 1)))
+                wait_until(lambda: not bursts._commands.empty(), "the swap to be queued")
+
+        bursts.started.result().on_step = swap_once
+        (sample,) = bursts.submit(request, None).result(60)
+    assert sample.versions == sample.tokens == [0] * 12 + [1] * 18
+
+
+def test_every_engine_that_the_config_names_is_registered():
+    names = set(typing.get_args(RolloutConfig.model_fields["engine"].annotation))
+    assert names - ENGINES.keys() == {"auto"}
+    assert all(importlib.util.find_spec(path.partition(":")[0]) for path in ENGINES.values())
