@@ -73,7 +73,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
         raise PacelineError(f"model.chat_template: there is no file {template}")
     model = check_model(config.model.name)
     check_fit(config, model)
-    check_rows = check_images if family_of(model["model_type"]).vision else refuse_images
+    check_rows = check_images if family_of(str(model["model_type"])).vision else refuse_images
     for rows in filter(None, [train, held_out]):
         check_rows(rows.name, rows)
     if config.algorithm.loss:
