@@ -91,7 +91,7 @@ def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, nam
 
 
 @pytest.mark.parametrize(
-    ("settings", "gpus", "trainer", "replicas", "crowded", "turns"),
+    ("settings", "gpus", "trainer", "replicas", "shared", "time_shared"),
     [
         ("trainer.ranks=2 rollout.replicas=2", 4, "01", ["2", "3"], False, False),
         ("rollout.replicas=2", 2, "0", ["1", "1"], True, False),
@@ -102,15 +102,15 @@ def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, nam
     ],
 )
 def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
-    project, settings, gpus, trainer, replicas, crowded, turns
+    project, settings, gpus, trainer, replicas, shared, time_shared
 ):
     (project.root / "config.json").write_text(json.dumps(SMALL))
     project.set({"model.name": str(project.root), "rollout.engine": "auto"})
     config = load_config(project.path, settings.split())
     processes = place(config, gpus, one_node=True)
     assert ["".join(map(str, process.gpus)) for process in processes] == [trainer, *replicas]
-    assert must_time_share(config, processes, 80 * GIB) == turns
-    assert shares_gpu(processes[1], processes, turns) == crowded
+    assert must_time_share(config, processes, 80 * GIB) == time_shared
+    assert shares_gpu(processes[1], processes, time_shared) == shared
 
 
 @pytest.mark.parametrize("colocated", [False, True])
