@@ -17,6 +17,7 @@ from benchmarks import harness, workload
 from benchmarks.harness import spread
 from paceline.cli.common import become_service
 from paceline.config import load_config
+from paceline.config.parallel import ParallelConfig
 from paceline.models.hf import named_weights
 from paceline.models.spec import ModelSpec
 from paceline.net.channels import connect
@@ -112,7 +113,7 @@ def floor():
     """In tokens a second: each step reads the weights, and each key and value once."""
     shape, ceilings = workload.SHAPE, harness.Ceilings()
     cached = workload.PROMPTS * PROMPT + RUNNING * LENGTH / 2
-    read = 2 * (shape.parameters + cached * shape.kv_values(1, 1))
+    read = 2 * (shape.parameters + cached * shape.kv_values(ParallelConfig()))
     rate = RUNNING / ceilings.floor(workload.operations(RUNNING, PROMPT + LENGTH / 2), read)
     print(f"{harness.hardware()} does {ceilings}, which allows {rate:,.0f} tokens/s")
     return rate

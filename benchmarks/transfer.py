@@ -26,10 +26,12 @@ from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.torch_utils.devices import default_device, synchronize
 from paceline.v1 import refit_pb2_grpc
+from refit.delivery import Peer
 from refit.plan import Plan
 from refit.receiver import Receiver
-from refit.sender import Peer, Sender
-from refit.service import RefitService, Source
+from refit.sender import Sender
+from refit.service import RefitService
+from refit.transports.base import Source
 
 DEVICE = default_device()
 SETTINGS = RefitConfig(delta="never")

@@ -11,7 +11,7 @@ import trl
 from examples.addition.reward import right_and_brief
 from paceline.config import load_config
 from paceline.processes import die_with_parent
-from paceline.run_folder import RunFolder, each_row
+from paceline.run_folder import RunFolder, read_jsonl
 
 
 class Meter(transformers.TrainerCallback):
@@ -61,7 +61,7 @@ def main(config):
     )
     rows = [
         row | {"prompt": [{"role": "user", "content": row["prompt"]}]}
-        for row in each_row(Path(config.data.train))
+        for row in read_jsonl(Path(config.data.train))
     ]
     meter = Meter(folder)
     trl.GRPOTrainer(

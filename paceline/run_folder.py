@@ -56,7 +56,7 @@ class RunFolder:
             return step >= int(saved[-1].name[5:])
         # An early model does not record its step. It is the newest if the run reached its end.
         with contextlib.suppress(PacelineError, LookupError, TypeError):
-            last = next(each_row_backwards(self.metrics), {})["step"]
+            last = next(read_jsonl_backwards(self.metrics), {})["step"]
             return last == load_yaml(self.config)["grpo"]["steps"]
         return False
 
@@ -84,7 +84,7 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Returns the whole rows written so far."""
-        return list(each_row(self.metrics))
+        return list(read_jsonl(self.metrics))
 
 
 def write_model_step(model: Path, step: int) -> None:
@@ -99,7 +99,7 @@ def _lists_every_section(path: Path, settings: dict[str, Any]) -> bool:
         return False
 
 
-def each_row(path: Path) -> Iterator[dict[str, Any]]:
+def read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
     """Yields the whole rows of a JSONL file that may be growing, or not there yet."""
     if path.exists():
         with path.open("rb") as file:
@@ -107,7 +107,7 @@ def each_row(path: Path) -> Iterator[dict[str, Any]]:
                 yield _parse(path, line)
 
 
-def each_row_backwards(path: Path) -> Iterator[dict[str, Any]]:
+def read_jsonl_backwards(path: Path) -> Iterator[dict[str, Any]]:
     """Yields the whole rows of a JSONL file, last first, reading only as far as is asked for."""
     if not path.exists():
         return

@@ -12,7 +12,7 @@ from paceline.config.yaml_io import load_yaml
 from paceline.errors import CallError, PacelineError
 from paceline.net.address import split_address
 from paceline.net.channels import connect_blocking
-from paceline.run_folder import RunFolder, each_row_backwards
+from paceline.run_folder import RunFolder, read_jsonl_backwards
 
 _TIMEOUT_SECONDS = 3
 _NO_TRAINER = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED
@@ -80,7 +80,7 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
 
 def _recorded(folder: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns what the folder says of a run with no trainer."""
-    row = next(each_row_backwards(folder.metrics), {})
+    row = next(read_jsonl_backwards(folder.metrics), {})
     steps = settings.get("grpo", {}).get("steps")
     step, saved = row.pop("step", None), folder.steps_saved()
     return {

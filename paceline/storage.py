@@ -32,10 +32,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
             yield partial
             for item in *partial.rglob("*"), partial:
-                sync(item)
+                fsync(item)
             remove_folder(path)
             partial.rename(path)
-            sync(path.parent)
+            fsync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -48,7 +48,7 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

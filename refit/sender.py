@@ -22,8 +22,6 @@ from refit.store import LocalSnapshotStore, SnapshotStore
 from refit.transports.base import SenderContext
 from refit.transports.registry import TRANSPORTS
 
-__all__ = ["Peer", "Report", "Sender"]
-
 log = logging.getLogger(__name__)
 
 PATIENCE = 2.0
@@ -80,7 +78,7 @@ class Sender:
         self.report: Report | None = None
         """The report of the newest version."""
 
-    def choose_route(self, wanted: str, gpu: str) -> str:
+    def choose_transport(self, wanted: str, gpu: str) -> str:
         """Returns the transport for a receiver on `gpu`, or raises if `wanted` cannot reach it."""
         usable = [name for name, transport in self._transports.items() if transport.reaches(gpu)]
         return choose_transport(wanted, usable)

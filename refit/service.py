@@ -18,8 +18,6 @@ from refit.receiver import Receiver
 from refit.transports.base import ReceivingHalf, Source, Transfer
 from refit.transports.registry import TRANSPORTS
 
-__all__ = ["RefitService", "Source"]
-
 log = logging.getLogger(__name__)
 
 

@@ -16,7 +16,7 @@ from paceline.lag_scheduler import LagScheduler
 from paceline.models.hub import model_folder
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec, digests
-from paceline.run_folder import RunFolder, each_row, write_model_step
+from paceline.run_folder import RunFolder, read_jsonl, write_model_step
 from paceline.torch_utils.devices import default_device, gpu_uuid
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
@@ -191,7 +191,7 @@ def _snapshot_store(
 
 def _check_trained(folder: RunFolder) -> None:
     """Raises if no step of the run, before a resume or after it, updated the weights."""
-    if all(row.get("tokens/trained") == 0 for row in each_row(folder.metrics) if row["step"]):
+    if all(row.get("tokens/trained") == 0 for row in read_jsonl(folder.metrics) if row["step"]):
         raise PacelineError(
             "the run trained on nothing, so there is no model: every completion was unscored or "
             f"masked, or had a gradient that was not finite. See {folder.log('trainer')}"

@@ -10,7 +10,7 @@ from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.types import Group
 from trainer_svc.algorithm.advantages import trainable_completions
-from trainer_svc.algorithm.losses import loss_weight
+from trainer_svc.algorithm.losses import loss_denominator
 from trainer_svc.algorithm.lr_schedule import learning_rate
 from trainer_svc.batching.batch import Batch
 from trainer_svc.batching.packing import MicroBatch, Packer
@@ -71,10 +71,11 @@ class TrainStep:
     async def optimizer_step(self, batch: Batch) -> dict[str, float]:
         """Updates the weights once for each minibatch of each pass, and returns the metrics."""
         lr = learning_rate(self.config.trainer, batch.step, self.config.grpo.steps)
+        algorithm, longest = self.config.algorithm, self.config.sampling.max_new_tokens
         losses, norms, trained_tokens = [], [], 0
-        for index, micro_batches in enumerate(batch.minibatches * self.config.algorithm.passes):
+        for index, micro_batches in enumerate(batch.minibatches * algorithm.passes):
             lengths = [len(c.tokens) for micro in micro_batches for c in micro.completions]
-            denominator = sum(loss_weight(self.config, length)[1] for length in lengths)
+            denominator = loss_denominator(algorithm, lengths, longest)
             summed_loss, norm = 0.0 if index else batch.summed_loss, 0.0
             if micro_batches:  # With nothing to learn from, momentum must not move the weights.
                 if index:

@@ -26,21 +26,21 @@ def node(
 
 @app.command(hidden=True)
 def rank(ranks: int = 0) -> NoReturn:
-    """A rank other than 0."""
+    """Run a rank other than 0."""
     from paceline.distributed.rank_info import rank_from_environment
 
     become_service()
-    if not (place := rank_from_environment(ranks)):
+    if not (own := rank_from_environment(ranks)):
         raise typer.BadParameter("this command is started by Paceline alone")
-    from paceline.distributed.worker import Calls, follow
+    from paceline.distributed.worker import follow
 
-    def take_job(job: dict[str, Any]) -> Calls:
+    def build_worker(job: dict[str, Any]) -> object:
         if job.pop("role") == "learner":
-            from trainer_svc.workers.learner_worker import learner_calls
+            from trainer_svc.workers.learner_worker import build_learner_worker
 
-            return learner_calls(**job)
-        from rollout_svc.engines.registry import engine_calls
+            return build_learner_worker(**job)
+        from rollout_svc.engines.registry import build_follower
 
-        return engine_calls(**job)
+        return build_follower(**job)
 
-    follow(place, take_job)
+    follow(own, build_worker)

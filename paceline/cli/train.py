@@ -36,11 +36,13 @@ def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
     overrides = overrides or []
     settings = load_config(config, overrides).trainer
     if given := rank_from_environment(settings.ranks):
-        if "ranks" in settings.model_fields_set and settings.ranks != given.size:
-            raise PacelineError(f"trainer.ranks is {settings.ranks}, but {given.size} were started")
+        if "ranks" in settings.model_fields_set and settings.ranks != given.world_size:
+            raise PacelineError(
+                f"trainer.ranks is {settings.ranks}, but {given.world_size} were started"
+            )
         if given.rank:
-            ranks.rank(given.size)
-        overrides.append(f"trainer.ranks={given.size}")
+            ranks.rank(given.world_size)
+        overrides.append(f"trainer.ranks={given.world_size}")
     _serve_as_trainer(config, overrides, eval_only=False)
 
 

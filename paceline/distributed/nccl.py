@@ -1,4 +1,4 @@
-"""What NCCL and gloo need before a group is formed."""
+"""Prepares what NCCL and gloo need before a group is formed."""
 
 import logging
 import os
@@ -28,8 +28,9 @@ def prepare_nccl(*, on_loopback: bool, host_id: str = "", spans_nodes: bool = Fa
         "NCCL_SOCKET_NTHREADS": "4",  # With the next, thrice the TCP rate.
         "NCCL_NSOCKS_PERTHREAD": "2",
         "NCCL_HOSTID": host_id and f"paceline-{host_id}",
-        "NCCL_SOCKET_IFNAME": "lo" * on_loopback,
-        "NCCL_NVLS_ENABLE": "0" * spans_nodes,  # Else the refit's group fails in transport/nvls.cc.
+        "NCCL_SOCKET_IFNAME": "lo" if on_loopback else "",
+        # Otherwise the refit's group fails in transport/nvls.cc.
+        "NCCL_NVLS_ENABLE": "0" if spans_nodes else "",
     }
     if os.environ.get("NCCL_HOSTID", "").startswith("paceline-"):  # A parent's, not the user's.
         del os.environ["NCCL_HOSTID"]
@@ -44,7 +45,7 @@ def prepare_nccl(*, on_loopback: bool, host_id: str = "", spans_nodes: bool = Fa
 
 
 def host_store(host: str, timeout: float, port: int = 0) -> dist.TCPStore:
-    """A rendezvous on `host`. Left to itself it would listen on every interface."""
+    """Returns a rendezvous on `host` alone, where torch would listen on every interface."""
     listener = listen(host, port, BACKLOG)
     return dist.TCPStore(
         host,

@@ -15,25 +15,25 @@ from paceline.errors import PacelineError, first_line
 from paceline.net.address import is_loopback, join_address, local_host_towards, reachable_host
 
 COLLECTIVE_SECONDS = 1800
-"""For a rank to reach a collective. It may be downloading the model, or loading a checkpoint."""
+"""A rank has this long to reach a collective, as it may first download or load a model."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """What the ranks of one service agree on."""
+    """The network settings on which the ranks of one service agree."""
 
     name: str
-    """Unique to this start of it."""
+    """It is unique to this start of the service."""
     on_loopback: bool
     shares_gpus: bool
     spans_nodes: bool
 
     def prepare(self, rank: int = 0, local_rank: int = 0) -> None:
         gpus = torch.cuda.device_count()
-        lap = local_rank // gpus if gpus else 0  # Above 0 where ranks outnumber GPUs.
+        oversubscription = local_rank // gpus if gpus else 0  # Ranks may outnumber GPUs.
         # Ranks on different GPUs of one machine keep one id, and with it NVLink.
-        is_apart = self.shares_gpus or self.spans_nodes or lap
-        host_id = f"{self.name}-{rank - local_rank}-{lap}" if is_apart else ""
+        needs_own_id = self.shares_gpus or self.spans_nodes or oversubscription
+        host_id = f"{self.name}-{rank - local_rank}-{oversubscription}" if needs_own_id else ""
         prepare_nccl(on_loopback=self.on_loopback, host_id=host_id, spans_nodes=self.spans_nodes)
 
 
@@ -62,28 +62,28 @@ def dial(host: str, port: int) -> dist.Store:
         raise PacelineError(f"no rendezvous at {address}: {first_line(error)}") from None
 
 
-def join(store: dist.Store, place: RankInfo, network: Network) -> None:
-    network.prepare(place.rank, place.local_rank)
-    os.environ.update(place.env)
+def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
+    network.prepare(rank.rank, rank.local_rank)
+    os.environ.update(rank.env)
     if gpus := torch.cuda.device_count():
-        os.environ["LOCAL_RANK"] = str(place.local_rank % gpus)  # vLLM takes it for the GPU.
-        torch.cuda.set_device(place.local_rank % gpus)
-    if interface := _interface_towards(place):
+        os.environ["LOCAL_RANK"] = str(rank.local_rank % gpus)  # vLLM takes it for the GPU.
+        torch.cuda.set_device(rank.local_rank % gpus)
+    if interface := _interface_towards(rank):
         # gloo would use the host's name, which often stands for loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     dist.init_process_group(
         "nccl" if gpus else "gloo",
         store=dist.PrefixStore("default", store),
-        rank=place.rank,
-        world_size=place.size,
+        rank=rank.rank,
+        world_size=rank.world_size,
         timeout=timedelta(seconds=COLLECTIVE_SECONDS),
     )
 
 
-def _interface_towards(place: RankInfo) -> str | None:
-    if is_loopback(place.host):
+def _interface_towards(rank: RankInfo) -> str | None:
+    if is_loopback(rank.host):
         return "lo"
-    own = local_host_towards(join_address(place.host, place.port))
+    own = local_host_towards(join_address(rank.host, rank.port))
     own = reachable_host("0.0.0.0") if is_loopback(own) else own
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, found in interfaces if own in (a.address for a in found)), None)

@@ -1,4 +1,4 @@
-"""Which rank a process is, and how ranks are started. Imports no torch."""
+"""Says which rank a process is, and starts ranks. Imports no torch."""
 
 import os
 import subprocess
@@ -9,23 +9,25 @@ from paceline.errors import PacelineError
 from paceline.processes import tied_to_this_process
 
 START_SECONDS = 900
-"""For all ranks to show up, on every machine."""
+"""All ranks have this long to show up, on every machine."""
 STORE_FD = "PACELINE_STORE_FD"
 """The variable that names an inherited file, in which ranks then meet instead of at a port."""
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """One process among the ranks of a service."""
+
     rank: int
-    size: int
+    world_size: int
     local_rank: int
     host: str
-    """Of the rendezvous, which is on rank 0's machine."""
+    """The rendezvous is at this host and port, on rank 0's machine."""
     port: int
 
     @property
     def env(self) -> dict[str, str]:
-        """As torchrun would set it."""
+        """The variables that torchrun would set for this rank."""
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
         return dict(zip(names, map(str, vars(self).values()), strict=True))
 
@@ -40,7 +42,7 @@ class RankInfo:
 
 
 def rank_from_environment(ranks: int = 0) -> RankInfo | None:
-    """From torchrun, or from an srun of exactly `ranks` tasks."""
+    """Returns this process's rank under torchrun, or under an srun of exactly `ranks` tasks."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         numbers = env["RANK"], env["WORLD_SIZE"], env.get("LOCAL_RANK", "0")

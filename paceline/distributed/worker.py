@@ -1,4 +1,4 @@
-"""The side of every rank but 0."""
+"""Runs a rank other than 0, which makes the calls that rank 0's `WorkerGroup` sends it."""
 
 import concurrent.futures
 import os
@@ -8,92 +8,128 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
 from paceline.distributed import process_group
 from paceline.distributed.rank_info import START_SECONDS, STORE_FD, RankInfo
-from paceline.distributed.socket_channel import SocketChannel
+from paceline.distributed.socket_channel import SocketChannel, make_sendable
 from paceline.errors import PacelineError, describe
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+EXIT = "exit"
+RENDEZVOUS_KEY = "workers"
+"""Under this key, rank 0 publishes its port, the world size and the number of nodes."""
+
+_in_order: dict[str, Callable[..., Any]] = {}
+_concurrent: dict[str, Callable[..., Any]] = {}
+
+
+def remote(method: F) -> F:
+    """Lets rank 0 call a method, in order. It may hold collectives, so its error ends all ranks."""
+    _in_order[method.__qualname__] = method
+    return method
+
+
+def remote_concurrent(method: F) -> F:
+    """Lets rank 0 call a method beside the others. Its error goes only to the caller."""
+    _concurrent[method.__qualname__] = method
+    return method
 
 
 @dataclass(frozen=True)
-class Calls:
-    """All that rank 0 may ask for, by name."""
+class Call:
+    """A call from rank 0. The `id` is 0 if it wants no reply."""
 
-    in_order: Mapping[str, Callable[..., Any]]
-    """They may hold collectives, so an error ends every rank."""
-    aside: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """They run beside the others, and an error goes only to whoever asked."""
+    method: str
+    arguments: tuple[Any, ...]
+    id: int = 0
 
 
-def follow(place: RankInfo, take_job: Callable[[dict[str, Any]], Calls]) -> NoReturn:
-    """Ends the process when rank 0 says so, or is gone."""
-    for number in signal.SIGTERM, signal.SIGINT:  # Rank 0 needs this one for its checkpoint.
-        signal.signal(number, signal.SIG_IGN)
-    store_fd = os.environ.pop(STORE_FD, "")
-    store = (
-        process_group.file_store(int(store_fd))
-        if store_fd
-        else process_group.dial(place.host, place.port)
-    )
-    connection = socket.create_connection((place.host, _workers(store)[0]), START_SECONDS)
-    connection.sendall(b"%8d" % place.rank)
-    link, inbox = SocketChannel(connection), queue.SimpleQueue[Any]()
-    network, job = link.receive()
-    calls: concurrent.futures.Future[Calls] = concurrent.futures.Future()
-    threading.Thread(target=_listen, args=[link, inbox, calls], daemon=True).start()
+@dataclass(frozen=True)
+class Reply:
+    """The outcome of a `Call`. With `id` 0, it reports the error that ends this rank."""
+
+    id: int
+    result: Any = None
+    error: str = ""
+
+
+make_sendable(Call)
+make_sendable(Reply)
+make_sendable(process_group.Network)
+
+
+def follow(rank: RankInfo, build_worker: Callable[[dict[str, Any]], object]) -> NoReturn:
+    """Builds a worker from rank 0's job, and serves calls until rank 0 dismisses it or is gone."""
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this rank for its last checkpoint.
+    if store_fd := os.environ.pop(STORE_FD, ""):
+        store = process_group.file_store(int(store_fd))
+    else:
+        store = process_group.dial(rank.host, rank.port)
+    port, _, _ = _read_rendezvous(store)
+    connection = socket.create_connection((rank.host, port), START_SECONDS)
+    connection.sendall(b"%8d" % rank.rank)
+    channel, inbox = SocketChannel(connection), queue.SimpleQueue[Call]()
+    network, job = channel.receive()
+    worker = concurrent.futures.Future[object]()
+    threading.Thread(target=_listen, args=[channel, inbox, worker], daemon=True).start()
     try:
-        process_group.join(store, place, process_group.Network(**network))
-        calls.set_result(take_job(job))
+        process_group.join(store, rank, network)
+        worker.set_result(build_worker(job))
         while True:
-            number, call, arguments = inbox.get()
-            result = calls.result().in_order[call](*arguments)
-            if number:
-                link.send([number, "", result])
+            call = inbox.get()
+            result = _in_order[call.method](worker.result(), *call.arguments)
+            if call.id:
+                channel.send(Reply(call.id, result))
     except BaseException as error:
         if not isinstance(error, PacelineError):
             traceback.print_exc()
         try:
-            link.send([0, describe(error), None])
+            channel.send(Reply(0, error=describe(error)))
         finally:
             os._exit(1)
 
 
 def _listen(
-    link: SocketChannel, inbox: queue.SimpleQueue[Any], calls: concurrent.futures.Future[Calls]
+    channel: SocketChannel,
+    inbox: queue.SimpleQueue[Call],
+    worker: concurrent.futures.Future[object],
 ) -> None:
-    """On a thread of its own, as the main one may be stuck in a collective with a dead rank."""
+    """Receives on a thread of its own, as the main one may be stuck in a collective."""
 
-    def aside(number: int, call: str, arguments: list[Any]) -> None:
+    def run(call: Call) -> None:
         try:
-            link.send([number, "", calls.result().aside[call](*arguments)])
+            channel.send(Reply(call.id, _concurrent[call.method](worker.result(), *call.arguments)))
         except Exception as error:
-            link.send([number, describe(error), None])
+            channel.send(Reply(call.id, error=describe(error)))
 
     threads = concurrent.futures.ThreadPoolExecutor(4)
     try:
-        while (message := link.receive())[1] != "exit":
-            if calls.done() and message[1] in calls.result().aside:
-                threads.submit(aside, *message)
+        while (call := channel.receive()).method != EXIT:
+            if call.method in _concurrent:
+                threads.submit(run, call)
             else:
-                inbox.put(message)
-        os._exit(message[2][0])
+                inbox.put(call)
+        os._exit(*call.arguments)
     finally:
         os._exit(1)
 
 
 def run_node(host: str, port: int, node: int) -> None:
     """Starts the ranks of a machine other than the first, and waits for their end."""
-    _, size, nodes = _workers(process_group.dial(host, port))
+    _, world_size, nodes = _read_rendezvous(process_group.dial(host, port))
     if not 0 < node < nodes:
         raise PacelineError(f"--node-rank must be from 1 to {nodes - 1}")
-    each = size // nodes
+    per_node = world_size // nodes
     ranks = [
-        RankInfo(node * each + local, size, local, host, port).start() for local in range(each)
+        RankInfo(node * per_node + local_rank, world_size, local_rank, host, port).start()
+        for local_rank in range(per_node)
     ]
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first node drains, and then ends them.
     while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
@@ -102,9 +138,8 @@ def run_node(host: str, port: int, node: int) -> None:
         raise PacelineError("a rank failed or was lost: see the first node's log")
 
 
-def _workers(store: dist.Store) -> list[int]:
-    """Rank 0's port, and how many ranks and nodes there are."""
+def _read_rendezvous(store: dist.Store) -> list[int]:
     try:
-        return list(map(int, store.get("team").split()))
+        return list(map(int, store.get(RENDEZVOUS_KEY).split()))
     except dist.DistError:
         raise PacelineError("rank 0 did not come to the rendezvous") from None

@@ -1,4 +1,4 @@
-"""Rank 0's side: starts or awaits the other ranks, and calls on them."""
+"""Starts or awaits the other ranks of a service, and calls their workers from rank 0."""
 
 import concurrent.futures
 import contextlib
@@ -9,9 +9,9 @@ import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
@@ -19,27 +19,33 @@ from paceline.distributed import process_group
 from paceline.distributed.nccl import BACKLOG, host_store
 from paceline.distributed.rank_info import START_SECONDS, RankInfo
 from paceline.distributed.socket_channel import SocketChannel
+from paceline.distributed.worker import EXIT, RENDEZVOUS_KEY, Call
 from paceline.errors import PacelineError
 from paceline.net.address import is_loopback, listen, split_address
 from paceline.net.auth import is_insecure
 from paceline.net.peers import is_own_user
 
+W = TypeVar("W")
+P = ParamSpec("P")
+T = TypeVar("T")
 Future = concurrent.futures.Future
+Method = Callable[Concatenate[W, P], T]
+"""A method of the worker class `W`, whose arguments are passed by position."""
 
 
 class WorkerGroup:
-    """Without `start`, it is rank 0 alone."""
+    """The ranks of one service, as rank 0 sees them. Until `start`, it is rank 0 alone."""
 
     def __init__(self) -> None:
         self.failed: Future[None] = Future()
-        """Gets the error of the first rank to fail. The team is then gone."""
-        self._links: dict[int, SocketChannel] = {}
-        self._awaited: dict[int, Future[Any]] = {}
-        self._numbers = itertools.count(1)
+        """Gets the error of the first rank to fail. The other ranks then exit."""
+        self._channels: dict[int, SocketChannel] = {}
+        self._pending: dict[int, Future[Any]] = {}
+        self._call_ids = itertools.count(1)
 
     @property
     def size(self) -> int:
-        return 1 + len(self._links)
+        return 1 + len(self._channels)
 
     def start(
         self,
@@ -52,7 +58,7 @@ class WorkerGroup:
         rendezvous: str | None = None,
         given: RankInfo | None = None,
     ) -> None:
-        """Each other rank gets `job`. Under torchrun or srun, `given` is this one's place."""
+        """Gives `job` to the other ranks. Under torchrun or srun, `given` describes this one."""
         network = process_group.Network(uuid.uuid4().hex, on_loopback, shares_gpus, nodes > 1)
         if (nodes > 1) != bool(rendezvous):
             raise PacelineError("--rendezvous HOST:PORT goes with more than one node, and only so")
@@ -62,62 +68,69 @@ class WorkerGroup:
         if dist.is_initialized():
             raise PacelineError("a model on several GPUs needs a process of its own")
         host, port = split_address(rendezvous or "127.0.0.1:0")
-        place = given or RankInfo(0, size, 0, host, port)
+        leader = given or RankInfo(0, size, 0, host, port)
         # The name of rank 0's machine may stand for loopback there, and nowhere else.
-        own = place.host if is_loopback(place.host) else "::" if ":" in place.host else "0.0.0.0"
+        own = leader.host if is_loopback(leader.host) else "::" if ":" in leader.host else "0.0.0.0"
         # Any user could write to torch's TCP store, so ranks that all start here meet in a file.
         store_fd = None if given or rendezvous else process_group.private_file()
         if store_fd is None:
-            store, place = _rendezvous(own, place)
+            store, leader = _rendezvous(own, leader)
         else:
             store = process_group.file_store(store_fd)
-        network = replace(network, on_loopback=on_loopback and is_loopback(place.host))
+        network = replace(network, on_loopback=on_loopback and is_loopback(leader.host))
         with listen(own, backlog=BACKLOG) as listener:
-            store.set("team", f"{listener.getsockname()[1]} {size} {nodes}")
+            store.set(RENDEZVOUS_KEY, f"{listener.getsockname()[1]} {size} {nodes}")
             local = range(1, 1 if given else size // nodes)
-            children = [replace(place, rank=r, local_rank=r).start(store_fd) for r in local]
+            children = [replace(leader, rank=r, local_rank=r).start(store_fd) for r in local]
             self._accept(listener, size, children)
-        for rank, link in self._links.items():
-            link.send([asdict(network), job])
-            threading.Thread(target=self._hear, args=[rank, link], daemon=True).start()
+        for rank, channel in self._channels.items():
+            channel.send([network, job])
+            threading.Thread(
+                target=self._receive_replies, args=[rank, channel], daemon=True
+            ).start()
         with self.surface_worker_errors():
-            process_group.join(store, place, network)
+            process_group.join(store, leader, network)
 
-    def tell(self, call: str, *arguments: Any) -> None:
-        """Has every other rank make a call. Expects no answer."""
-        for rank in self._links:
-            self._send(rank, [0, call, arguments])
+    def broadcast(self, method: Method[W, P, object], *args: P.args, **_: P.kwargs) -> None:
+        """Has every other rank call a `remote` method of its worker, and waits for no reply."""
+        for rank in self._channels:
+            self._send(rank, Call(method.__qualname__, args))
 
-    def ask(self, rank: int, call: str, *arguments: Any) -> Future[Any]:
-        number = next(self._numbers)
-        answer = self._awaited[number] = Future[Any]()
-        self._send(rank, [number, call, arguments])
-        return answer
+    def call(self, rank: int, method: Method[W, P, T], *args: P.args, **_: P.kwargs) -> Future[T]:
+        """Has one other rank call a `remote` method of its worker. Pass the future to `result`."""
+        call = Call(method.__qualname__, args, next(self._call_ids))
+        pending = self._pending[call.id] = Future[T]()
+        self._send(rank, call)
+        return pending
 
-    def ask_all(self, call: str, *arguments: Any) -> list[Future[Any]]:
-        return [self.ask(rank, call, *arguments) for rank in range(1, self.size)]
+    def call_all(self, own: W, method: Method[W, P, T], *args: P.args, **kw: P.kwargs) -> list[T]:
+        """Calls a `remote` method on every rank, here on `own`, and returns the results by rank."""
+        pending = [self.call(rank, method, *args, **kw) for rank in range(1, self.size)]
+        with self.surface_worker_errors():
+            return [method(own, *args, **kw), *map(self.result, pending)]
 
-    def answer(self, asked: Future[Any]) -> Any:
-        either: list[Future[Any]] = [asked, self.failed]
-        first = concurrent.futures.FIRST_COMPLETED
-        if not concurrent.futures.wait(either, process_group.COLLECTIVE_SECONDS, first).done:
-            raise PacelineError(
-                f"a rank gave no answer within {process_group.COLLECTIVE_SECONDS} s"
-            )
-        return (asked if asked.done() else self.failed).result()
+    def result(self, pending: Future[T]) -> T:
+        """Waits for a call's result, and raises as soon as any rank fails."""
+        either: list[Future[Any]] = [pending, self.failed]
+        seconds, first = process_group.COLLECTIVE_SECONDS, concurrent.futures.FIRST_COMPLETED
+        if not concurrent.futures.wait(either, seconds, first).done:
+            raise PacelineError(f"a rank gave no answer within {seconds} s")
+        if not pending.done():
+            self.failed.result()
+        return pending.result()
 
     @contextlib.contextmanager
     def surface_worker_errors(self) -> Iterator[None]:
-        """A collective fails here too when a rank has failed, whose error then says more."""
+        """Replaces the error of a collective by that of the failed rank that caused it."""
         try:
             yield
         except RuntimeError:
-            if self._links and concurrent.futures.wait([self.failed], 2).done:
+            if self._channels and concurrent.futures.wait([self.failed], 2).done:
                 self.failed.result()
             raise
 
     def close(self) -> None:
-        """The other ranks exit."""
+        """Tells the other ranks to exit."""
         self._fail("the ranks were dismissed", status=0)
 
     def _accept(
@@ -125,7 +138,7 @@ class WorkerGroup:
     ) -> None:
         listener.settimeout(0.2)
         deadline = time.monotonic() + START_SECONDS
-        while missing := sorted(set(range(1, size)) - self._links.keys()):
+        while missing := sorted(set(range(1, size)) - self._channels.keys()):
             if any(child.poll() is not None for child in children):
                 raise PacelineError("a rank ended as it started: see its output above")
             if time.monotonic() > deadline:
@@ -137,34 +150,33 @@ class WorkerGroup:
                     continue
                 connection.settimeout(5)
                 if (rank := int(connection.recv(8, socket.MSG_WAITALL))) in missing:
-                    self._links[rank] = SocketChannel(connection)
+                    self._channels[rank] = SocketChannel(connection)
 
-    def _send(self, rank: int, message: Any) -> None:
+    def _send(self, rank: int, message: Call) -> None:
         try:
-            self._links[rank].send(message)
+            self._channels[rank].send(message)
         except OSError:
-            self.answer(self.failed)
+            self.result(self.failed)
 
-    def _hear(self, rank: int, link: SocketChannel) -> None:
+    def _receive_replies(self, rank: int, channel: SocketChannel) -> None:
         try:
-            while True:
-                number, error, result = link.receive()
-                if not number:
-                    return self._fail(f"rank {rank} failed: {error}")
-                if error:
-                    self._awaited.pop(number).set_exception(PacelineError(f"rank {rank}: {error}"))
+            while (reply := channel.receive()).id:
+                pending = self._pending.pop(reply.id)
+                if reply.error:
+                    pending.set_exception(PacelineError(f"rank {rank}: {reply.error}"))
                 else:
-                    self._awaited.pop(number).set_result(result)
+                    pending.set_result(reply.result)
+            self._fail(f"rank {rank} failed: {reply.error}")
         except (OSError, ValueError) as error:
             self._fail(f"rank {rank} is gone: {error}")
 
     def _fail(self, cause: str, status: int = 1) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.failed.set_exception(PacelineError(cause))
-            for link in self._links.values():
+            for channel in self._channels.values():
                 with contextlib.suppress(OSError):
-                    link.send([0, "exit", [status]])
-                link.close()
+                    channel.send(Call(EXIT, (status,)))
+                channel.close()
 
 
 def _is_another_user(connection: socket.socket) -> bool:
@@ -174,11 +186,11 @@ def _is_another_user(connection: socket.socket) -> bool:
     return is_here and not is_insecure() and not is_own_user(peer, local)
 
 
-def _rendezvous(own_host: str, place: RankInfo) -> tuple[dist.Store, RankInfo]:
+def _rendezvous(own_host: str, leader: RankInfo) -> tuple[dist.Store, RankInfo]:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun is its host.
-        return process_group.dial(place.host, place.port), place
+        return process_group.dial(leader.host, leader.port), leader
     try:
-        store = host_store(own_host, START_SECONDS, place.port)
+        store = host_store(own_host, START_SECONDS, leader.port)
     except OSError as error:
-        raise PacelineError(f"cannot listen on port {place.port}: {error.strerror}") from None
-    return store, replace(place, port=store.port)
+        raise PacelineError(f"cannot listen on port {leader.port}: {error.strerror}") from None
+    return store, replace(leader, port=store.port)

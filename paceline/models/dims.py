@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from paceline.config.parallel import ParallelConfig
+
 
 @dataclass(frozen=True)
 class ModelDims:
@@ -56,7 +58,7 @@ class ModelDims:
     def parameters(self) -> int:
         return self.dense_parameters + self.expert_parameters
 
-    def kv_values(self, tensor_parallel: int, pipeline_parallel: int) -> int:
+    def kv_values(self, parallel: ParallelConfig) -> int:
         """Returns how many numbers one GPU's KV cache holds for a token."""
-        layers, heads = -(-self.layers // pipeline_parallel), -(-self.kv_heads // tensor_parallel)
+        layers, heads = -(-self.layers // parallel.pipeline), -(-self.kv_heads // parallel.tensor)
         return 2 * layers * heads * self.head_size

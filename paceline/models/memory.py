@@ -43,7 +43,7 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     kept = dims.layers * dims.hidden + widths if trainer.recompute else dims.layers * widths
     tokens = max(trainer.micro_batch_tokens, length) // trainer.tensor_parallel
     activations = size * (kept * tokens + 2 * min(tokens * dims.vocabulary, GPU_LOGITS))
-    cache = size * dims.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
+    cache = size * dims.kv_values(rollout.parallel)
     cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)
     return Memory(state + activations + _OVERHEAD, replica_bytes(rollout, dims, size) + cache)
 

@@ -34,7 +34,7 @@ def check_trainer(config: Config, dims: ModelDims, length: int) -> None:
 
 def check_replica(rollout: RolloutConfig, dims: ModelDims, length: int, value_size: int) -> None:
     """Raises if a replica's settings do not fit. `value_size` is the bytes of a cached number."""
-    per_token = value_size * dims.kv_values(rollout.tensor_parallel, rollout.pipeline_parallel)
+    per_token = value_size * dims.kv_values(rollout.parallel)
     cached = int((rollout.kv_cache_gib or 0) * GIB / max(per_token, 1))
     needed, tokens = per_token * (length + SPARE_KV_TOKENS) / GIB, rollout.max_batch_tokens or 0
     running = rollout.max_running or 0

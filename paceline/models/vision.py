@@ -71,11 +71,11 @@ class Vision(ABC):
         is_image = np.equal(tokens, self.token)
         if is_image.sum() != sum(map(self.num_image_tokens, images)) or not all(
             is_image[start : start + self.num_image_tokens(image)].all()
-            for start, image in self.places(tokens, images)
+            for start, image in self.image_offsets(tokens, images)
         ):
             raise ImageError("the prompt's image tokens do not match its images")
 
-    def places(self, tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[int, Image]]:
+    def image_offsets(self, tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[int, Image]]:
         """Yields the index of each image's first token, and the image."""
         indices, seen = np.flatnonzero(np.equal(tokens, self.token)), 0
         for image in images:

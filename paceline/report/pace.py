@@ -10,8 +10,8 @@ from paceline.config.schema import GrpoConfig
 from paceline.config.yaml_io import load_yaml
 from paceline.errors import PacelineError
 from paceline.report.verdict import Pace
-from paceline.run_folder import RunFolder, each_row_backwards
-from paceline.simulation.decoding import Spell, with_decode_rates
+from paceline.run_folder import RunFolder, read_jsonl_backwards
+from paceline.simulation.decoding import DecodeInterval, with_decode_rates
 from paceline.simulation.fit import Visit, busy_seconds, with_delays, with_score
 from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
 
@@ -31,14 +31,14 @@ class Recent:
 
 def recent_rows(folder: RunFolder) -> Recent:
     rows, groups = list[Row](), 0
-    for row in each_row_backwards(folder.timeline):
+    for row in read_jsonl_backwards(folder.timeline):
         if rows and row["origin"] != rows[0]["origin"]:
             break
         rows.append(row)
         groups += len(row["groups"])
         if len(rows) == MAX_STEPS or (groups > MAX_GROUPS and len(rows) > ENOUGH_STEPS):
             break
-    last_metrics = itertools.islice(each_row_backwards(folder.metrics), len(rows))
+    last_metrics = itertools.islice(read_jsonl_backwards(folder.metrics), len(rows))
     metrics = {row["step"]: row for row in last_metrics}
     try:
         return Recent(rows[::-1], metrics, load_yaml(folder.config))
@@ -61,8 +61,8 @@ def measure(recent: Recent, grpo: GrpoConfig) -> Pace | None:
         return None
     is_alone = steady[0]["replicas"] == 1  # Then it may share the learner's device.
     learning = [span for row in recent.rows for span in _spans(row, "learn") if is_alone]
-    spells = [_spell(group) for row in steady for group in row["groups"]]
-    replica = with_decode_rates(_replica_limits(steady, recent.settings, grpo), spells, learning)
+    intervals = [_interval(group) for row in steady for group in row["groups"]]
+    replica = with_decode_rates(_replica_limits(steady, recent.settings, grpo), intervals, learning)
     replica = with_score(visits, replica, learning)
     groups = with_delays(visits, replica, learning)
     tokens = statistics.fmean(work.tokens for work in groups) * grpo.prompts_per_step
@@ -90,8 +90,8 @@ def _visit(group: Row, counts: bool) -> Visit:
     return Visit(group["replica"], group["began"], group["ended"], work, counts)
 
 
-def _spell(group: Row) -> Spell:
-    return Spell(group["ended"], *group.get("decoding", (0, 0, 0)))
+def _interval(group: Row) -> DecodeInterval:
+    return DecodeInterval(group["ended"], *group.get("decoding", (0, 0, 0)))
 
 
 def _replica_limits(steady: list[Row], settings: Row, grpo: GrpoConfig) -> ReplicaRates:

@@ -16,7 +16,7 @@ from paceline.errors import PacelineError, describe, first_line
 from paceline.report.charts import Series, line_chart, timeline_chart
 from paceline.report.pace import Row, measure, recent_rows
 from paceline.report.verdict import diagnose, seconds
-from paceline.run_folder import RunFolder, each_row, each_row_backwards
+from paceline.run_folder import RunFolder, read_jsonl, read_jsonl_backwards
 
 MAX_LAGS, MAX_ROLLOUTS_READ, MAX_CHARACTERS = 17, 256, 1500
 
@@ -49,7 +49,7 @@ def _template_values(folder: RunFolder) -> dict[str, Any]:
     settings = recent.settings
     grpo, model = GrpoConfig.model_validate(settings["grpo"]), PurePath(settings["model"]["name"])
     pace = measure(recent, grpo)
-    samples = [_samples(read(folder.rollouts)) for read in (each_row, each_row_backwards)]
+    samples = [_samples(read(folder.rollouts)) for read in (read_jsonl, read_jsonl_backwards)]
     return {
         "name": folder.root.resolve().name,
         "model": model.name if model.is_absolute() else str(model),  # The page gets passed on.
@@ -73,7 +73,7 @@ def _metrics(folder: RunFolder) -> dict[str, Any]:
     }
     step, first, last = 0, Row(), Row()
     sums, counts = defaultdict[str, float](float), Counter[str]()
-    for row in each_row(folder.metrics):
+    for row in read_jsonl(folder.metrics):
         step = row["step"]
         for key, value in row.items():
             if value is not None:

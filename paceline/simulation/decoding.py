@@ -12,7 +12,7 @@ from paceline.simulation.inputs import ReplicaRates, Spans
 _ROUNDS = 8
 
 
-class Spell(NamedTuple):
+class DecodeInterval(NamedTuple):
     """An engine's work between two of its replica's answers."""
 
     ended: float
@@ -22,20 +22,20 @@ class Spell(NamedTuple):
 
 
 def with_decode_rates(
-    limits: ReplicaRates, spells: Sequence[Spell], learning: Spans = ()
+    limits: ReplicaRates, intervals: Sequence[DecodeInterval], learning: Spans = ()
 ) -> ReplicaRates:
     """Fits the decode rates. Time that several would explain goes to the tokens first, and to
     crowding last, as the advice assumes a fleet without crowding."""
-    if not (timed := [spell for spell in spells if spell.steps and spell.seconds]):
+    if not (timed := [interval for interval in intervals if interval.steps and interval.seconds]):
         return limits
     ended, steps, tokens, seconds = np.array(timed).T
     of_time = (_worked(learning, ended) - _worked(learning, ended - seconds)) / seconds
-    # Crowded steps are slower, so they are a smaller share of a spell's steps than of its time.
+    # Crowded steps are slower, so they are a smaller share of an interval's steps than of its time.
     # How much smaller depends on the rate that is sought, so the two are refined in turn.
     of_steps = of_time
     for _ in range(_ROUNDS):
         terms = {"decode_each": tokens, "decode": steps, "crowding": steps * of_steps}
-        # A spell's noise is the sum of its steps'.
+        # An interval's noise is the sum of its steps'.
         rates = dataclasses.replace(limits, **_least_squares(terms, seconds, steps**-0.5))
         of_steps = of_time / (1 + (1 - of_steps) * rates.crowding * steps / seconds)
     return rates

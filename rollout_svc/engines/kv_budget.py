@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def kv_cache_bytes(config: EngineConfig, max_running: int) -> int:
     """Returns the size of the KV cache on each GPU."""
     settings, spec, total = config.settings, config.spec, total_memory(config.device)
-    values = spec.dims.kv_values(settings.tensor_parallel, settings.pipeline_parallel)
+    values = spec.dims.kv_values(settings.parallel)
     longest = values * spec.dtype.itemsize * (spec.max_length + SPARE_KV_TOKENS)
     if config.shares_gpu or config.device.type == "cpu":
         room = total // 10

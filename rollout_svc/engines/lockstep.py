@@ -1,16 +1,15 @@
 """Runs one engine on several ranks, whose schedulers all get the same calls in the same order."""
 
 import contextlib
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from paceline.distributed.worker import Calls
+from paceline.distributed.socket_channel import make_sendable
+from paceline.distributed.worker import remote
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.images import Image
 from paceline.models.hf import weight_shapes
@@ -20,6 +19,14 @@ from rollout_svc.engines.sampling_params import SamplingParams
 
 _COMPLETE, _ABORTED = -1, -2  # Sent in place of a tensor's index, they end a weight update.
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
+
+make_sendable(Request)
+make_sendable(SamplingParams)
+make_sendable(
+    Image,
+    lambda image: {"height": image.height, "width": image.width, "rgb": image.rgb},
+    lambda fields: Image.raw(**fields),
+)
 
 
 class Leader:
@@ -36,32 +43,35 @@ class Leader:
 
     def add(self, request: Request) -> None:
         self._requests[request] = number = next(self._request_ids)
-        fields = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
-        fields["images"] = [(image.height, image.width, image.rgb) for image in request.images]
-        fields |= {"params": vars(request.params), "stop_ids": list(request.stop_ids)}
-        self._workers.tell("add", number, fields)
+        self._workers.broadcast(Follower.add, number, request)
         self._engine.add(request)
 
     def cancel(self, request: Request) -> None:
-        self._workers.tell("cancel", self._requests.pop(request))
+        self._workers.broadcast(Follower.cancel, self._requests.pop(request))
         self._engine.cancel(request)
 
     def step(self) -> StepOutput:
-        return self._on_all_ranks("step")
+        self._workers.broadcast(Follower.step)
+        with self._workers.surface_worker_errors():
+            return self._engine.step()
 
     def drain(self) -> Iterator[StepOutput]:
-        self._workers.tell("drain")
+        self._workers.broadcast(Follower.drain)
         with self._workers.surface_worker_errors():
             yield from self._engine.drain()
 
     def sleep(self) -> None:
-        asked = self._workers.ask_all("sleep")
+        pending = [
+            self._workers.call(rank, Follower.sleep) for rank in range(1, self._workers.size)
+        ]
         self._engine.sleep()
-        for answer in asked:
-            self._workers.answer(answer)
+        for call in pending:
+            self._workers.result(call)
 
     def wake(self) -> None:
-        self._on_all_ranks("wake")
+        self._workers.broadcast(Follower.wake)
+        with self._workers.surface_worker_errors():
+            self._engine.wake()
 
     def update_weights(self, weights: Weights) -> None:
         """Broadcasts each tensor to the other ranks as it arrives. Each keeps its own shard."""
@@ -77,7 +87,7 @@ class Leader:
             is_open = False
             self._announce(_COMPLETE)
 
-        self._workers.tell("update_weights")
+        self._workers.broadcast(Follower.update_weights)
         with self._workers.surface_worker_errors():
             try:
                 self._engine.update_weights(relayed())
@@ -87,11 +97,6 @@ class Leader:
 
     def _announce(self, number: int, dtype: int = 0) -> None:
         dist.broadcast(torch.tensor([number, dtype], device=self._device), 0)
-
-    def _on_all_ranks(self, call: str) -> Any:
-        self._workers.tell(call)
-        with self._workers.surface_worker_errors():
-            return getattr(self._engine, call)()
 
 
 class _UpdateAborted(Exception):
@@ -106,31 +111,36 @@ class Follower:
         self._shapes = list(weight_shapes(config.spec).items())
         self._requests: dict[int, Request] = {}
 
-    def calls(self) -> Calls:
-        calls: list[Any] = [self.add, self.cancel, self.step, self.drain, self.update_weights]
-        calls += [self._engine.sleep, self._engine.wake]
-        return Calls({call.__name__: call for call in calls})
+    @remote
+    def add(self, number: int, request: Request) -> None:
+        self._requests[number] = request
+        self._engine.add(request)
 
-    def add(self, number: int, fields: dict[str, Any]) -> None:
-        fields["images"] = tuple(Image.raw(*image) for image in fields["images"])
-        fields["stop_ids"] = frozenset(fields["stop_ids"])
-        fields["params"] = SamplingParams(**fields["params"])
-        self._requests[number] = Request(**fields)
-        self._engine.add(self._requests[number])
-
+    @remote
     def cancel(self, number: int) -> None:
         self._engine.cancel(self._requests.pop(number))
 
+    @remote
     def step(self) -> None:
         self._record(self._engine.step())
 
+    @remote
     def drain(self) -> None:
         for output in self._engine.drain():
             self._record(output)
 
+    @remote
     def update_weights(self) -> None:
         with contextlib.suppress(_UpdateAborted):
             self._engine.update_weights(self._receive_weights())
+
+    @remote
+    def sleep(self) -> None:
+        self._engine.sleep()
+
+    @remote
+    def wake(self) -> None:
+        self._engine.wake()
 
     def _receive_weights(self) -> Weights:
         while True:

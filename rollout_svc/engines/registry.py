@@ -11,11 +11,9 @@ import torch
 
 from paceline.config.rollout import RolloutConfig
 from paceline.config.schema import MAX_IMAGE_TOKENS, ModelConfig
-from paceline.distributed.worker import Calls
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
-from paceline.models.megatron.weight_map import why_unsupported
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_replica
 from paceline.torch_utils.devices import default_device
@@ -32,7 +30,6 @@ ENGINES = {
 }
 """Each class takes an `EngineConfig`, and is imported only when it is chosen."""
 
-_KNOWN_TO_VLLM = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl")
 _BLACKWELL_CAPABILITY = 10
 
 
@@ -64,9 +61,9 @@ def make_engine(config: EngineConfig, workers: WorkerGroup) -> Engine:
     return Leader(engine, workers, config) if workers.size > 1 else engine
 
 
-def engine_calls(
+def build_follower(
     settings: str, files: dict[str, bytes], model: dict[str, Any], **rest: Any
-) -> Calls:
+) -> Follower:
     """Builds a rank other than 0, which may be on a machine that lacks the model's folder."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
@@ -76,7 +73,7 @@ def engine_calls(
         device = default_device()
         spec = ModelSpec.of(Path(folder), model_config, device, 0)
         config = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
-        return Follower(_build(config), config).calls()
+        return Follower(_build(config), config)
 
 
 def _build(config: EngineConfig) -> Engine:
@@ -86,7 +83,7 @@ def _build(config: EngineConfig) -> Engine:
 
 def _choose(config: EngineConfig) -> tuple[str, str]:
     """Returns the name of the engine to use, and the reason for it."""
-    settings, kind = config.settings, config.spec.config.model_type
+    settings, spec = config.settings, config.spec
     if settings.engine != "auto":
         return settings.engine, "configured"
     if settings.ranks > 1:
@@ -95,15 +92,15 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "transformers", "there is no GPU"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
-    if kind not in _KNOWN_TO_VLLM:
-        return "transformers", f"refitting {kind} into vLLM is untested"
+    if not spec.family.vllm_refit_tested:
+        return "transformers", f"refitting {spec.config.model_type} into vLLM is untested"
     return "vllm", "it is installed and there is a GPU"
 
 
 def _check(config: EngineConfig) -> None:
     settings, spec = config.settings, config.spec
     check_replica(settings, spec.dims, spec.max_length, spec.dtype.itemsize)
-    if settings.engine == "megatron" and (lacking := why_unsupported(spec.config)):
+    if settings.engine == "megatron" and (lacking := spec.family.megatron_lacks(spec.config)):
         raise PacelineError(
             f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"
         )

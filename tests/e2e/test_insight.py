@@ -7,7 +7,7 @@ import pytest
 from paceline.report.pace import measure, recent_rows
 from paceline.report.page import render
 from paceline.report.verdict import diagnose
-from paceline.run_folder import each_row
+from paceline.run_folder import read_jsonl
 from tests.support.records import Page, scalars
 
 pytestmark = pytest.mark.slow
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.slow
 # slower of the two at any speed. Step 1 is left out, as it includes the warm-up.
 SLOW_PARTS = """
 import pathlib, statistics, time
-from paceline.run_folder import each_row
+from paceline.run_folder import read_jsonl
 
 def recent(measure):
-    rows = [row for row in each_row(pathlib.Path({timeline!r})) if row["step"] > 1]
+    rows = [row for row in read_jsonl(pathlib.Path({timeline!r})) if row["step"] > 1]
     return statistics.median([measure(row) for row in rows[-3:]] or [0])
 
 def trainer_seconds(row):
@@ -63,7 +63,7 @@ def test_a_slow_loss_binds_the_trainer_and_the_records_agree(project):
     output, verdict = project.train("data.eval=train.jsonl").finish(), verdict_of(project)
     assert verdict.bottleneck == "trainer" and verdict.advice in output
 
-    rows = list(each_row(project.folder.timeline))
+    rows = list(read_jsonl(project.folder.timeline))
     spans = [span for row in rows for span in row["trainer"]]
     assert {span[0] for span in spans} == {"wait", "learn", "refit", "save", "eval"}
     assert all(before[1] < before[2] <= after[1] for before, after in itertools.pairwise(spans))

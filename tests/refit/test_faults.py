@@ -12,8 +12,8 @@ from paceline.config.schema import RefitConfig
 from paceline.errors import PacelineError
 from refit import routing
 from refit import sender as sender_module
-from refit.service import Source
 from refit.transports import communicator, stream
+from refit.transports.base import Source
 from tests.support.receivers import (
     Gate,
     Rig,
@@ -313,9 +313,12 @@ async def test_the_weights_may_change_as_soon_as_publish_returns(rig):
 
 
 async def test_a_transport_that_cannot_reach_a_receiver_is_refused_with_those_that_can(rig):
-    assert [rig.sender.choose_route(wanted, "") for wanted in ("auto", "grpc")] == ["gloo", "grpc"]
+    assert [rig.sender.choose_transport(wanted, "") for wanted in ("auto", "grpc")] == [
+        "gloo",
+        "grpc",
+    ]
     with pytest.raises(PacelineError, match="ipc transport cannot reach it; gloo or grpc can"):
-        rig.sender.choose_route("ipc", "some GPU")
+        rig.sender.choose_transport("ipc", "some GPU")
 
 
 @pytest.mark.parametrize("one_fails", [False, True])

@@ -40,4 +40,4 @@ def test_auto_takes_the_fastest_transport_that_reaches(device, setting, replica_
     plan = Plan.of([("weight", torch.zeros(1))], 1024)
     store = SimpleNamespace(gpu="own" if device == "cuda" else "")
     sender = Sender("run", plan, torch.device(device), RefitConfig(transport=setting), store)
-    assert sender.choose_route("auto", replica_gpu) == chosen
+    assert sender.choose_transport("auto", replica_gpu) == chosen

@@ -16,11 +16,13 @@ from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.torch_utils.devices import default_device
 from paceline.v1 import refit_pb2_grpc
+from refit.delivery import Peer
 from refit.plan import Plan
 from refit.receiver import Receiver
-from refit.sender import Peer, Sender
-from refit.service import RefitService, Source
+from refit.sender import Sender
+from refit.service import RefitService
 from refit.store import LocalSnapshotStore
+from refit.transports.base import Source
 
 CPU = torch.device("cpu")
 

@@ -8,12 +8,14 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.saving import host_copy
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
 from trainer_svc.learners.registry import make_learner
 from trainer_svc.train_step import TrainStep
 from trainer_svc.workers.learner_group import LearnerGroup, start_workers
+from trainer_svc.workers.learner_worker import LearnerWorker
 
 TEMPERATURE, LONGEST = 0.7, 10
 REWARDS = [[0.35, 0.95, 0.35, 0.0], [1.0, 0.0, 0.0, 1.0]]
@@ -61,6 +63,10 @@ def distance(found, expected):
     return max((found[n] - t).norm() / max(t.norm(), floor) for n, t in expected.items())
 
 
+def one_rank(learner):
+    return LearnerGroup(LearnerWorker(learner), WorkerGroup())
+
+
 def updates_for(folder, trainer=None, **sections):
     """With beta1 = 0, Adam's first moment is the last gradient."""
     usual = {"backend": "transformers", "lr": 1e-3, "betas": (0, 0.999), "max_grad_norm": 1e9}
@@ -71,9 +77,7 @@ def updates_for(folder, trainer=None, **sections):
         trainer=usual | {"micro_batch_tokens": 16} | (trainer or {}),
         **sections,
     )
-    return TrainStep(
-        config, LearnerGroup.alone(make_learner(config, spec, DEVICE)), asyncio.to_thread
-    )
+    return TrainStep(config, one_rank(make_learner(config, spec, DEVICE)), asyncio.to_thread)
 
 
 async def step(updates, groups, number=1):

@@ -40,5 +40,5 @@ if __name__ == "__main__":
     receiver._fill = trapped_fill
     before(Communicator, "_finish", "broadcasting")
     before(Communicator, "_form", "forming")
-    before(storage, "sync", "checkpointing")
+    before(storage, "fsync", "checkpointing")
     main()

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from paceline.config import Config
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.errors import PacelineError
 from paceline.losses import Loss, Tokens
@@ -11,14 +10,16 @@ from paceline.losses import Loss, Tokens
 _MAX_LOG_RATIO = 20.0  # Keeps exp() finite, and with it every gradient.
 
 
-def loss_weight(config: Config, length: int) -> tuple[float, int]:
-    """Returns the factor on a completion's token losses, and its share of the denominator."""
-    return {
-        "token": (1.0, length),
-        "sequence": (1 / length, 1),
-        "sum": (1.0, 1),
-        "constant": (1.0, config.sampling.max_new_tokens),
-    }[config.algorithm.average]
+def loss_weight(settings: AlgorithmConfig, length: int) -> float:
+    """Returns the factor on the token losses of a completion of this length."""
+    return 1 / length if settings.average == "sequence" else 1.0
+
+
+def loss_denominator(settings: AlgorithmConfig, lengths: list[int], max_new_tokens: int) -> int:
+    """Returns what the summed, weighted loss of completions of these lengths is divided by."""
+    if settings.average == "token":
+        return sum(lengths)
+    return len(lengths) * (max_new_tokens if settings.average == "constant" else 1)
 
 
 def token_losses(settings: AlgorithmConfig, tokens: Tokens, own_loss: Loss | None = None) -> Tensor:

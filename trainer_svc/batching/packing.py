@@ -99,7 +99,7 @@ class MicroBatch:
     def sampler_logprobs(self) -> Floats:
         return np.concatenate([completion.logprobs for completion in self.completions])
 
-    def kept(self) -> Ids | None:
+    def top_k_ids(self) -> Ids | None:
         """Returns the top-k ids of each target, as [targets, k] padded with -1, or None if off."""
         counts = np.concatenate([completion.kept_counts for completion in self.completions])
         if not len(counts):

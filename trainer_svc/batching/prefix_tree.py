@@ -16,7 +16,7 @@ class Branch(NamedTuple):
     """A prompt with one completion, or one sequence of an episode."""
 
     tokens: Ids
-    places: Ids  # The positions that predict sampled tokens.
+    target_positions: Ids  # The positions that predict sampled tokens.
     prompt: Prompt
     experts: bytes
     owner: int
@@ -49,7 +49,9 @@ class PrefixTree:
             segments.append((branch, shared))
             size += len(own)
         inputs = np.concatenate([branch.tokens[shared:] for branch, shared in segments])
-        indices = np.concatenate([paths[n][branch.places] for n, branch in enumerate(branches)])
+        indices = np.concatenate(
+            [paths[n][branch.target_positions] for n, branch in enumerate(branches)]
+        )
         return cls(inputs, list(paths.values()), indices, segments)
 
     def experts(self) -> NDArray[np.uint8] | None:

@@ -96,8 +96,8 @@ class CheckpointManager:
             manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(body), **body}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
             # A checkpoint vouches for the rows up to its step.
-            storage.sync(self._folder.metrics)
-            storage.sync(self._folder.rollouts)
+            storage.fsync(self._folder.metrics)
+            storage.fsync(self._folder.rollouts)
         log.info("Wrote the checkpoint of step %d", metadata.step)
         for old in self._folder.steps_saved()[: -self._keep]:
             with storage.writing(old):

@@ -15,7 +15,7 @@ from paceline.models.fingerprint import weights_fingerprint
 from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
-from paceline.run_folder import RunFolder, each_row_backwards
+from paceline.run_folder import RunFolder, read_jsonl_backwards
 from trainer_svc.checkpoint.manager import CheckpointMetadata
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def _check_fresh_start(config: Config, folder: RunFolder) -> None:
     if folder.model.exists():
         raise PacelineError(f"{folder.root} holds a finished run, and no checkpoint to resume")
     if config.run.resume:
-        steps = next(each_row_backwards(folder.metrics), {}).get("step")
+        steps = next(read_jsonl_backwards(folder.metrics), {}).get("step")
         lost = f", and the records of its {steps} steps are dropped" if steps else ""
         log.warning("%s has no checkpoint to resume: the run starts afresh%s", folder.root, lost)
 

@@ -16,7 +16,8 @@ from paceline.net.channels import connect
 from paceline.net.server import MAX_GROUPS
 from paceline.v1 import generate_pb2_grpc, refit_pb2_grpc, rollout_pb2_grpc
 from paceline.v1 import trainer_pb2 as pb
-from refit.sender import Peer, Report, Sender
+from refit.delivery import Peer
+from refit.sender import Report, Sender
 from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,9 @@ class Membership:
         """Keeps the replica on the newest version. Raises once it cannot be refitted."""
         sender, gave_up = await asyncio.shield(self._sender), asyncio.Future[str]()
         try:
-            route = sender.choose_route(hello.transport or self._config.refit.transport, hello.gpu)
+            route = sender.choose_transport(
+                hello.transport or self._config.refit.transport, hello.gpu
+            )
         except PacelineError as error:
             raise RefusedError(str(error)) from None
         peer = Peer(

@@ -78,10 +78,8 @@ class Objective:
             entropy=policy.entropy,
             reference_logprobs=None if reference is None else reference.logprobs,
         )
-        weights = []
-        for completion in micro_batch.completions:
-            token_weight, _ = loss_weight(self._config, len(completion.tokens))
-            weights.append(micro_batch.weight * token_weight)
+        lengths = [len(completion.tokens) for completion in micro_batch.completions]
+        weights = [micro_batch.weight * loss_weight(self._settings, n) for n in lengths]
         losses = token_losses(self._settings, tokens, self._custom_loss)
         losses = losses * tensor(micro_batch.per_target(weights))
         return losses.sum(), torch.stack([logprobs, losses]).detach()
@@ -119,7 +117,7 @@ class Objective:
 
     def labels(self, micro_batch: MicroBatch, device: torch.device) -> list[Tensor]:
         """Returns the targets and, under top-k or top-p, the ids that each was sampled from."""
-        arrays = micro_batch.targets(), micro_batch.kept()
+        arrays = micro_batch.targets(), micro_batch.top_k_ids()
         return [to_device(array, device) for array in arrays if array is not None]
 
     def logprobs_from_logits(

@@ -4,7 +4,7 @@ import itertools
 import secrets
 
 from paceline.config import Config
-from paceline.run_folder import RunFolder, each_row
+from paceline.run_folder import RunFolder, read_jsonl
 
 
 class WeightsAndBiases:
@@ -35,7 +35,7 @@ class WeightsAndBiases:
             ),
         )
         if step is not None:
-            for row in itertools.takewhile(lambda r: r["step"] <= step, each_row(folder.metrics)):
+            for row in itertools.takewhile(lambda r: r["step"] <= step, read_jsonl(folder.metrics)):
                 self.write(row.pop("step"), {k: v for k, v in row.items() if v is not None})
 
     def write(self, step: int, values: dict[str, float]) -> None:

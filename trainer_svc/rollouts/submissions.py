@@ -69,7 +69,7 @@ class Submissions:
                 while left:
                     left = left[file.write(left) :]
                 os.fsync(file.fileno())
-                storage.sync(self._path.parent)
+                storage.fsync(self._path.parent)
             except OSError:
                 file.truncate(self._ends[-1])
                 raise

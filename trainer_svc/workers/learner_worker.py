@@ -1,17 +1,18 @@
-"""What each rank of the trainer does, rank 0 too."""
+"""Does one rank's part of the trainer's work, on rank 0 too."""
 
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from paceline import storage
 from paceline.config import Config
-from paceline.distributed.worker import Calls
+from paceline.distributed.socket_channel import make_sendable
+from paceline.distributed.worker import remote, remote_concurrent
 from paceline.models.hub import model_folder
 from paceline.models.saving import host_copy, save_tensors, tensor_reader
 from paceline.models.spec import ModelSpec
@@ -23,14 +24,24 @@ from paceline.v1 import refit_pb2
 from refit.plan import Plan
 from refit.store import LocalSnapshotStore
 from trainer_svc.batching.packing import MicroBatch
-from trainer_svc.learners.base import Learner
+from trainer_svc.learners.base import ForwardOutput, Learner
 from trainer_svc.learners.registry import make_learner
 
 Written = tuple[dict[str, str], dict[str, int]]
 """The file of each tensor, and the CRC of each file."""
 
+make_sendable(MicroBatch, MicroBatch.to_wire, MicroBatch.from_wire)
+make_sendable(ForwardOutput)
+make_sendable(
+    Plan,
+    lambda plan: {"proto": plan.to_proto().SerializeToString()},
+    lambda fields: Plan.from_proto(refit_pb2.Plan.FromString(bytes(fields["proto"]))),
+)
+
 
 class LearnerWorker:
+    """One rank's learner, with its share of refit's snapshots and of each checkpoint."""
+
     def __init__(self, learner: Learner, rank: int = 0, ranks: int = 1) -> None:
         self._learner, self._rank, self._ranks = learner, rank, ranks
         self._offloader = Offloader(lambda: learner.tensors())
@@ -44,49 +55,60 @@ class LearnerWorker:
 
     @property
     def learner(self) -> Learner:
-        """The one way to it, so it is never used while it is offloaded."""
+        """The learner, with its tensors back on their device if they were offloaded."""
         self._offloader.restore()
         return self._learner
 
+    @remote
     def dp_rank(self) -> int:
         return self._learner.dp_rank
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[tuple[Floats, Floats]]:
+    @remote
+    def accumulate(self, micro_batches: list[MicroBatch]) -> list[ForwardOutput]:
         learner = self.learner  # Offloaded weights come back first, into ordinary memory.
         with expandable_segments():  # Or torch's cache would crowd out a replica on this GPU.
-            return [(found.logprobs, found.losses) for found in learner.accumulate(micro_batches)]
+            return learner.accumulate(micro_batches)
 
-    def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[bytes]:
+    @remote
+    def logprobs(self, micro_batches: list[MicroBatch]) -> list[Floats]:
         learner = self.learner
         with expandable_segments():
-            return [found.tobytes() for found in learner.logprobs(micro_batches)]
+            return learner.logprobs(micro_batches)
 
+    @remote
     def step(self, loss_denominator: int, lr: float | None) -> float:
         return self.learner.step(loss_denominator, lr)
 
+    @remote
     def join_weights_gather(self) -> None:
         deque(self.learner.weights(), 0)
 
+    @remote
     def offload(self) -> None:
         self._offloader.offload()
 
-    def make_shard(self, message: bytes, on_host: bool) -> None:
-        plan = Plan.from_proto(refit_pb2.Plan.FromString(bytes(message)))
-        home, span = torch.device("cpu") if on_host else None, plan.shard(self._rank, self._ranks)
-        self.shard = LocalSnapshotStore(plan, default_device(), home, span)
+    @remote
+    def make_snapshot_store(self, plan: Plan, on_host: bool) -> None:
+        home = torch.device("cpu") if on_host else None
+        span = plan.shard(self._rank, self._ranks)
+        self._snapshots = LocalSnapshotStore(plan, default_device(), home, span)
 
+    @remote
     def fill(self, slot: int) -> bytes:
-        return self.shard.fill(slot, self.learner.weights)
+        return self._snapshots.fill(slot, self.learner.weights)
 
-    def read(self, slot: int, start: int, stop: int) -> Any:
-        return self.shard.read(slot, start, stop).numpy()
+    @remote_concurrent
+    def read(self, slot: int, start: int, stop: int) -> np.ndarray:
+        return self._snapshots.read(slot, start, stop).numpy()
 
-    def delta(self, old: int, new: int) -> Any:
-        data = self.shard.delta(old, new)
+    @remote_concurrent
+    def delta(self, old: int, new: int) -> np.ndarray | None:
+        data = self._snapshots.delta(old, new)
         return None if data is None else data.cpu().numpy()
 
+    @remote
     def capture(self) -> None:
-        """Every tensor passes every rank, and goes to the one that has least so far."""
+        """Copies this rank's share of the state. Each tensor goes to the least loaded rank."""
         loads = [0] * self._ranks
         self._captured = {} if self._rank else {"rng": torch.get_rng_state()}
         for name, tensor in self.learner.state():
@@ -95,6 +117,7 @@ class LearnerWorker:
             if owner == self._rank:
                 self._captured |= host_copy([(name, tensor)])
 
+    @remote_concurrent
     def write(self, folder: str) -> Written:
         tensors, self._captured = self._captured, {}
         stem = "state" if self._ranks == 1 else f"state-rank{self._rank}"
@@ -102,38 +125,19 @@ class LearnerWorker:
             file_of = save_tensors(Path(folder), tensors.items(), stem)
             paths = [Path(folder, name) for name in set(file_of.values())]
             for path in paths:
-                storage.sync(path)
+                storage.fsync(path)
             return file_of, {path.name: storage.crc(path) for path in paths}
 
+    @remote
     def restore(self, folder: str) -> None:
         read = tensor_reader(Path(folder), "state")
         self.learner.load_state(read)
         torch.set_rng_state(read("rng"))
 
 
-def learner_calls(settings: str) -> Calls:
-    """Builds a rank other than 0."""
+def build_learner_worker(settings: str) -> LearnerWorker:
+    """Builds the worker of a rank other than 0."""
     config, device = Config.model_validate_json(settings), default_device()
     kept_code.KEPT.inherit(kept_code.load(config.run.dir))
     spec = ModelSpec.load(model_folder(config.model.name), config, device)
-    rank = LearnerWorker.build(config, spec, device)
-    plain = (
-        rank.dp_rank,
-        rank.step,
-        rank.join_weights_gather,
-        rank.offload,
-        rank.make_shard,
-        rank.fill,
-    )
-    return Calls(
-        in_order={
-            "accumulate": lambda micro_batches: rank.accumulate(
-                [*map(MicroBatch.from_wire, micro_batches)]
-            ),
-            "logprobs": lambda micro_batches: rank.logprobs(
-                [*map(MicroBatch.from_wire, micro_batches)]
-            ),
-            **{call.__name__: call for call in (*plain, rank.capture, rank.restore)},
-        },
-        aside={"read": rank.read, "delta": rank.delta, "write": rank.write},
-    )
+    return LearnerWorker.build(config, spec, device)

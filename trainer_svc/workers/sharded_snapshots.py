@@ -1,8 +1,8 @@
-"""The snapshots of a sharded model: each rank keeps a run of buckets, and none has them all."""
+"""Keeps the snapshots of a sharded model, of which each rank has a span of buckets."""
 
+import concurrent.futures
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.weights import Weights
-from paceline.v1 import refit_pb2
 from refit.plan import Plan
 from trainer_svc.workers.learner_worker import LearnerWorker
 
 
 class ShardedSnapshotStore:
-    """A `Store`. Rank 0 fetches each bucket from its keeper as it sends it, while training goes on.
-    That holds no collective, so a slow receiver cannot put the ranks out of step."""
+    """A `SnapshotStore` from which rank 0 fetches each bucket as it sends it, during training.
+
+    Fetching holds no collective, so a slow receiver cannot put the ranks out of step.
+    """
 
     gpu = ""
     home = torch.device("cpu")
@@ -26,41 +27,41 @@ class ShardedSnapshotStore:
         self._plan, self._own, self._workers = plan, own, workers
 
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
-        asked = self._workers.ask_all("fill", slot)
-        with self._workers.surface_worker_errors():
-            return b"".join([self._own.fill(slot), *map(self._workers.answer, asked)])
+        return b"".join(self._workers.call_all(self._own, LearnerWorker.fill, slot))
 
-    def data(self, slot: int) -> "_Data":
-        return _Data(self._plan.size, lambda size: self._pieces(slot, size))
+    def data(self, slot: int) -> "_RemoteBytes":
+        return _RemoteBytes(self._plan.size, lambda size: self._pieces(slot, size))
 
     def delta(self, old: int, new: int) -> Tensor | None:
-        asked = self._workers.ask_all("delta", old, new)
-        parts = [self._own.delta(old, new), *map(self._workers.answer, asked)]
-        return None if any(part is None for part in parts) else _joined(parts)
-
-    def ipc_route(self, slot: int) -> refit_pb2.IpcRoute:
-        raise NotImplementedError("no GPU holds a whole snapshot")
+        parts = self._workers.call_all(self._own, LearnerWorker.delta, old, new)
+        found = [part for part in parts if part is not None]
+        return _joined(found) if len(found) == len(parts) else None
 
     def _pieces(self, slot: int, size: int) -> Iterator[Tensor]:
+        """Yields a snapshot in pieces, and has the next one fetched meanwhile."""
+        own = self._plan.shard(0, self._workers.size)
         coming = self._fetch(slot, 0, size)
         for start in range(0, self._plan.size, size):
-            here, coming = coming, self._fetch(slot, start + size, start + 2 * size)
-            yield _joined([wait() for wait in here])
+            pending, coming = coming, self._fetch(slot, start + size, start + 2 * size)
+            stop = min(start + size, own.stop)
+            local = [self._own.read(slot, start, stop)] if start < stop else []
+            yield _joined([*local, *map(self._workers.result, pending)])
 
-    def _fetch(self, slot: int, start: int, stop: int) -> list[Callable[[], Any]]:
-        def part(rank: int, low: int, high: int) -> Callable[[], Any]:
-            if not rank:
-                return lambda: self._own.read(slot, low, high)
-            asked = self._workers.ask(rank, "read", slot, low, high)
-            return lambda: self._workers.answer(asked)
-
-        spans = (self._plan.shard(rank, self._workers.size) for rank in range(self._workers.size))
-        bounds = ((max(start, span.start), min(stop, span.stop)) for span in spans)
-        return [part(rank, low, high) for rank, (low, high) in enumerate(bounds) if low < high]
+    def _fetch(
+        self, slot: int, start: int, stop: int
+    ) -> list[concurrent.futures.Future[np.ndarray]]:
+        """Asks the other ranks for their parts of a range of bytes."""
+        pending = []
+        for rank in range(1, self._workers.size):
+            span = self._plan.shard(rank, self._workers.size)
+            low, high = max(start, span.start), min(stop, span.stop)
+            if low < high:
+                pending.append(self._workers.call(rank, LearnerWorker.read, slot, low, high))
+        return pending
 
 
 @dataclass(frozen=True)
-class _Data:
+class _RemoteBytes:
     size: int
     pieces: Callable[[int], Iterator[Tensor]]
 
@@ -71,6 +72,5 @@ class _Data:
         return self.pieces(size)
 
 
-def _joined(parts: list[Any]) -> Tensor:
-    arrays = [np.frombuffer(part, np.uint8) for part in parts]
-    return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
+def _joined(parts: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))

@@ -45,7 +45,7 @@ class QwenVision(Vision):
 
     def mrope_deltas(self, tokens: Tokens, images: Sequence[Image]) -> np.ndarray:
         deltas = np.zeros((3, len(tokens) + 1), np.int64)
-        for start, image in self.places(tokens, images):
+        for start, image in self.image_offsets(tokens, images):
             grid = np.indices((1, image.height // self.side, image.width // self.side))
             count = self.num_image_tokens(image)
             deltas[:, start : start + count] += grid.reshape(3, -1) - np.arange(count)

@@ -11,8 +11,6 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from paceline.config.parallel import ParallelConfig
-from paceline.config.rollout import RolloutConfig
-from paceline.config.trainer import TrainerConfig
 from paceline.extras import is_installed
 from paceline.models.megatron import layers, patches
 from paceline.models.megatron.weight_map import Piece, Split, padded_vocabulary, pieces
@@ -20,10 +18,9 @@ from paceline.models.spec import ModelSpec
 
 
 def build_model(
-    spec: ModelSpec, device: torch.device, section: TrainerConfig | RolloutConfig, **options: Any
+    spec: ModelSpec, device: torch.device, parallel: ParallelConfig, **options: Any
 ) -> Any:
     """Returns a model whose weights are zero. `options` go to the TransformerConfig."""
-    parallel = section.parallel
     _init_process_groups(device, parallel)
     patches.provide_gradient_kernel()
     uses_te = device.type == "cuda" and is_installed("transformer_engine")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.models.dims import ModelDims
 from paceline.models.families.base import ModelFamily
-from paceline.models.families.registry import family_of
 from paceline.models.moe import unfused_names
 from paceline.models.weights import Read
 
@@ -107,7 +105,3 @@ def pieces(name: str, family: ModelFamily, dims: ModelDims, split: Split) -> lis
         )
 
     return [fused(index, part) for index, part in enumerate(sizes)]
-
-
-def why_unsupported(config: Any) -> str | None:
-    return family_of(config.model_type).megatron_lacks(config)

@@ -1,16 +1,14 @@
 """The base class of Megatron's two engines."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
-from paceline.errors import PacelineError
-from paceline.models.megatron.build import build_model, pieces_of
+from paceline.models.megatron.build import build_model
+from paceline.models.megatron.loader import WeightLoader
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
@@ -23,24 +21,14 @@ class MegatronEngine:
 
     def __init__(self, config: EngineConfig, **options: Any) -> None:
         self._config = config
-        model = build_model(config.spec, config.device, config.settings, **options)
+        model = build_model(config.spec, config.device, config.settings.parallel, **options)
         self.model = model.eval().requires_grad_(False)
         self._offloader = Offloader(model.parameters)
-        self._destinations = defaultdict(list)
-        for name, pieces in pieces_of(model, config.spec).items():
-            for piece in pieces:
-                self._destinations[piece.tensor].append((model.get_parameter(name), piece))
+        self._loader = WeightLoader(model, config.spec)
 
-    @torch.no_grad()
     def update_weights(self, weights: Weights) -> None:
-        missed = set(self._destinations)
-        for name, tensor in weights:
-            missed.discard(name)
-            for parameter, piece in self._destinations.get(name, ()):
-                piece.load(parameter, tensor)
+        self._loader.load(weights)
         synchronize(self._config.device)
-        if missed:
-            raise PacelineError(f"Megatron got no weights for {min(missed)}")
 
     def sleep(self) -> None:
         self._offloader.offload()

@@ -22,8 +22,6 @@ from paceline.torch_utils.devices import synchronize
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 
 _ROOM_FOR_TIES = 64
-_PLAIN = ("llama", "mistral", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl")
-"""vLLM uses these architectures' weights just as it loads them, unless it quantises them."""
 
 
 class VllmEngine:
@@ -77,7 +75,7 @@ class VllmEngine:
         spec, model = self._config.spec, self.model
         is_quantized = self._core.vllm_config.model_config.quantization is not None
         # Kernels keep quantised weights, experts and latent attention in layouts of their own.
-        is_plain = spec.config.model_type in _PLAIN and not is_quantized
+        is_plain = spec.family.vllm_loads_in_place and not is_quantized
         with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
             loaded = model.load_weights(self._to_checkpoint_names(weights))
         synchronize(self._config.device)
@@ -182,7 +180,7 @@ class VllmEngine:
 
 def _translator(spec: ModelSpec) -> Callable[[Weights], Weights]:
     """Returns a function that gives tensors the checkpoint names that vLLM's loaders take."""
-    if spec.config.model_type in (*_PLAIN, "qwen2_moe", "qwen3_moe"):
+    if spec.family.keeps_file_names:
         return functools.partial(unfused, spec.config)  # It copies nothing.
     return FileNaming.usual(spec).translate
 
@@ -225,8 +223,8 @@ def _start_core(config: EngineConfig, max_running: int) -> Any:
 
     from rollout_svc.engines.vllm import arguments, compat, patches
 
-    if config.spec.config.model_type == "qwen3_moe":
-        patches.route_in_float32()
+    if module := config.spec.family.vllm_router_module:
+        patches.route_in_float32(module)
         destroy_model_parallel()  # An earlier, dense model's groups lack the one for experts.
     vllm_config = arguments.vllm_config(config, max_running)
     core = EngineCore(vllm_config, Executor.get_class(vllm_config), False)  # No statistics.

@@ -26,6 +26,6 @@ def mm_features(vision: Vision, request: Request, salt: str) -> list[Any]:
             mm_position=inputs.PlaceholderRange(start, vision.num_image_tokens(image)),
         )
         for item, (start, image) in zip(
-            items, vision.places(request.prompt, request.images), strict=True
+            items, vision.image_offsets(request.prompt, request.images), strict=True
         )
     ]

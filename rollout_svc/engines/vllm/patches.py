@@ -1,11 +1,11 @@
 """Every patch to vLLM. Each names the releases that it is for, and what would let it go."""
 
+import importlib
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.models import qwen3_moe
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 
@@ -17,12 +17,13 @@ class _Float32Router(ReplicatedLinear):
         return F.linear(hidden.float(), self.weight.float()), None
 
 
-def route_in_float32() -> None:
-    """Keeps Qwen3-MoE's router in float32. It must precede the build, which captures CUDA graphs.
+def route_in_float32(module: str) -> None:
+    """Keeps a model's router in float32. It must precede the build, which captures CUDA graphs.
 
     For 0.26 and 0.35, until vLLM can be told neither to round nor to quantise a router.
     """
-    qwen3_moe.ReplicatedLinear = _Float32Router
+    model: Any = importlib.import_module(f"vllm.model_executor.models.{module}")
+    model.ReplicatedLinear = _Float32Router
 
 
 def skip_kv_manager_within_blocks(manager: Any) -> None:

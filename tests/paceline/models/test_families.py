@@ -17,7 +17,7 @@ from paceline.models.families.registry import families, family_of
 from paceline.models.megatron.weight_map import Split, pieces
 
 ROOT = Path(paceline.__file__).parents[1]
-FAMILY_BLIND = ["paceline", "refit", "trainer_svc"]
+FAMILY_BLIND = ["paceline", "refit", "rollout_svc", "trainer_svc"]
 """The packages in which only `paceline/models/families` may tell families apart."""
 DIMS = ModelDims.of({"hidden_size": 8, "num_attention_heads": 2, "vocab_size": 4})
 

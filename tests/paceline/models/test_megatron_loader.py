@@ -17,7 +17,7 @@ def test_a_refit_is_gathered_back_exactly_and_must_be_whole(models, kind):
     from paceline.models.megatron.loader import WeightLoader
 
     config, spec = configure(models(kind))
-    model = build_model(spec, DEVICE, config.rollout)
+    model = build_model(spec, DEVICE, config.rollout.parallel)
     loader, weights = WeightLoader(model, spec), host_copy(named_weights(random_model(kind, 1)))
     loader.load(weights.items())
     assert distance(host_copy(loader.gather(model.get_parameter, torch.float32)), weights) == 0

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from paceline.errors import PacelineError
 from paceline.report.charts import MAX_POINTS, Axis, Series
 from paceline.report.page import render
-from paceline.run_folder import RunFolder, each_row, each_row_backwards
+from paceline.run_folder import RunFolder, read_jsonl, read_jsonl_backwards
 from tests.support.groups import settings
 from tests.support.project import write_rows
 from tests.support.records import Page, steps
@@ -134,4 +134,4 @@ def test_an_axis_spans_its_values_with_a_few_ticks(low, high):
 def test_rows_read_backwards_are_the_whole_rows(tmp_path, sizes, torn):
     rows, path = [{"text": "x" * size} for size in sizes], tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows) + torn)
-    assert list(each_row(path)) == rows == list(each_row_backwards(path))[::-1]
+    assert list(read_jsonl(path)) == rows == list(read_jsonl_backwards(path))[::-1]

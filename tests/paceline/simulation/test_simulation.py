@@ -8,7 +8,7 @@ import pytest
 from paceline.config.schema import GrpoConfig
 from paceline.simulation import fit as fit_module
 from paceline.simulation.clock import Clock
-from paceline.simulation.decoding import Spell, with_decode_rates
+from paceline.simulation.decoding import DecodeInterval, with_decode_rates
 from paceline.simulation.fit import Visit, replay, with_delays, with_score
 from paceline.simulation.inputs import ReplicaRates, SimulationInputs, TrainerRates, Work
 from paceline.simulation.replica import Job, SimulatedReplica
@@ -109,20 +109,20 @@ LEARNING = [(began, began + 0.25) for began in range(400)]
 
 
 def timed(decode, decode_each, crowding, loads=(8, 512), learning=LEARNING, seed=0, noise=0.1):
-    """An engine's spells. `noise` is the relative spread of each one's time."""
-    dice, now, spells = random.Random(seed), 0.0, []
+    """An engine's intervals. `noise` is the relative spread of each one's time."""
+    rng, now, intervals = random.Random(seed), 0.0, []
     for _ in range(400):
-        began, steps, running = now, dice.randint(5, 30), dice.randint(*loads)
-        factor = dice.gauss(1, noise)
+        began, steps, running = now, rng.randint(5, 30), rng.randint(*loads)
+        factor = rng.gauss(1, noise)
         for _ in range(steps):
             shares_gpu = any(start <= now < end for start, end in learning)
             now += factor * (decode + decode_each * running + crowding * shares_gpu)
-        spells.append(Spell(now, steps, steps * running, now - began))
-    return spells
+        intervals.append(DecodeInterval(now, steps, steps * running, now - began))
+    return intervals
 
 
-def decode_rates(spells, learning=LEARNING):
-    found = with_decode_rates(LIMITS, spells, learning)
+def decode_rates(intervals, learning=LEARNING):
+    found = with_decode_rates(LIMITS, intervals, learning)
     return found.decode, found.decode_each, found.crowding
 
 
@@ -152,12 +152,12 @@ def test_rates_that_cannot_be_told_apart_go_to_the_tokens_first_and_to_crowding_
 
 def test_no_rate_is_negative_and_a_replica_that_timed_nothing_gives_none():
     assert decode_rates(timed(9e-3, -1e-5, 0))[1:] == (0, 0)
-    assert decode_rates([Spell(1, 0, 0, 0)]) == (0, 0, 0)
+    assert decode_rates([DecodeInterval(1, 0, 0, 0)]) == (0, 0, 0)
 
 
 def recorded(rates):
-    dice = random.Random(0)
-    works = [Work(tuple(1 + int(dice.expovariate(0.1)) for _ in range(2))) for _ in range(96)]
+    rng = random.Random(0)
+    works = [Work(tuple(1 + int(rng.expovariate(0.1)) for _ in range(2))) for _ in range(96)]
     visits = [Visit("ab"[n % 2], n // 12 * 15, 0, work) for n, work in enumerate(works)]
     took = replay(visits, rates)
     return [dataclasses.replace(visit, ended=visit.began + took[visit]) for visit in visits]

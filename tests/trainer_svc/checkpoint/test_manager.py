@@ -11,9 +11,9 @@ import torch
 from paceline import storage
 from paceline.errors import PacelineError
 from paceline.run_folder import RunFolder
+from tests.support.steps import one_rank
 from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
 from trainer_svc.metrics.jsonl import truncate_records
-from trainer_svc.workers.learner_group import LearnerGroup
 
 
 class Tensors:
@@ -42,7 +42,7 @@ async def save(checkpoints, *steps):
         metadata = CheckpointMetadata(
             step, {"step": step, "grad_norm": 0.1}, {"next": step}, "abc", {}, {}
         )
-        checkpoints.write(metadata, LearnerGroup.alone(Tensors(step)).capture())
+        checkpoints.write(metadata, one_rank(Tensors(step)).capture())
         await checkpoints.flush()
 
 
@@ -56,7 +56,7 @@ async def test_the_newest_are_kept_and_restore_tensors_and_random_state(folder):
     expected = torch.rand(3)
     assert names(folder) == ["step_10", "step_9"]
     assert checkpoints.newest().ledger == {"next": 10}
-    LearnerGroup.alone(learner).restore(checkpoints.path(10))
+    one_rank(learner).restore(checkpoints.path(10))
     assert learner.weight.unique().tolist() == [10]
     assert torch.equal(torch.rand(3), expected)
 
@@ -139,7 +139,7 @@ async def test_a_disk_that_fills_as_the_files_are_flushed_keeps_the_last_good_on
 
     checkpoints = CheckpointManager(folder, keep=1)
     await save(checkpoints, 1)
-    monkeypatch.setattr(storage, "sync", full)
+    monkeypatch.setattr(storage, "fsync", full)
     with pytest.raises(PacelineError, match=r"step_2.*: No space left on device"):
         await save(checkpoints, 2)
     assert names(folder) == ["step_1"]

@@ -153,14 +153,14 @@ class TransformersLearner:
 
     def _run_one_by_one(self, model: Any, micro_batch: MicroBatch) -> TargetLogprobs:
         branches, parts = micro_batch.branches(), []
-        counts = [len(branch.places) for branch in branches]
+        counts = [len(branch.target_positions) for branch in branches]
         labels = (part.split(counts) for part in self._objective.labels(micro_batch, self._device))
         passes = torch.tensor(len(branches), device=self._device)
         if self.is_sharded:  # Each pass holds collectives, so every rank must make as many.
             dist.all_reduce(passes, dist.ReduceOp.MAX)
         for branch, *own_labels in zip(branches, *labels, strict=True):
             logits = model(to_device(branch.tokens, self._device)[None], use_cache=False).logits[0]
-            chosen = logits[to_device(branch.places, self._device)]
+            chosen = logits[to_device(branch.target_positions, self._device)]
             parts.append(self._objective.logprobs_from_logits(chosen, *own_labels))
         blank = passes.new_zeros(1, 1)
         spare = [model(blank, use_cache=False).logits.sum() for _ in range(len(parts), int(passes))]

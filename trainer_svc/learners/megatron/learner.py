@@ -133,7 +133,7 @@ class MegatronLearner:
         if trainer.recompute:
             options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
             options |= {"recompute_num_layers": 1}
-        model = build_model(self._spec, self._device, trainer, **options)
+        model = build_model(self._spec, self._device, trainer.parallel, **options)
         loader = WeightLoader(model, self._spec)
         for name, parameter in model.named_parameters():
             loader.read(name, parameter, read)
