@@ -1,7 +1,10 @@
 """Reads tensors from a model's or a checkpoint's files, under the names that they have there."""
 
+import hashlib
 import json
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors
@@ -12,6 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from paceline.errors import PacelineError, first_line
 from paceline.models.quantization import SCALE_SUFFIX
 from paceline.models.spec import ModelSpec
+from paceline.models.weights import Read
 
 _FOR_QUANTIZED_KERNELS = (SCALE_SUFFIX, "activation_scale", "input_scale")
 
@@ -20,7 +24,7 @@ class InitialWeights:
     """Reads the tensors of the model that a run starts from, dequantised, one at a time."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec, self._stored = spec, stored_tensors(spec.folder)
+        self._spec, self._stored = spec, TensorFiles(spec.folder)
         self.names = list(self._names())
         self.is_quantized = set(self.names) != self._stored.names
 
@@ -64,49 +68,51 @@ class InitialWeights:
         return values.mul_(scales)
 
 
-def stored_tensors(folder: Path) -> "TensorFiles | _Pickles":
-    """Returns a reader of a model's tensors, exactly as its files hold them."""
-    is_pickled = any(folder.glob("pytorch_model*.bin")) and not any(
-        folder.glob("model*.safetensors")
-    )
-    return _Pickles(folder) if is_pickled else TensorFiles(folder)
-
-
 class TensorFiles:
-    """Maps safetensors files, whole or sharded, so only the parts that are used are ever read."""
+    """Reads the tensors in a folder's files, whole or sharded, exactly as they are stored.
+
+    Safetensors are mapped, so only the parts that are used are ever read.
+    """
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
-        whole, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-        paths = {whole}
-        try:
-            if index.exists() and not whole.exists():  # Transformers, too, prefers the one file.
-                shards = json.loads(index.read_bytes())["weight_map"].values()
-                paths = {folder / name for name in shards}
-            files = [safetensors.safe_open(path, "pt") for path in paths]
-        except (OSError, safetensors.SafetensorError) as error:
-            raise PacelineError(f"cannot load the weights in {folder}: {error}") from None
         self._folder = folder
-        self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        self.names = set(self._file_of)
+        self._readers: dict[str, Read] = {}
+        has_safetensors = any(folder.glob(f"{stem}*.safetensors"))
+        try:
+            if not has_safetensors and any(folder.glob("pytorch_model*.bin")):  # An older model.
+                for path in _shards(folder / "pytorch_model.bin"):
+                    tensors = load_state_dict(str(path))
+                    self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
+            else:
+                for path in _shards(folder / f"{stem}.safetensors"):
+                    file = safetensors.safe_open(path, "pt")
+                    self._readers |= dict.fromkeys(file.keys(), file.get_tensor)
+        except Exception as error:
+            cause = first_line(error)
+            raise PacelineError(f"cannot load the weights in {folder}: {cause}") from None
+        self.names = set(self._readers)
 
     def read(self, name: str) -> Tensor:
         if name not in self.names:
             raise PacelineError(f"the weights in {self._folder} lack {name}")
-        return self._file_of[name].get_tensor(name)
+        return self._readers[name](name)
 
 
-class _Pickles:
-    """Reads the `pytorch_model.bin` files of older models, as `TensorFiles` reads safetensors."""
+def _shards(whole: Path) -> set[Path]:
+    """Returns the files that stand for `whole`. Transformers, too, prefers it to an index."""
+    index = whole.with_name(f"{whole.name}.index.json")
+    if whole.exists() or not index.exists():
+        return {whole}
+    return {whole.parent / name for name in json.loads(index.read_bytes())["weight_map"].values()}
 
-    def __init__(self, folder: Path) -> None:
-        index, files = folder / "pytorch_model.bin.index.json", {"pytorch_model.bin"}
-        try:
-            if index.exists():
-                files = set(json.loads(index.read_bytes())["weight_map"].values())
-            parts = [load_state_dict(str(folder / file)) for file in files]
-        except Exception as error:
-            raise PacelineError(
-                f"cannot load the weights in {folder}: {first_line(error)}"
-            ) from None
-        tensors = {k: v for part in parts for k, v in part.items()}
-        self.names, self.read = set(tensors), tensors.__getitem__
+
+def weights_fingerprint(folder: Path) -> str:
+    """Returns a digest of each tensor's name and bytes, however they are split into files."""
+    stored = TensorFiles(folder)
+
+    def checksum(name: str) -> tuple[str, int]:
+        return name, zlib.crc32(stored.read(name).flatten().view(torch.uint8).numpy().data)
+
+    with ThreadPoolExecutor(4) as pool:
+        checksums = list(pool.map(checksum, sorted(stored.names)))
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()

@@ -11,9 +11,8 @@ from paceline import storage
 from paceline.config import Config
 from paceline.errors import PacelineError, describe
 from paceline.models import hf
-from paceline.models.fingerprint import weights_fingerprint
 from paceline.models.hub import check_model, model_folder
-from paceline.models.loading import TensorFiles
+from paceline.models.loading import TensorFiles, weights_fingerprint
 from paceline.models.lora import Adapters
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec

@@ -11,9 +11,9 @@ from paceline.checks.preflight import RunInputs
 from paceline.config import Config
 from paceline.data import Rows
 from paceline.errors import PacelineError
-from paceline.models.fingerprint import weights_fingerprint
 from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
+from paceline.models.loading import weights_fingerprint
 from paceline.models.spec import ModelSpec
 from paceline.run_folder import RunFolder, read_jsonl_backwards
 from trainer_svc.checkpoint.manager import CheckpointMetadata
