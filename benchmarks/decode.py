@@ -127,7 +127,7 @@ async def measure(path, engine):
     weights = [(n, t.detach().to(spec.dtype)) for n, t in named_weights(workload.random_model())]
     runner.swap(weights, Version("run", 0))
     reward_pool, server = (
-        RewardPool(config, WeightedReward(config.reward).sha256),
+        RewardPool(config, WeightedReward(config).sha256),
         Server("127.0.0.1:0"),
     )
     server.add("RolloutService", RolloutService(runner, spec, config, reward_pool))

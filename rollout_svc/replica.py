@@ -27,7 +27,8 @@ from paceline.plugins import kept_code
 from paceline.torch_utils.devices import default_device, gpu_uuid
 from paceline.v1.trainer_pb2 import Hello, RegisterResponse
 from refit.receiver import Receiver
-from refit.service import RefitService, Source
+from refit.service import RefitService
+from refit.transports.base import Source
 from rollout_svc import membership, metrics
 from rollout_svc.api.generate import GenerateService
 from rollout_svc.api.rollout import RolloutService

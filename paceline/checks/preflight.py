@@ -7,6 +7,7 @@ from typing import Any
 from paceline.config import Config
 from paceline.data import Rows, read_rows
 from paceline.data.pictures import check_images, refuse_images
+from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.losses import load_loss
@@ -16,9 +17,7 @@ from paceline.models.validate import check_fit
 from paceline.net.auth import check_exposure
 from paceline.plugins.kept_code import Code
 from paceline.plugins.loader import load_function
-from paceline.rewards.agent import Agent
 from paceline.rewards.function import ambiguous_column, metric_names
-from paceline.rewards.weighted import WeightedReward
 from paceline.run_folder import RunFolder
 
 ROWS_AT_LAUNCH = 20_000
@@ -60,15 +59,15 @@ def check_packages(config: Config) -> None:
 
 def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
     """Makes the checks that hold on any machine that sees the same files."""
-    reward, data = load_reward(config), config.data
+    user_code, data = environment_of(config).load(), config.data
     _check_pass_on(config)
-    train = read_rows(data.train, data, reward.required_columns, limit=first_rows)
+    train = read_rows(data.train, data, user_code.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
     held_out = None
     if data.eval:
-        held_out = read_rows(data.eval, data, reward.required_columns, "test", limit=limit)
+        held_out = read_rows(data.eval, data, user_code.required_columns, "test", limit=limit)
     for rows in filter(None, [train, held_out]):
-        _check_column_names(rows, reward.ambiguous_columns)
+        _check_column_names(rows, user_code.ambiguous_columns)
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
     model = check_model(config.model.name)
@@ -78,20 +77,13 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
         check_rows(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return RunInputs(train, held_out, model, reward.sha256, reward.required_columns)
-
-
-def load_reward(config: Config) -> Agent | WeightedReward:
-    """Returns the agent or the reward functions that score this run."""
-    if config.agent.name:
-        return Agent(config.agent)
-    return WeightedReward(config.reward, config.scoring.completions, config.data.system_prompt)
+    return RunInputs(train, held_out, model, user_code.sha256, user_code.required_columns)
 
 
 def loaded_code(config: Config) -> list[Code]:
     """Returns the code of the run's rewards, agent and loss, as this process first read it."""
-    losses = [config.algorithm.loss] if config.algorithm.loss else []
-    return load_reward(config).code + [load_function(spec, "algorithm.loss")[1] for spec in losses]
+    code, loss = environment_of(config).load().code, config.algorithm.loss
+    return [*code, load_function(loss, "algorithm.loss")[1]] if loss else code
 
 
 def _check_pass_on(config: Config) -> None:

@@ -33,7 +33,7 @@ Scores = dict[str, list[float | None]]
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledGroup:
     """A sampled group, as reward functions see it."""
 
     row: Row
@@ -97,7 +97,7 @@ class RewardFunction:
             return ["answer"] if {"ground_truth", "ground_truths"} & set(self._required) else []
         return [name for name in self._required if name not in (*_TRL, *_OURS)]
 
-    def start(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
+    def start(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Scores]:
         """Returns a coroutine for the scores, under "", and other logged values, under "/name".
 
         A plain function runs now, outside any event loop, as it may start one of its own.
@@ -133,7 +133,7 @@ class RewardFunction:
             except (re.error, TypeError) as error:
                 raise refuse(f"has a bad pattern: {error}") from None
 
-    def _start_trl(self, group: Sampled, is_chat: bool) -> Coroutine[Any, Any, Scores]:
+    def _start_trl(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Scores]:
         row, count = group.row, len(group.texts)
         logged: dict[str, Any] = {}
         if clashes := [name for name in self.ambiguous_columns if name in row]:
@@ -157,7 +157,7 @@ class RewardFunction:
 
         return finish()
 
-    def _start_verl(self, group: Sampled) -> Coroutine[Any, Any, Scores]:
+    def _start_verl(self, group: SampledGroup) -> Coroutine[Any, Any, Scores]:
         row, count = group.row, len(group.texts)
         shared = {
             "data_source": row.get("data_source"),

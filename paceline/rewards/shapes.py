@@ -3,7 +3,7 @@
 import re
 
 from paceline.data.chats import Message
-from paceline.errors import PacelineError
+from paceline.rewards.errors import FatalRewardError
 
 _SHAPES = {"text": "strings", "chat": "lists of messages"}
 # Python's messages for the likes of `text[0]["content"]`, `chat.split()` and `text + chat`.
@@ -20,7 +20,7 @@ _CHAT_USED_AS_TEXT = re.compile(
 )
 
 
-class ShapeError(PacelineError):
+class ShapeError(FatalRewardError):
     """A reward was written for the other shape, so it would fail on every group."""
 
     def __init__(self, reward: str, was_chat: bool, cause: str) -> None:

@@ -4,12 +4,12 @@ import asyncio
 import dataclasses
 import hashlib
 import math
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine
 from typing import Any, NoReturn
 
-from paceline.config.schema import RewardConfig
+from paceline.config import Config
 from paceline.errors import describe
-from paceline.rewards.function import RewardFunction, Sampled, Scores, metric_names
+from paceline.rewards.function import RewardFunction, SampledGroup, Scores, metric_names
 from paceline.rewards.shapes import ShapeError, suggests_other_shape
 from paceline.rewards.veto import VETO, as_reward
 
@@ -21,29 +21,26 @@ The reward is finite, a veto, or None."""
 class WeightedReward:
     """Scores a group with every reward function, and adds up their weighted scores."""
 
-    def __init__(
-        self,
-        rewards: Sequence[RewardConfig],
-        shape: str = "auto",
-        system_prompt: str | None = None,
-    ) -> None:
-        """Imports every function and checks its signature. `shape` is `scoring.completions`."""
+    def __init__(self, config: Config) -> None:
+        """Imports every function and checks its signature."""
+        rewards, self._shape = config.reward, config.scoring.completions
         # Under `auto`, a chat is passed as the row has it, as in TRL.
-        system_prompt = system_prompt if shape == "chat" else None
+        system_prompt = config.data.system_prompt if self._shape == "chat" else None
         named = dict(zip(metric_names(rewards), rewards, strict=True))
         self._functions = {name: RewardFunction(r, system_prompt) for name, r in named.items()}
         self._weights = {name: reward.weight for name, reward in named.items() if reward.weight}
         functions = self._functions.values()
-        self.required_columns = [name for f in functions for name in f.required_columns]
-        self.ambiguous_columns = {name for f in functions for name in f.ambiguous_columns}
-        self._shape = shape
+        self.required_columns: Collection[str] = [n for f in functions for n in f.required_columns]
+        self.ambiguous_columns: Collection[str] = {
+            n for f in functions for n in f.ambiguous_columns
+        }
         self._known_to_work: set[tuple[str, bool]] = set()
         """Each function's name with whether its input was a chat, once such a call has returned."""
         self.code = [function.code for function in functions]
         self.sha256 = hashlib.sha256("".join(c.sha256 for c in self.code).encode()).hexdigest()
         self._runner = asyncio.Runner()  # One loop for all calls: async clients bind to theirs.
 
-    def __call__(self, group: Sampled) -> list[Score]:
+    def __call__(self, group: SampledGroup) -> list[Score]:
         columns = {
             name + suffix: values
             for name, scores in self._call_all(group).items()
@@ -73,7 +70,7 @@ class WeightedReward:
         terms = [weight * usable[name] for name, weight in weights.items() if name in usable]
         return as_reward(sum(terms)) if terms and penalties <= usable.keys() else None
 
-    def _call_all(self, group: Sampled) -> dict[str, Scores]:
+    def _call_all(self, group: SampledGroup) -> dict[str, Scores]:
         is_chat_row = not isinstance(group.row["prompt"], str)
         is_chat = is_chat_row if self._shape == "auto" else self._shape == "chat"
         started: list[Coroutine[Any, Any, Scores]] = []
@@ -97,7 +94,9 @@ class WeightedReward:
             results[name] = result
         return results
 
-    def _raise(self, error: BaseException, name: str, group: Sampled, is_chat: bool) -> NoReturn:
+    def _raise(
+        self, error: BaseException, name: str, group: SampledGroup, is_chat: bool
+    ) -> NoReturn:
         """Raises a function's error, or a ShapeError if the shape of its input is the cause.
 
         Only an error that looks like that costs more calls: one to see that it was no passing
@@ -121,7 +120,7 @@ class WeightedReward:
                 raise ShapeError(name, is_chat, describe(again))
         raise error
 
-    def _error_of(self, name: str, group: Sampled, is_chat: bool) -> Exception | None:
+    def _error_of(self, name: str, group: SampledGroup, is_chat: bool) -> Exception | None:
         try:
             self._runner.run(self._functions[name].start(group, is_chat))
         except Exception as error:

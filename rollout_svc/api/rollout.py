@@ -14,17 +14,18 @@ from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
 from paceline.net.server import MAX_GROUPS, Limit
+from paceline.rewards.errors import FatalRewardError
 from paceline.rewards.veto import VETO, with_vetoes_last
-from paceline.types import Completion, Version
+from paceline.types import Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc import metrics
 from rollout_svc.engines.base import Request
 from rollout_svc.engines.runner import EngineRunner, WrongVersionError
 from rollout_svc.engines.sampling_params import SamplingParams
-from rollout_svc.envs.agent import Episodes
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
+from rollout_svc.envs.episodes import EpisodeServer
+from rollout_svc.envs.policy import EnginePolicy
+from rollout_svc.envs.reward_pool import RewardPool
 from rollout_svc.inference.generator import Generator
-from rollout_svc.inference.text import decode_completions, ends_in_thinking
 
 MAX_GROUP_SIZE = 4096
 _PROGRESS_SECONDS = 5.0
@@ -37,7 +38,7 @@ class RolloutService:
         self, runner: EngineRunner, spec: ModelSpec, config: Config, reward_pool: RewardPool
     ) -> None:
         self.runner, self.spec = runner, spec
-        self._episodes, self._limit = Episodes(), Limit(MAX_GROUPS, "groups")
+        self._episodes, self._limit = EpisodeServer(), Limit(MAX_GROUPS, "groups")
         self.follow(config, reward_pool)
 
     def follow(self, config: Config, reward_pool: RewardPool) -> None:
@@ -60,13 +61,15 @@ class RolloutService:
         except (ValueError, RecursionError, ImageError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         oldest = Version(message.incarnation, message.min_version)
-        work = asyncio.create_task(self._group(request, oldest, row))
+        generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
+        policy = EnginePolicy(generator, request, self._episodes)
+        work = asyncio.create_task(self._group(row, policy))
         try:
             mark = 0
             while not (await asyncio.wait([work], timeout=self._progress_seconds))[0]:
                 mark, before = self.runner.progress(request), mark
                 # Scoring and episodes have deadlines of their own.
-                if mark != before or request.is_finished or self.reward_pool.agent.name:
+                if mark != before or not policy.is_sampling:
                     progress = pb.Progress(tokens=request.num_tokens)
                     await context.write(pb.RolloutResponse(progress=progress))
             await context.write(pb.RolloutResponse(group=work.result()))
@@ -106,44 +109,22 @@ class RolloutService:
         seeds, stop_ids = list(message.seeds), frozenset(message.stop_token_ids)
         return Request(prompt.tolist(), seeds, params, stop_ids, bool(params.top_k), images), row
 
-    async def _group(self, request: Request, oldest: Version, row: Row) -> pb.Group:
-        began = time.monotonic()
-        if self.reward_pool.agent.name:
-            self.runner.check(oldest)
-            generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
-            completions, error = await self._episodes.run(self.reward_pool, generator, request, row)
-        else:
-            completions, error = await self._sample_and_score(request, oldest, row)
+    async def _group(self, row: Row, policy: EnginePolicy) -> pb.Group:
+        began, pool = time.monotonic(), self.reward_pool
+        try:
+            completions, error = await pool.environment.run_group(row, policy, pool.call)
+        except FatalRewardError as refusal:
+            completions, error = [], refusal
         metrics.GROUP_SECONDS.observe(time.monotonic() - began)
         metrics.TOKENS.inc(sum(len(completion.tokens) for completion in completions))
         metrics.REWARD_ERRORS.inc(bool(error))
+        rewards = with_vetoes_last([completion.reward for completion in completions])
         return pb.Group(
-            completions=[completion.to_proto() for completion in self._ranked(completions)],
+            completions=[
+                dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO).to_proto()
+                for c, reward in zip(completions, rewards, strict=True)
+            ],
             reward_error=str(error or ""),
             reward_error_is_fatal=isinstance(error, FatalRewardError),
             decoding=self.runner.stats.take(),
         )
-
-    async def _sample_and_score(
-        self, request: Request, oldest: Version, row: Row
-    ) -> tuple[list[Completion], RewardError | None]:
-        samples = await asyncio.wrap_future(self.runner.submit(request, oldest))
-        ids = [sample.tokens for sample in samples]
-        texts = await asyncio.to_thread(decode_completions, self.spec.tokenizer, ids)
-        truncated = [sample.finish_reason == "length" for sample in samples]
-        thinks, error = ends_in_thinking(self.spec.tokenizer, request.prompt), None
-        try:
-            scores = await self.reward_pool.score(row, texts, ids, oldest.number, truncated, thinks)
-        except RewardError as failure:
-            scores, error = [(None, {})] * len(samples), failure
-        parts = zip(samples, texts, scores, strict=True)
-        return [Completion.of(s, text, score, s.finish_reason) for s, text, score in parts], error
-
-    def _ranked(self, completions: list[Completion]) -> list[Completion]:
-        """Returns the completions with finite rewards, and with what pass@k must know of them."""
-        rewards = with_vetoes_last([c.reward for c in completions])
-        first = self.reward_pool.first_reward
-        return [
-            dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO, first_reward=first)
-            for c, reward in zip(completions, rewards, strict=True)
-        ]

@@ -1,1 +1,1 @@
-"""An environment turns one prompt into a scored group."""
+"""What a replica lends to an environment: the policy, and processes for the user's code."""

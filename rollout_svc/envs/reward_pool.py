@@ -12,26 +12,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from paceline.config import Config
-from paceline.data import Row
-from paceline.errors import PacelineError
+from paceline.envs.registry import environment_of
 from paceline.net import rpc
 from paceline.net.auth import WITHOUT_SECRETS
 from paceline.plugins.kept_code import Code
 from paceline.processes import kill_tree, tied_to_this_process
-from paceline.rewards.agent import EpisodeResult
-from paceline.rewards.function import Sampled, metric_names
-from paceline.rewards.weighted import Score
+from paceline.rewards.errors import FatalRewardError, RewardError
 
 _START_SECONDS = 300
-_GRACE_SECONDS = 10
-
-
-class RewardError(PacelineError):
-    """The reward raised, crashed or ran out of time on one group."""
-
-
-class FatalRewardError(RewardError):
-    """The run's settings make the reward fail, so it would fail on every group."""
 
 
 class _Worker:
@@ -88,44 +76,26 @@ class RewardPool:
     def __init__(self, config: Config, sha256: str, kept: Sequence[Code] = ()) -> None:
         """Every worker runs the `kept` code, or without that the code that the first one read."""
         self._config, self._sha256, self._kept = config, sha256, list(kept)
-        self.first_reward = next(iter(metric_names(config.reward)), "")
-        self.agent = agent = config.agent
-        # An agent's process ends its episodes at their deadline, unless one of them blocks it.
-        self._timeout = agent.timeout + _GRACE_SECONDS if agent.name else config.scoring.timeout
-        self._slots = asyncio.Semaphore(agent.workers if agent.name else config.scoring.workers)
+        self.environment = environment_of(config)
+        self._slots = asyncio.Semaphore(self.environment.workers)
         self._idle: list[_Worker] = []
 
     async def start(self) -> None:
         """Fails unless this machine has the same reward as the trainer."""
         self._idle.append(await self._spawn())
 
-    async def score(
-        self,
-        row: Row,
-        texts: list[str],
-        ids: list[list[int]],
-        step: int,
-        truncated: list[bool] | None = None,
-        begins_in_thinking: bool = False,
-    ) -> list[Score]:
-        steps = self._config.grpo.steps
-        group = Sampled(row, texts, ids, step, steps, truncated, begins_in_thinking)
-        return await self._call(vars(group))
-
-    async def run_episodes(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
-        """Runs the agent once for each base URL."""
-        return [EpisodeResult(**fields) for fields in await self._call({"row": row, "urls": urls})]
-
-    async def _call(self, request: dict[str, Any]) -> Any:
+    async def call(self, *args: Any) -> Any:
+        """Returns what the environment's user code returns for these arguments, in a worker."""
+        timeout = self.environment.timeout
         async with self._slots:
             worker = await self._free_worker()
             try:
-                async with asyncio.timeout(self._timeout):
-                    reply = await worker.call(request)
+                async with asyncio.timeout(timeout):
+                    reply = await worker.call(args)
             except BaseException as error:
                 worker.kill()
                 if isinstance(error, TimeoutError):
-                    raise RewardError(f"the reward took over {self._timeout:g} s") from None
+                    raise RewardError(f"the reward took over {timeout:g} s") from None
                 raise
             if reply.get("is_spent"):
                 worker.kill()
@@ -154,10 +124,8 @@ class RewardPool:
             if "error" in hello:
                 raise RewardError(hello["error"])
             if hello["sha256"] != self._sha256:
-                names = self._config.agent.name or ", ".join(r.name for r in self._config.reward)
-                raise RewardError(
-                    f"the code of the reward here differs from the trainer's: {names}"
-                )
+                name = self.environment.name
+                raise RewardError(f"the code of the reward here differs from the trainer's: {name}")
         except BaseException:
             worker.kill()
             raise

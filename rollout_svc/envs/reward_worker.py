@@ -10,16 +10,14 @@ import signal
 import traceback
 from typing import Any
 
-from paceline.checks.preflight import load_reward
 from paceline.config import Config
+from paceline.envs.base import UserCode
+from paceline.envs.registry import environment_of
 from paceline.errors import describe
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.kept_code import KEPT
 from paceline.processes import die_with_parent
-from paceline.rewards.agent import Agent
-from paceline.rewards.function import Sampled
-from paceline.rewards.shapes import ShapeError
-from paceline.rewards.weighted import WeightedReward
+from paceline.rewards.errors import FatalRewardError
 
 
 class _Pipes:
@@ -56,22 +54,20 @@ def main() -> None:
     try:
         settings, kept = pipes.read()
         KEPT.inherit(kept)
-        reward = load_reward(Config.model_validate(settings))
+        user_code = environment_of(Config.model_validate(settings)).load()
     except Exception as error:
         pipes.reply({"error": describe(error)})
         return
-    pipes.reply({"sha256": reward.sha256, "code": reward.code})
-    while request := pipes.read():
-        pipes.reply(_answer(reward, request))
+    pipes.reply({"sha256": user_code.sha256, "code": user_code.code})
+    while args := pipes.read():
+        pipes.reply(_answer(user_code, args))
 
 
-def _answer(reward: Agent | WeightedReward, request: dict[str, Any]) -> dict[str, Any]:
+def _answer(user_code: UserCode, args: tuple[Any, ...]) -> dict[str, Any]:
     try:
         with forks_end_here():
-            if isinstance(reward, Agent):
-                return {"result": [vars(result) for result in reward(**request)]}
-            return {"result": reward(Sampled(**request))}
-    except ShapeError as error:
+            return {"result": user_code(*args)}
+    except FatalRewardError as error:
         return {"error": str(error), "is_fatal": True}
     except BaseException as error:
         # SystemExit and its like tear through an event loop, and leave its tasks half done.

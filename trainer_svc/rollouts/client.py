@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from paceline.config import Config
+from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError, describe
 from paceline.images import ImageError
 from paceline.models.spec import ModelSpec
@@ -47,9 +48,9 @@ class RolloutClient:
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
         self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
         replayed = spec.dims if config.trainer.router_replay else None
-        self._validator = CompletionValidator(
-            spec.vocab_size, spec.max_length, config.agent, replayed
-        )
+        self._environment = environment_of(config)
+        max_turns = self._environment.max_turns
+        self._validator = CompletionValidator(spec.vocab_size, spec.max_length, max_turns, replayed)
         self._retrier = RewardRetrier(config.scoring.patience)
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
@@ -84,13 +85,13 @@ class RolloutClient:
 
     def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
         config = self._config
-        room = self._spec.max_length - (1 if config.agent.name else len(prompt.tokens))
+        tokens = prompt.tokens if self._environment.uses_prompt else prompt.tokens[:1]
         samples = config.eval.samples if held_out else config.grpo.group_size
         seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
         return pb.RolloutRequest(
-            prompt_tokens=prompt.tokens[: 1 if config.agent.name else None].tobytes(),
+            prompt_tokens=tokens.tobytes(),
             seeds=seeds.generate_state(samples, np.uint64).tolist(),
-            max_new_tokens=min(config.sampling.max_new_tokens, room),
+            max_new_tokens=min(config.sampling.max_new_tokens, self._spec.max_length - len(tokens)),
             temperature=config.sampling.temperature,
             stop_token_ids=self._stop_ids,
             row_json=json.dumps(prompt.row),
@@ -114,7 +115,7 @@ class RolloutClient:
         finally:
             call.cancel()
         completions = [Completion.from_proto(message) for message in response.group.completions]
-        least = 0 if self._config.agent.name else len(request.seeds)
+        least = len(request.seeds) if self._environment.completes_every_seed else 0
         if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.config.schema import AgentConfig
 from paceline.errors import PacelineError
 from paceline.models.dims import ModelDims
 from paceline.types import Completion
@@ -21,7 +20,7 @@ class CompletionValidator:
 
     vocab_size: int
     max_length: int
-    agent: AgentConfig
+    max_turns: int  # 0 if the environment has no turns.
     replayed: ModelDims | None = None  # Set under router replay.
 
     def check(self, completion: Completion, request: pb.RolloutRequest, newest: int) -> None:
@@ -30,7 +29,7 @@ class CompletionValidator:
         max_tokens = request.max_new_tokens * max(1, len(completion.turns))
         if not 0 < len(tokens) == len(logprobs) == len(versions) <= max_tokens:
             raise PacelineError("a completion's lengths are wrong")
-        if completion.turns or self.agent.name:
+        if completion.turns or self.max_turns:
             self._check_turns(completion)
         if not self._are_known(tokens):
             raise PacelineError("a token is outside the vocabulary")
@@ -73,10 +72,10 @@ class CompletionValidator:
 
     def _check_turns(self, completion: Completion) -> None:
         turns, length = completion.turns, 0
-        if not self.agent.name or sum(turn.length for turn in turns) != len(completion.tokens):
+        if not self.max_turns or sum(turn.length for turn in turns) != len(completion.tokens):
             raise PacelineError("an episode's turns do not match its tokens")
-        if len(turns) > self.agent.max_turns:
-            raise PacelineError(f"an episode has over {self.agent.max_turns} turns")
+        if len(turns) > self.max_turns:
+            raise PacelineError(f"an episode has over {self.max_turns} turns")
         for turn in turns:
             length = (length if turn.extends else 0) + len(turn.context)
             if not (length and turn.length and self._are_known(turn.context)) or turns[0].extends:

@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
-from paceline.checks.preflight import load_reward
+from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError
 from paceline.plugins import kept_code, loader
 from paceline.plugins.kept_code import KEPT
 from paceline.plugins.loader import load_function
-from rollout_svc.envs.reward_pool import RewardError, RewardPool
+from paceline.rewards.errors import RewardError
+from paceline.rewards.function import SampledGroup
+from rollout_svc.envs.reward_pool import RewardPool
 from tests.support.groups import settings
 from trainer_svc.run_state import RunState
 
@@ -137,7 +139,7 @@ EDITS = {name: "this is no Python" for name in PACKAGE if name.endswith(".py")}
 
 async def score(reward_pool, text=""):
     try:
-        return (await reward_pool.score({"prompt": ""}, [text], [[1]], 0))[0][0]
+        return (await reward_pool.call(SampledGroup({"prompt": ""}, [text], [[1]])))[0][0]
     finally:
         reward_pool.close()
 
@@ -146,7 +148,7 @@ async def score(reward_pool, text=""):
 async def test_a_restarted_worker_keeps_the_code_that_the_first_read(write, reward):
     write(PACKAGE)
     config = settings(reward=reward)
-    reward_pool = RewardPool(config, load_reward(config).sha256)
+    reward_pool = RewardPool(config, environment_of(config).load().sha256)
     with pytest.raises(RewardError, match="died"):
         await score(reward_pool, "crash")
     write(EDITS)
@@ -156,7 +158,7 @@ async def test_a_restarted_worker_keeps_the_code_that_the_first_read(write, rewa
 async def test_a_later_replica_takes_the_code_from_the_run_folder(write, tmp_path):
     write(PACKAGE)
     config = settings(reward="p/r.py:f")
-    sha256 = load_reward(config).sha256
+    sha256 = environment_of(config).load().sha256
     for name in EDITS:
         (tmp_path / name).unlink()
     RunState(config)

@@ -6,14 +6,15 @@ import math
 
 import pytest
 
-from paceline.checks.preflight import check_inputs, load_reward
+from paceline.checks.preflight import check_inputs
 from paceline.config import Config
+from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError
 from paceline.plugins.loader import load_function
-from paceline.rewards.agent import Agent
-from paceline.rewards.function import Sampled
+from paceline.rewards.function import SampledGroup
 from paceline.rewards.shapes import ShapeError
 from paceline.rewards.veto import VETO, with_vetoes_last
+from paceline.rewards.weighted import WeightedReward
 from tests.support.groups import completion, group, micro_batches, settings
 
 INF, NAN = math.inf, math.nan
@@ -32,7 +33,9 @@ def totals(tmp_path):
             for weight, scores in functions
         ]
         count = len(functions[0][1])
-        found = load_reward(settings(reward=rewards))(Sampled({"prompt": "q"}, ["a"] * count, []))
+        found = WeightedReward(settings(reward=rewards))(
+            SampledGroup({"prompt": "q"}, ["a"] * count, [])
+        )
         assert all(math.isfinite(score) for _, scores in found for score in scores.values())
         return with_vetoes_last([total for total, _ in found])
 
@@ -77,7 +80,7 @@ def test_a_missing_score_is_otherwise_left_out(totals):
 
 def test_an_agent_can_veto(tmp_path):
     (tmp_path / "a.py").write_text("async def play(row, url): return float(url)")
-    agent = Agent(settings(reward=[], agent={"name": f"{tmp_path}/a.py:play"}).agent)
+    agent = environment_of(settings(reward=[], agent={"name": f"{tmp_path}/a.py:play"})).load()
     assert [e.reward for e in agent({}, ["-inf", "inf", "nan", "2"])] == [VETO, None, None, 2]
 
 
@@ -107,13 +110,13 @@ def make_reward(tmp_path):
             reward=f"{path}:f",
             scoring={"completions": shape},
         )
-        return load_reward(config), load_function(f"{path}:f", "reward")[0].calls
+        return WeightedReward(config), load_function(f"{path}:f", "reward")[0].calls
 
     return make_reward
 
 
 def sampled(prompt="q", texts=("ab", "c"), **columns):
-    return Sampled({"prompt": prompt, **columns}, list(texts), [[1]] * len(texts))
+    return SampledGroup({"prompt": prompt, **columns}, list(texts), [[1]] * len(texts))
 
 
 @pytest.mark.parametrize("prompt", ["q", CHAT])

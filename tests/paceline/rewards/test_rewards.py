@@ -4,7 +4,7 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline.rewards import exact_reward, math_reward, regex_reward
-from paceline.rewards.function import Sampled
+from paceline.rewards.function import SampledGroup
 from paceline.rewards.weighted import WeightedReward
 from tests.support.groups import settings
 
@@ -123,13 +123,13 @@ def load(tmp_path):
     def load(*rewards):
         items = [{"name": one} if isinstance(one, str) else one for one in rewards]
         items = [one | {"name": one["name"].replace("r.py", f"{tmp_path}/r.py")} for one in items]
-        return WeightedReward(settings(reward=items).reward)
+        return WeightedReward(settings(reward=items))
 
     return load
 
 
 def scores(reward, row=ROW):
-    return reward(Sampled(row, ["a", "b", "cc", "d"], [[1], [1, 2], [1], [1]], step=5))
+    return reward(SampledGroup(row, ["a", "b", "cc", "d"], [[1], [1, 2], [1], [1]], step=5))
 
 
 def totals(reward):

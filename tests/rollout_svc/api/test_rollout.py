@@ -31,13 +31,13 @@ ROW = {"prompt": "1+1", "answer": 2}
 
 
 class Served:
-    async def start(self, folder, reward="math"):
+    async def start(self, folder, **sections):
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
-        config = config.model_copy(update={"reward": (RewardConfig(name=reward),)})
+        config = config.model_copy(update={"reward": (RewardConfig(name="math"),)} | sections)
         runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
-            runner, self.spec, config, RewardPool(config, WeightedReward(config.reward).sha256)
+            runner, self.spec, config, RewardPool(config, WeightedReward(config).sha256)
         )
         self.server = Server("127.0.0.1:0")
         self.server.add("RolloutService", self.service)
@@ -97,7 +97,7 @@ async def test_a_group_comes_with_the_engines_work_since_the_group_before(served
 async def test_a_5_mib_request_and_a_5_mib_reply_pass(served, monkeypatch):
     text = "x" * (5 << 20)
     monkeypatch.setattr(
-        "rollout_svc.api.rollout.decode_completions", lambda *_: [text + "\n#### 2"]
+        "rollout_svc.envs.policy.decode_completions", lambda *_: [text + "\n#### 2"]
     )
     group = await served.call(seeds=[1], row_json=json.dumps(ROW | {"notes": text}))
     assert group.ByteSize() > 5 << 20 and group.completions[0].reward == 1
@@ -142,7 +142,7 @@ async def scored_by(models, tmp_path):
     served = Served()
 
     async def start(name):
-        await served.start(models(), f"{tmp_path}/r.py:{name}")
+        await served.start(models(), reward=(RewardConfig(name=f"{tmp_path}/r.py:{name}"),))
         return served
 
     yield start

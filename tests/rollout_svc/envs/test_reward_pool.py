@@ -5,9 +5,12 @@ import asyncio
 import psutil
 import pytest
 
-from paceline.checks.preflight import load_reward
+from paceline.envs.agent import EpisodeResult
+from paceline.envs.registry import environment_of
+from paceline.rewards.errors import FatalRewardError, RewardError
+from paceline.rewards.function import SampledGroup
 from paceline.rewards.weighted import WeightedReward
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
+from rollout_svc.envs.reward_pool import RewardPool
 from tests.support.groups import settings
 
 OBEDIENT = """
@@ -73,14 +76,18 @@ async def agent(row, url):
 def reward_pool(tmp_path):
     (tmp_path / "r.py").write_text(OBEDIENT)
     config = settings(reward=f"{tmp_path}/r.py:obey", scoring={"timeout": 3, "workers": 3})
-    reward_pool = RewardPool(config, WeightedReward(config.reward).sha256)
+    reward_pool = RewardPool(config, WeightedReward(config).sha256)
     yield reward_pool
     reward_pool.close()
 
 
 async def score(reward_pool, order, **row):
-    ((reward, _),) = await reward_pool.score({"prompt": "", **row}, [order], [[1]], 0)
+    ((reward, _),) = await reward_pool.call(SampledGroup({"prompt": "", **row}, [order], [[1]]))
     return reward
+
+
+async def run_episodes(reward_pool, urls):
+    return [EpisodeResult(*fields) for fields in await reward_pool.call({}, urls)]
 
 
 async def test_a_reward_may_time_itself_out_by_alarm(reward_pool):
@@ -114,7 +121,7 @@ def scorer_of(tmp_path):
 
     def scorer_of(**sections):
         config = settings(**sections)
-        scorers.append(RewardPool(config, load_reward(config).sha256))
+        scorers.append(RewardPool(config, environment_of(config).load().sha256))
         return scorers[-1]
 
     yield scorer_of
@@ -134,13 +141,13 @@ async def test_a_rewards_forked_child_never_answers(scorer_of, tmp_path, name):
 async def test_an_agents_forked_child_never_answers(scorer_of, tmp_path):
     reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
     for _ in range(2):
-        endings = await reward_pool.run_episodes({}, list(FORKS))
-        assert [ending.reward for ending in endings] == list(FORKS.values())
+        results = await run_episodes(reward_pool, list(FORKS))
+        assert [result.reward for result in results] == list(FORKS.values())
 
 
 async def test_an_episode_that_exits_fails_alone(scorer_of, tmp_path):
     reward_pool = scorer_of(reward=[], agent={"name": f"{tmp_path}/r.py:agent"})
-    failed, other = await reward_pool.run_episodes({}, ["quit", "return 2"])
+    failed, other = await run_episodes(reward_pool, ["quit", "return 2"])
     assert "SystemExit" in failed.error and other.reward == 2
 
 

@@ -12,7 +12,7 @@ import transformers
 
 from paceline.errors import PacelineError
 from rollout_svc.engines.sampling_params import SamplingParams
-from rollout_svc.envs.agent import Episode
+from rollout_svc.envs.episodes import EpisodeBackend
 from rollout_svc.inference import AsyncModel, Model, Output
 from rollout_svc.inference.text import StopChecker, decode_completions
 from rollout_svc.openai.replies import Reply
@@ -100,7 +100,7 @@ def test_generate_with_vllm_prints_the_completion_and_nothing_else(models, model
 
 def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):
     a, b, ab = map(VOCABULARY.index, ["a", "b", "ab"])
-    episode = Episode(model._model.generator, SamplingParams(max_tokens=4), 0, 9)
+    episode = EpisodeBackend(model._model.generator, SamplingParams(max_tokens=4), 0, 9)
     episode._record([1], Output(tokens=[a, b]))
     assert episode.encode("<s>abab", False) == [1, a, b, ab]
     assert episode.encode("<s>bab", False) == [1, b, ab]

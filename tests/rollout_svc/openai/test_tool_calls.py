@@ -8,15 +8,12 @@ import httpx
 import pytest
 
 from paceline.cli.completions import write_rows
-from paceline.config.schema import AgentConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from paceline.models import chat
 from paceline.net import http
-from paceline.rewards.agent import EpisodeResult
-from rollout_svc.engines.base import Request
-from rollout_svc.envs.agent import Episodes
-from rollout_svc.envs.reward_pool import FatalRewardError
+from paceline.rewards.errors import FatalRewardError
+from rollout_svc.envs.episodes import EpisodeBackend, EpisodeServer
 from rollout_svc.inference import AsyncModel, Sampling
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
@@ -186,19 +183,13 @@ async def test_thinking_that_a_continued_message_opens_holds_no_call(model):
     ("template", "cause"), [(asking(XML), "cannot be parsed"), (TURNS, "does not show tools")]
 )
 async def test_an_agent_that_swallows_the_refusal_gets_no_score(model, template, cause):
-    class Swallows:
-        agent = AgentConfig()
-
-        async def run_episodes(self, row, urls):
-            await post(urls[0], tools=None)
-            assert (await post(urls[0])).status_code == 400
-            return [EpisodeResult(0.0)]
-
-    model.tokenizer.chat_template, episodes = template, Episodes()
-    run = Request(prompt=[0], seeds=[0], params=Sampling(max_tokens=8))
-    completions, error = await episodes.run(Swallows(), model.generator, run, {})
-    await episodes.close()
-    assert not completions and isinstance(error, FatalRewardError) and cause in str(error)
+    model.tokenizer.chat_template, server = template, EpisodeServer()
+    episode = EpisodeBackend(model.generator, Sampling(max_tokens=8), 0, 16)
+    with pytest.raises(FatalRewardError, match=cause):
+        async with server.serving([episode]):
+            await post(episode.url, tools=None)
+            assert (await post(episode.url)).status_code == 400
+    await server.close()
 
 
 def generated(model, *rows):

@@ -3,7 +3,6 @@ import dataclasses
 import numpy as np
 import pytest
 
-from paceline.config.schema import AgentConfig
 from paceline.errors import PacelineError
 from paceline.models.dims import ModelDims
 from paceline.types import Turn
@@ -25,10 +24,10 @@ def turns(*each):
 
 def check(**changes):
     sound = vars(completion([5, 6, 7], versions=[1, 1, 2])) | kept([5, 1], [6], [2, 7])
-    agent = AgentConfig(name="a.py:f", max_turns=2) if "turns" in changes else AgentConfig()
+    max_turns = 2 if "turns" in changes else 0
     request = pb.RolloutRequest(max_new_tokens=3, min_version=1, top_k=2)
     changed = dataclasses.replace(completion([5]), **sound | changes)
-    CompletionValidator(vocab_size=1000, max_length=8, agent=agent).check(
+    CompletionValidator(vocab_size=1000, max_length=8, max_turns=max_turns).check(
         changed, request, newest=2
     )
 
@@ -78,7 +77,7 @@ def test_replayed_experts_must_be_the_models_and_cover_each_token_read(experts, 
 
     def check(ids):
         replayed = dataclasses.replace(completion([5, 6]), experts=bytes(ids))
-        CompletionValidator(1000, 8, AgentConfig(), shape).check(replayed, request, newest=0)
+        CompletionValidator(1000, 8, 0, shape).check(replayed, request, newest=0)
 
     check([0, 3] * 3)
     with pytest.raises(PacelineError, match=cause):

@@ -1,21 +1,18 @@
-"""Runs agents' episodes, each with a private OpenAI base URL that records its exact tokens."""
+"""Serves episodes, each with a private OpenAI base URL that records its exact tokens."""
 
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import numpy as np
 
-from paceline.data import Row
 from paceline.images import Image
 from paceline.models.chat import ToolsError
 from paceline.net import http
-from paceline.rewards.agent import EpisodeResult
+from paceline.rewards.errors import FatalRewardError
 from paceline.types import Completion, Turn
-from rollout_svc.engines.base import Request
 from rollout_svc.engines.sampling_params import SamplingParams
-from rollout_svc.envs.reward_pool import FatalRewardError, RewardError, RewardPool
 from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
@@ -25,7 +22,7 @@ from rollout_svc.openai.sources import Allowed
 _NO_QUEUE_LIMIT = 1 << 30  # The trainer already limits the groups that it sends.
 
 
-class Episode(Backend):
+class EpisodeBackend(Backend):
     """Serves one episode's calls with the run's sampling settings, and records each as a turn."""
 
     def __init__(self, generator: Generator, run: SamplingParams, seed: int, max_turns: int):
@@ -34,7 +31,7 @@ class Episode(Backend):
         self._calls, self._sequence = 0, list[int]()
         self.turns: list[Turn] = []
         self.output = Output()
-        self.has_hit_a_limit = False
+        self.url, self.has_hit_a_limit = "", False
         self.refusal = ""
         """This says why the model could not be offered the agent's tools."""
 
@@ -97,9 +94,11 @@ class Episode(Backend):
             if output.tokens:  # The agent may have acted on a reply that it then cut off.
                 self._record(prompt, output)
 
-    def completion(self, reward: float | None, was_cut: bool) -> Completion:
-        output, reason = self.output, "length" if was_cut else self.output.finish_reason or "stop"
-        return Completion.of(output, output.text, (reward, {}), reason, self.turns)
+    def completion(self) -> Completion | None:
+        if not self.turns:
+            return None
+        reason = self.output.finish_reason or "stop"
+        return Completion.of(self.output, self.output.text, (None, {}), reason, self.turns)
 
     def _record(self, prompt: list[int], output: Output) -> None:
         known = len(self._sequence) if prompt[: len(self._sequence)] == self._sequence else 0
@@ -113,50 +112,34 @@ class Episode(Backend):
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-class Episodes:
+class EpisodeServer:
     """Serves all of a replica's episodes on loopback. The first episode starts the server."""
 
     def __init__(self) -> None:
-        self._open: dict[str, Episode] = {}
+        self._open: dict[str, EpisodeBackend] = {}
         self._url, self._stack = "", contextlib.AsyncExitStack()
 
     async def close(self) -> None:
         await self._stack.aclose()
 
-    async def run(
-        self, reward_pool: RewardPool, generator: Generator, request: Request, row: Row
-    ) -> tuple[list[Completion], RewardError | None]:
-        """Runs an episode a seed. Returns those that called the model, and the first error."""
-        agent = reward_pool.agent
+    @contextlib.asynccontextmanager
+    async def serving(self, episodes: list[EpisodeBackend]) -> AsyncIterator[list[EpisodeBackend]]:
+        """Gives each episode a URL, which answers until the block ends."""
         if not self._url:
             listener, self._url = http.listen("127.0.0.1", 0)
             app = App(self._find, None, _NO_QUEUE_LIMIT)
             await self._stack.enter_async_context(http.serving(app, listener, grace=1))
-        episodes = {
-            f"/{secrets.token_hex(16)}": Episode(generator, request.params, seed, agent.max_turns)
-            for seed in request.seeds
-        }
-        self._open |= episodes
-        urls = [f"{self._url}{prefix}/v1" for prefix in episodes]
+        prefixes = [f"/{secrets.token_hex(16)}" for _ in episodes]
+        for prefix, episode in zip(prefixes, episodes, strict=True):
+            self._open[prefix], episode.url = episode, f"{self._url}{prefix}/v1"
         try:
-            results = await reward_pool.run_episodes(row, urls)
-        except RewardError as error:
-            results = [EpisodeResult(error=str(error))] * len(episodes)
+            yield episodes
         finally:
-            for prefix in episodes:
+            for prefix in prefixes:
                 del self._open[prefix]
         # An agent may catch the refusal and return 0, but its tools can never work.
-        if refusal := next((e.refusal for e in episodes.values() if e.refusal), ""):
-            return [], FatalRewardError(refusal)
-        completions, errors = [], []
-        for episode, result in zip(episodes.values(), results, strict=True):
-            was_cut = result.is_late or bool(result.error and episode.has_hit_a_limit)
-            if result.error and not (was_cut and episode.turns):
-                errors.append(result.error)
-            if episode.turns:
-                reward = agent.limit_reward if was_cut else result.reward
-                completions.append(episode.completion(reward, was_cut))
-        return completions, RewardError(errors[0]) if errors else None
+        if refusal := next((e.refusal for e in episodes if e.refusal), ""):
+            raise FatalRewardError(refusal)
 
     def _find(self, prefix: str) -> Backend:
         if prefix not in self._open:

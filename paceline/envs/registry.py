@@ -1,0 +1,13 @@
+"""Lists the kinds of environment."""
+
+from paceline.config import Config
+from paceline.envs.agent import AgentEnvironment
+from paceline.envs.base import Environment
+from paceline.envs.single_turn import SingleTurnEnvironment
+
+ENVIRONMENTS: list[type[Environment]] = [AgentEnvironment, SingleTurnEnvironment]
+
+
+def environment_of(config: Config) -> Environment:
+    """Returns the environment whose code the config names."""
+    return next(env for env in (kind(config) for kind in ENVIRONMENTS) if env.name)
