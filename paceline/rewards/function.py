@@ -87,8 +87,9 @@ class RewardFunction:
         self._required = [
             p.name for p in named if p.default is p.empty and p.name not in self._arguments
         ]
-        self._check(settings.name)
-        self.ambiguous_columns = [name for name in _OURS if self._could_read(name)]
+        if problem := self._signature_problem(settings.name):
+            raise PacelineError(f"reward: {self.name} {problem}")
+        self.ambiguous_names = [name for name in _OURS if self._could_read(name)]
         """Names under which it could expect either a data column or Paceline's own argument."""
 
     @property
@@ -111,32 +112,28 @@ class RewardFunction:
             return False
         return any(re.search(rf"\b{argument}\b", s.text) for s in self.code.modules.values())
 
-    def _check(self, spec: str) -> None:
-        def refuse(cause: str) -> PacelineError:
-            return PacelineError(f"reward: {self.name} {cause}")
-
+    def _signature_problem(self, spec: str) -> str | None:
         if any(p.kind is p.POSITIONAL_ONLY for p in self._parameters.values()):
-            raise refuse("must take its arguments by name")
+            return "must take its arguments by name"
         sees_completions = {"completions", "completion_ids", "truncated"} & self._parameters.keys()
         if not self.is_verl and not sees_completions and (self._required or not self._takes_any):
-            raise refuse("must take `completions` (as in TRL) or `solution_str` (as in verl)")
+            return "must take `completions` (as in TRL) or `solution_str` (as in verl)"
         if self.is_verl and (unknown := [n for n in self._required if n.rstrip("s") not in _VERL]):
-            raise refuse(f"needs {unknown[0]!r}: give it in the reward's args")
-        takes_others = self._takes_any and spec not in BUILT_IN
-        if not takes_others and (
-            unknown := sorted(self._arguments.keys() - self._parameters.keys())
-        ):
-            raise refuse(f"has no argument {unknown[0]!r}")
+            return f"needs {unknown[0]!r}: give it in the reward's args"
+        unknown = sorted(self._arguments.keys() - self._parameters.keys())
+        if unknown and (spec in BUILT_IN or not self._takes_any):
+            return f"has no argument {unknown[0]!r}"
         if spec == "regex" and "pattern" in self._arguments:
             try:
                 re.compile(self._arguments["pattern"])
             except (re.error, TypeError) as error:
-                raise refuse(f"has a bad pattern: {error}") from None
+                return f"has a bad pattern: {error}"
+        return None
 
     def _start_trl(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Scores]:
         row, count = group.row, len(group.texts)
         logged: dict[str, Any] = {}
-        if clashes := [name for name in self.ambiguous_columns if name in row]:
+        if clashes := [name for name in self.ambiguous_names if name in row]:
             raise PacelineError(ambiguous_column(clashes[0]))
         prompt = as_chat(row["prompt"], self._system_prompt) if is_chat else as_text(row["prompt"])
         replies = [[{"role": "assistant", "content": text}] for text in group.texts]
@@ -151,11 +148,7 @@ class RewardFunction:
             "log_extra": lambda column, values: logged.update({column: list(values)}),
         }
         result = self._call({name: [value] * count for name, value in row.items()} | arguments)
-
-        async def finish() -> Scores:
-            return self._scores(await _resolved(result), logged, count)
-
-        return finish()
+        return self._scores(result, logged, count)
 
     def _start_verl(self, group: SampledGroup) -> Coroutine[Any, Any, Scores]:
         row, count = group.row, len(group.texts)
@@ -175,7 +168,7 @@ class RewardFunction:
             dicts = [one if isinstance(one, Mapping) else {"score": one} for one in results]
             names = dict.fromkeys(name for one in dicts for name in one if name != "score")
             logged = {name: [one.get(name) for one in dicts] for name in names}
-            return self._scores([one["score"] for one in dicts], logged, count)
+            return await self._scores([one["score"] for one in dicts], logged, count)
 
         return finish()
 
@@ -184,7 +177,8 @@ class RewardFunction:
         with forks_end_here():
             return self._function(**wanted | self._arguments)
 
-    def _scores(self, result: Any, logged: dict[str, Any], count: int) -> Scores:
+    async def _scores(self, returned: Any, logged: dict[str, Any], count: int) -> Scores:
+        result = await _resolved(returned)
         is_list = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
         if not is_list or len(result) != count:
             raise ValueError(f"{self.name} must return a list of {count} scores: {result!r:.200}")

@@ -31,7 +31,7 @@ class ShapeError(FatalRewardError):
         )
 
 
-def suggests_other_shape(error: BaseException, was_chat: bool) -> bool:
+def suggests_other_shape(error: object, was_chat: bool) -> bool:
     """Returns whether Python raises this error when a value of one shape is used as the other."""
     signs = _CHAT_USED_AS_TEXT if was_chat else _TEXT_USED_AS_CHAT
     is_misuse = isinstance(error, TypeError | AttributeError | ValueError)

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Collection, Coroutine
-from typing import Any, NoReturn
+from typing import Any
 
 from paceline.config import Config
 from paceline.errors import describe
@@ -30,10 +30,8 @@ class WeightedReward:
         self._functions = {name: RewardFunction(r, system_prompt) for name, r in named.items()}
         self._weights = {name: reward.weight for name, reward in named.items() if reward.weight}
         functions = self._functions.values()
-        self.required_columns: Collection[str] = [n for f in functions for n in f.required_columns]
-        self.ambiguous_columns: Collection[str] = {
-            n for f in functions for n in f.ambiguous_columns
-        }
+        self.required_columns: Collection[str] = [c for f in functions for c in f.required_columns]
+        self.ambiguous_columns: Collection[str] = {c for f in functions for c in f.ambiguous_names}
         self._known_to_work: set[tuple[str, bool]] = set()
         """Each function's name with whether its input was a chat, once such a call has returned."""
         self.code = [function.code for function in functions]
@@ -41,11 +39,7 @@ class WeightedReward:
         self._runner = asyncio.Runner()  # One loop for all calls: async clients bind to theirs.
 
     def __call__(self, group: SampledGroup) -> list[Score]:
-        columns = {
-            name + suffix: values
-            for name, scores in self._call_all(group).items()
-            for suffix, values in scores.items()
-        }
+        columns = self._call_all(group)
         parts = [
             {name: value for name, values in columns.items() if (value := values[i]) is not None}
             for i in range(len(group.texts))
@@ -70,7 +64,7 @@ class WeightedReward:
         terms = [weight * usable[name] for name, weight in weights.items() if name in usable]
         return as_reward(sum(terms)) if terms and penalties <= usable.keys() else None
 
-    def _call_all(self, group: SampledGroup) -> dict[str, Scores]:
+    def _call_all(self, group: SampledGroup) -> Scores:
         is_chat_row = not isinstance(group.row["prompt"], str)
         is_chat = is_chat_row if self._shape == "auto" else self._shape == "chat"
         started: list[Coroutine[Any, Any, Scores]] = []
@@ -80,24 +74,24 @@ class WeightedReward:
             except Exception as error:
                 for coroutine in started:
                     coroutine.close()
-                self._raise(error, name, group, is_chat)
+                self._check_shape(error, name, group, is_chat)
+                raise
 
         async def together() -> list[Scores | BaseException]:
             # All are awaited, so that none is still running during the next group.
             return await asyncio.gather(*started, return_exceptions=True)
 
-        results = {}
+        columns: Scores = {}
         for name, result in zip(self._functions, self._runner.run(together()), strict=True):
             if isinstance(result, BaseException):
-                self._raise(result, name, group, is_chat)
+                self._check_shape(result, name, group, is_chat)
+                raise result
             self._known_to_work.add((name, is_chat))
-            results[name] = result
-        return results
+            columns |= {name + suffix: values for suffix, values in result.items()}
+        return columns
 
-    def _raise(
-        self, error: BaseException, name: str, group: SampledGroup, is_chat: bool
-    ) -> NoReturn:
-        """Raises a function's error, or a ShapeError if the shape of its input is the cause.
+    def _check_shape(self, error: object, name: str, group: SampledGroup, is_chat: bool) -> None:
+        """Raises a ShapeError if the shape of a function's input is the cause of its error.
 
         Only an error that looks like that costs more calls: one to see that it was no passing
         fault, and one with the other shape.
@@ -118,7 +112,6 @@ class WeightedReward:
                 and self._error_of(name, group, not is_chat) is None
             ):
                 raise ShapeError(name, is_chat, describe(again))
-        raise error
 
     def _error_of(self, name: str, group: SampledGroup, is_chat: bool) -> Exception | None:
         try:

@@ -79,8 +79,8 @@ def test_a_missing_score_is_otherwise_left_out(totals):
 
 
 def test_an_agent_can_veto(tmp_path):
-    (tmp_path / "a.py").write_text("async def play(row, url): return float(url)")
-    agent = environment_of(settings(reward=[], agent={"name": f"{tmp_path}/a.py:play"})).load()
+    (tmp_path / "a.py").write_text("async def run(row, url): return float(url)")
+    agent = environment_of(settings(reward=[], agent={"name": f"{tmp_path}/a.py:run"})).load()
     assert [e.reward for e in agent({}, ["-inf", "inf", "nan", "2"])] == [VETO, None, None, 2]
 
 

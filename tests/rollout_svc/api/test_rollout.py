@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from paceline.config.schema import RewardConfig
+from paceline.envs.registry import environment_of
 from paceline.models.hf import named_weights
 from paceline.net.channels import connect
 from paceline.net.server import Server
-from paceline.rewards.weighted import WeightedReward
 from paceline.thinking import THINKING_TAGS
 from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
@@ -37,7 +37,7 @@ class Served:
         runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
-            runner, self.spec, config, RewardPool(config, WeightedReward(config).sha256)
+            runner, self.spec, config, RewardPool(config, environment_of(config).load().sha256)
         )
         self.server = Server("127.0.0.1:0")
         self.server.add("RolloutService", self.service)
