@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, order=True)
 class Ticket:
-    """Permission to sample one group, with no token older than `min_version`."""
+    """Permits sampling one group, with no token older than `min_version`."""
 
     serial: int
     min_version: int
@@ -22,7 +22,7 @@ class Ticket:
 class LagScheduler:
     """Bounds the staleness of every trained token by `max_lag`, without dropping a group."""
 
-    def __init__(self, *, batch: int, max_lag: int, lead: int, steps: int, version: int = 0):
+    def __init__(self, batch: int, max_lag: int, lead: int, steps: int, version: int = 0):
         assert 0 <= lead <= max_lag
         self._batch, self._max_lag, self._lead, self._steps = batch, max_lag, lead, steps
         self.version = version
@@ -38,7 +38,7 @@ class LagScheduler:
 
     @property
     def slots_left(self) -> int:
-        """How many more prompts the whole run will admit, at least."""
+        """The whole run will admit at least this many more prompts."""
         return (self._steps - self.version) * self._batch - self._taken - self._open.total()
 
     @property

@@ -5,12 +5,12 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import torch
 
 from paceline import storage
 from paceline.checks.preflight import RunInputs
-from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.lag_scheduler import LagScheduler
 from paceline.models.hub import model_folder
@@ -21,7 +21,6 @@ from paceline.torch_utils.devices import default_device, gpu_uuid
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
-from refit.store import SnapshotStore
 from trainer_svc.checkpoint.checkpointer import Checkpointer
 from trainer_svc.checkpoint.manager import CheckpointManager
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
@@ -50,8 +49,11 @@ log = logging.getLogger(__name__)
 
 @contextlib.asynccontextmanager
 async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncIterator[Loop]:
+    """Yields the loop, ready to run from the newest checkpoint if there is one."""
     config, grpo, thread = run.config, run.config.grpo, LearnerThread()
     folder, device = RunFolder(config.run.dir), default_device()
+
+    # The data and the checkpoint are checked before any weights are loaded.
     spec = await thread.run(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
     prompts = Prompts(inputs.train, spec, config.data)
     prompts.check()
@@ -70,37 +72,12 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
             f"cannot resume: {folder.submitted} lacks prompts that the checkpoint names"
         )
 
-    workers = await thread.run(start_workers, config, spec, device)
-    thread.watch(workers)
-    sender_ready = asyncio.Future[Sender]()
-    if not config.rollout.time_shared:  # Engines start while the learner loads, if both fit.
-        open_to_replicas(run, inputs, spec, device, sender_ready)
-    learner = await thread.run(LearnerGroup.start, config, spec, device, workers)
-    if resumed:
-        await thread.run(learner.restore, checkpoints.path(resumed.step))
-    plan, store = await thread.run(_snapshot_store, config, device, learner)
-    learner_lock: GpuLock = contextlib.nullcontext
-    engine_lock = run.colocation.for_engines
-    if config.rollout.time_shared:
-        await thread.run(learner.offload)
-        learner_lock = functools.partial(
-            run.colocation.for_learner, lambda: thread.run(learner.offload)
-        )
-        open_to_replicas(run, inputs, spec, device, sender_ready)
-    sender = Sender(
-        run.incarnation,
-        plan,
-        device,
-        config.refit,
-        store,
-        is_busy=thread.is_busy,
-        engine_lock=engine_lock,
-    )
-    sender_ready.set_result(sender)
+    checkpoint = checkpoints.path(resumed.step) if resumed else None
+    learner, learner_lock = await _load_learner(run, inputs, spec, thread, checkpoint)
+    sender = run.sender.result()
 
-    logged_step = await asyncio.to_thread(
-        truncate_records, folder, resumed.step if resumed else None
-    )
+    step = resumed.step if resumed else None
+    logged_step = await asyncio.to_thread(truncate_records, folder, step)
     loggers, timeline = MetricLoggers(config, logged_step), Timeline()
     listeners = Alerts(config).watch, loggers.send, run.collector.add_row
     latest = resumed.metrics if resumed else {"step": 0}
@@ -109,41 +86,29 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     def newest_version() -> int:
         return sender.report.version if sender.report else 0
 
+    engine_lock = run.colocation.for_engines
     client = RolloutClient(
         config, spec, run.fleet, run.incarnation, timeline, newest_version, engine_lock
     )
     scheduler = LagScheduler(
-        batch=grpo.prompts_per_step,
-        max_lag=grpo.max_lag,
-        lead=grpo.batches_ahead,
-        steps=grpo.steps,
-        version=resumed.step if resumed else 0,
+        grpo.prompts_per_step, grpo.max_lag, grpo.batches_ahead, grpo.steps, version=step or 0
     )
-    refills = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
-    rollouts = RolloutBuffer(
-        scheduler, ledger, prompts, client, refills * grpo.prompts_per_step, submissions
-    )
+    refill_batches = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
+    refills = refill_batches * grpo.prompts_per_step
+    rollouts = RolloutBuffer(scheduler, ledger, prompts, client, refills, submissions)
     trainer = TrainStep(config, learner, thread.holding(learner_lock))
-    evaluator = Evaluator(config.eval, grpo.steps, client, held_out, run.stop)
+    evaluator = Evaluator(config, client, held_out, run.stop)
     checkpointer = Checkpointer(config, checkpoints, identity, trainer, rollouts, sender, recorder)
     lock = StepLock()
     controls = RunControls(recorder, rollouts, submissions, checkpointer, lock, run.stop)
+    loop = Loop(rollouts, trainer, sender, evaluator, checkpointer, recorder, lock, run.stop)
     run.controls.set_result(controls)
+
     membership = run.membership.result()
     reminder = asyncio.create_task(membership.remind_while_empty(address))
     try:
         with controls.running():
-            yield Loop(
-                grpo.steps,
-                rollouts,
-                trainer,
-                sender,
-                evaluator,
-                checkpointer,
-                recorder,
-                lock,
-                run.stop,
-            )
+            yield loop
         _check_trained(folder)
         async with learner_lock():  # A replica that is leaving could not be put to sleep.
             exporting = thread.run(_export, folder, spec, learner, grpo.steps)
@@ -152,18 +117,14 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     finally:
         reminder.cancel()
         sender.close()
-        workers.close()
+        learner.workers.close()
         await asyncio.to_thread(loggers.close)
 
 
 def open_to_replicas(
-    run: RunState,
-    inputs: RunInputs,
-    spec: ModelSpec,
-    device: torch.device,
-    sender: asyncio.Future[Sender],
+    run: RunState, inputs: RunInputs, spec: ModelSpec, device: torch.device
 ) -> None:
-    """Lets replicas register and join. They get their weights once `sender` is ready."""
+    """Lets replicas register and join. They get their weights once `run.sender` is ready."""
     config = run.config
     if device.type != "cuda" and config.refit.transport in ("nccl", "ipc"):
         raise PacelineError(f"refit.transport={config.refit.transport} needs a GPU")
@@ -176,17 +137,37 @@ def open_to_replicas(
         kept_code_sha256=run.kept_code_sha256,
         end_token_ids=sorted(spec.end_ids()),
     )
-    run.membership.set_result(
-        Membership(config, run.fleet, welcome, digests(files, resolved), gpu_uuid(device), sender)
-    )
+    expected, gpu = digests(files, resolved), gpu_uuid(device)
+    run.membership.set_result(Membership(config, run.fleet, welcome, expected, gpu, run.sender))
 
 
-def _snapshot_store(
-    config: Config, device: torch.device, learner: LearnerGroup
-) -> tuple[Plan, SnapshotStore]:
-    plan = Plan.of(learner.weights(), config.refit.bucket_mib << 20)
+async def _load_learner(
+    run: RunState, inputs: RunInputs, spec: ModelSpec, thread: LearnerThread, resumed: Path | None
+) -> tuple[LearnerGroup, GpuLock]:
+    """Returns the learner and the lock on its GPUs, once replicas can get its weights."""
+    config, device = run.config, default_device()
+    workers = await thread.run(start_workers, config, spec, device)
+    thread.watch(workers)
+    if not config.rollout.time_shared:  # Engines start while the learner loads, if both fit.
+        open_to_replicas(run, inputs, spec, device)
+    learner = await thread.run(LearnerGroup.start, config, spec, device, workers)
+    if resumed:
+        await thread.run(learner.restore, resumed)
+    plan = await thread.run(lambda: Plan.of(learner.weights(), config.refit.bucket_mib << 20))
     home = torch.device("cpu") if config.rollout.time_shared else None
-    return plan, learner.store(plan, device, home)
+    store = await thread.run(learner.store, plan, device, home)
+    learner_lock: GpuLock = contextlib.nullcontext
+    if config.rollout.time_shared:
+        await thread.run(learner.offload)
+        for_learner = run.colocation.for_learner
+        learner_lock = functools.partial(for_learner, lambda: thread.run(learner.offload))
+        open_to_replicas(run, inputs, spec, device)
+    lock = run.colocation.for_engines
+    sender = Sender(
+        run.incarnation, plan, device, config.refit, store, is_busy=thread.is_busy, engine_lock=lock
+    )
+    run.sender.set_result(sender)
+    return learner, learner_lock
 
 
 def _check_trained(folder: RunFolder) -> None:

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 class Loop:
     """Trains on groups as the fleet samples them, and syncs each step's weights to the fleet."""
 
-    steps: int
     rollouts: RolloutBuffer
     trainer: TrainStep
     sender: Sender
@@ -32,7 +31,7 @@ class Loop:
     stop: asyncio.Event
 
     async def _train(self) -> None:
-        for step in range(self.rollouts.step + 1, self.steps + 1):
+        for step in range(self.rollouts.step + 1, self.trainer.config.grpo.steps + 1):
             groups = self.rollouts.next_batch()  # They arrive one by one, at most max_lag old.
             # A stop cuts short only waits that change no weight, so it finds a whole step.
             batch = await unless_stopped(self.stop, self.trainer.forward_backward(step, groups))

@@ -2,15 +2,13 @@
 
 import asyncio
 import fcntl
+import importlib
 import logging
 import os
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Protocol
 
 from paceline import logs
-from paceline.checks.preflight import RunInputs, preflight
+from paceline.checks.preflight import preflight
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.models.length import with_default_length
@@ -26,10 +24,6 @@ from trainer_svc.api.trainer import TrainerService
 from trainer_svc.run_state import RunState
 
 log = logging.getLogger(__name__)
-
-
-class Job(Protocol):
-    async def run(self) -> None: ...
 
 
 async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
@@ -50,25 +44,19 @@ async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
         write_atomically(folder.address, address + "\n")
         log.info("Listening on %s", address)
         try:
-            # Replicas start up meanwhile. Until the loop runs, a signal just ends the process.
-            assemble = await asyncio.to_thread(_import_job, eval_only)
+            # Importing torch takes seconds, in which replicas start up and calls are answered.
+            await asyncio.to_thread(importlib.import_module, "trainer_svc.eval_job")
+            from trainer_svc import build, eval_job
+
+            assemble = eval_job.assemble if eval_only else build.assemble
             async with assemble(run, inputs, address) as job:
                 folder.write_config(config.model_dump(mode="json"), source)
-                for number in stop_signals():
+                for number in stop_signals():  # Until now, a signal just ends the process.
                     asyncio.get_running_loop().add_signal_handler(number, run.stop.set)
                 await server.set_serving(True)
                 await job.run()
         finally:
             await server.stop()
-
-
-def _import_job(
-    eval_only: bool,
-) -> Callable[[RunState, RunInputs, str], AbstractAsyncContextManager[Job]]:
-    """Imports torch, which takes seconds, and returns the function that builds the job."""
-    from trainer_svc import build, eval_job
-
-    return eval_job.assemble if eval_only else build.assemble
 
 
 def _advertised_host(config: Config) -> str:
@@ -92,7 +80,7 @@ def _lock(folder: RunFolder) -> None:
 
 
 def _listen(config: Config, folder: RunFolder) -> Server:
-    """A resumed trainer takes its old port, where its replicas are looking for it."""
+    """Returns the server. A resumed trainer takes its old port, where its replicas look for it."""
     host, port = split_address(config.trainer.listen)
     if config.run.resume and not port and folder.address.exists():
         try:

@@ -13,12 +13,13 @@ from trainer_svc.fleet.fleet import Fleet
 from trainer_svc.metrics.prometheus import TrainerCollector
 
 if TYPE_CHECKING:
+    from refit.sender import Sender
     from trainer_svc.controls import RunControls
     from trainer_svc.fleet.membership import Membership
 
 
 class RunState:
-    """One start of the trainer. Its futures are resolved as the job loads, and calls await them."""
+    """Describes one start of the trainer. Calls await its futures, set as the job loads."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -30,6 +31,7 @@ class RunState:
         self.colocation = ColocationLock(self.fleet, config.rollout.replicas, self.stop)
         self.collector = TrainerCollector(self.status)
         self.membership: asyncio.Future[Membership] = asyncio.Future()
+        self.sender: asyncio.Future[Sender] = asyncio.Future()
         self.controls: asyncio.Future[RunControls] = asyncio.Future()
 
     def status(self) -> pb.GetStatusResponse:
@@ -39,7 +41,7 @@ class RunState:
             model=self.config.model.name,
             folder=str(self.config.run.dir),
         )
-        if self.membership.done() and (refit := self.membership.result().newest_refit):
+        if self.sender.done() and (refit := self.sender.result().report):
             status.version, status.checksum = refit.version, refit.checksum
         if self.controls.done():
             self.controls.result().add_status(status)

@@ -17,7 +17,7 @@ from paceline.net.server import MAX_GROUPS
 from paceline.v1 import generate_pb2_grpc, refit_pb2_grpc, rollout_pb2_grpc
 from paceline.v1 import trainer_pb2 as pb
 from refit.delivery import Peer
-from refit.sender import Report, Sender
+from refit.sender import Sender
 from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,6 @@ class Membership:
         self._config, self._fleet, self._sender = config, fleet, sender
         self._welcome, self._digests, self._gpus = welcome, digests, {gpu}
         self._dismissed = False
-
-    @property
-    def newest_refit(self) -> Report | None:
-        return self._sender.result().report if self._sender.done() else None
 
     def register(self, gpu: str) -> pb.RegisterResponse:
         """Returns what a replica on `gpu` needs to build its engine."""
@@ -134,10 +130,9 @@ class Membership:
     ) -> None:
         """Keeps the replica on the newest version. Raises once it cannot be refitted."""
         sender, gave_up = await asyncio.shield(self._sender), asyncio.Future[str]()
+        wanted = hello.transport or self._config.refit.transport
         try:
-            route = sender.choose_transport(
-                hello.transport or self._config.refit.transport, hello.gpu
-            )
+            route = sender.choose_transport(wanted, hello.gpu)
         except PacelineError as error:
             raise RefusedError(str(error)) from None
         peer = Peer(

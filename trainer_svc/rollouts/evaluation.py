@@ -5,6 +5,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from paceline.config import Config
 from paceline.config.schema import EvalConfig
 from paceline.net.rpc import unless_stopped
 from paceline.types import Completion, Group, Prompt
@@ -16,31 +17,30 @@ from trainer_svc.rollouts.client import RolloutClient
 class Evaluator:
     """Evaluates before the first step, after the last, and every `eval.every` steps."""
 
-    settings: EvalConfig
-    last_step: int
+    config: Config
     client: RolloutClient
     prompts: list[Prompt]
     stop: asyncio.Event
 
     async def run_if_due(self, step: int) -> dict[str, float]:
-        every, timeline = self.settings.every, self.client.timeline
-        is_due = step in (0, self.last_step) or (every and step % every == 0)
+        every, timeline = self.config.eval.every, self.client.timeline
+        is_due = step in (0, self.config.grpo.steps) or (every and step % every == 0)
         if not (is_due and self.prompts):
             return {}
         timeline.begin("eval")
         timeline.lap()
-        groups = await unless_stopped(self.stop, sample_all(self.client, self.prompts, step))
-        return summary(groups, self.settings) | {"time/eval": timeline.lap()}
+        groups = await unless_stopped(self.stop, self._sample_all(step))
+        return summary(groups, self.config.eval) | {"time/eval": timeline.lap()}
 
-
-async def sample_all(client: RolloutClient, prompts: list[Prompt], version: int) -> list[Group]:
-    """Samples all prompts from `version`, provided that no newer one is published meanwhile."""
-    tasks = [asyncio.create_task(client.sample(p, version, held_out=True)) for p in prompts]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    async def _sample_all(self, version: int) -> list[Group]:
+        """Samples all prompts from `version`, provided that no newer one is published meanwhile."""
+        calls = [self.client.sample(prompt, version, held_out=True) for prompt in self.prompts]
+        tasks = [asyncio.create_task(call) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
 
 def summary(groups: list[Group], settings: EvalConfig) -> dict[str, float]:
