@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 @dataclass(eq=False, kw_only=True)
 class ReplicaState:
-    """What the router knows of one replica."""
+    """Holds what the router knows of one replica."""
 
     capacity: int  # In groups. It is 0 for a server that only follows the weights.
     version: int | None = None

@@ -24,7 +24,7 @@ MAX_WAITING_PROMPTS = 10_000
 
 @dataclass
 class RunControls:
-    """All that an operator can do to the loop. Each change happens between two whole steps."""
+    """Offers all that an operator can do. Each change happens between two whole steps."""
 
     recorder: RunRecorder
     _rollouts: RolloutBuffer
@@ -105,15 +105,11 @@ class RunControls:
         async with self._lock.between_steps():
             ledger = self._rollouts.ledger
             if (room := self._rollouts.room_for_submissions) < len(rows):
-                raise CallError(
-                    StatusCode.FAILED_PRECONDITION,
-                    f"the remaining steps have room for {max(room, 0)} more prompts",
-                )
+                cause = f"the remaining steps have room for {max(room, 0)} more prompts"
+                raise CallError(StatusCode.FAILED_PRECONDITION, cause)
             if ledger.waiting + len(rows) > MAX_WAITING_PROMPTS:
-                raise CallError(
-                    StatusCode.RESOURCE_EXHAUSTED,
-                    f"{ledger.waiting:,} prompts are waiting, and {MAX_WAITING_PROMPTS:,} may",
-                )
+                cause = f"{ledger.waiting:,} prompts are waiting, and {MAX_WAITING_PROMPTS:,} may"
+                raise CallError(StatusCode.RESOURCE_EXHAUSTED, cause)
             ids = await asyncio.to_thread(self._submissions.add, rows)
             ledger.submit(len(ids))
         log.info("Prompts %d to %d were submitted", ids[0], ids[-1])

@@ -33,7 +33,7 @@ class TrainStep:
 
     async def forward_backward(self, step: int, groups: AsyncIterator[Group]) -> Batch:
         """Works on each group while the rest are still being sampled. Changes no weight."""
-        algorithm, max_new_tokens = self.config.algorithm, self.config.sampling.max_new_tokens
+        algorithm, longest = self.config.algorithm, self.config.sampling.max_new_tokens
         batch, packer = Batch(step), Packer(self.config.trainer.micro_batch_tokens)
         minibatch_size = self.config.grpo.prompts_per_step // algorithm.minibatches
         ready: list[MicroBatch] = []
@@ -41,9 +41,7 @@ class TrainStep:
             if len(batch.groups) % minibatch_size == 0:
                 batch.minibatches.append([])
             batch.groups.append(group)
-            ready += packer.add(
-                group.prompt, trainable_completions(algorithm, max_new_tokens, group)
-            )
+            ready += packer.add(group.prompt, trainable_completions(algorithm, longest, group))
             if len(batch.groups) % minibatch_size == 0:
                 ready += packer.flush()
                 count = len(ready)
@@ -70,7 +68,8 @@ class TrainStep:
 
     async def optimizer_step(self, batch: Batch) -> dict[str, float]:
         """Updates the weights once for each minibatch of each pass, and returns the metrics."""
-        lr = learning_rate(self.config.trainer, batch.step, self.config.grpo.steps)
+        step = batch.step
+        lr = learning_rate(self.config.trainer, step, self.config.grpo.steps)
         algorithm, longest = self.config.algorithm, self.config.sampling.max_new_tokens
         losses, norms, trained_tokens = [], [], 0
         for index, micro_batches in enumerate(batch.minibatches * algorithm.passes):
@@ -89,11 +88,9 @@ class TrainStep:
                 self._non_finite = 0
             else:
                 self._non_finite += 1
-                log.warning(
-                    "A gradient of step %d is not finite, so it was not applied", batch.step
-                )
+                log.warning("A gradient of step %d is not finite, so it was not applied", step)
         if not any(batch.minibatches):
-            log.warning("Step %d has no completion with a reward to learn from", batch.step)
+            log.warning("Step %d has no completion with a reward to learn from", step)
         return {
             "loss": sum(losses) / len(losses),
             "grad_norm": statistics.fmean(norms),

@@ -36,8 +36,9 @@ class Series:
 
 
 class Axis:
+    """Chooses the ticks. With `pad` it begins and ends at one. `whole` makes them integers."""
+
     def __init__(self, low: float, high: float, *, whole: bool = False, pad: bool = True) -> None:
-        """With `pad` it grows to begin and end at a tick. With `whole` the ticks are integers."""
         high = high if high > low + 1e-12 else low + max(1, abs(low))
         power: float = 10 ** math.floor(math.log10((high - low) / 5))
         gap = next(m * power for m in (1, 2, 5, 10, 20) if m * power * 5.001 >= high - low)

@@ -23,8 +23,7 @@ ENOUGH_STEPS = 3
 
 @dataclass(frozen=True)
 class Recent:
-    rows: list[Row]
-    """These are the timeline's last rows, oldest first, from one start of the trainer."""
+    rows: list[Row]  # The timeline's last rows, oldest first, from one start of the trainer.
     metrics: dict[int, Row]  # By step.
     settings: Row
 

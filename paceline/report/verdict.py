@@ -24,17 +24,12 @@ _SPEED_UP = 0.2  # The share by which the trainer is made faster, to see what a 
 class Pace:
     """Describes where an average step's time goes, in seconds."""
 
-    working: float
-    """The trainer learns, refits and saves."""
-    waiting: float
-    """The trainer waits for groups."""
-    sampling: float
-    """A replica holds a group, summed over the replicas."""
+    working: float  # The trainer learns, refits and saves.
+    waiting: float  # The trainer waits for groups.
+    sampling: float  # A replica holds a group, summed over the replicas.
     replicas: int
-    steps: int
-    """This many steps were measured."""
-    inputs: SimulationInputs
-    """These let the simulator repeat the run with another fleet or lag."""
+    steps: int  # This many were measured.
+    inputs: SimulationInputs  # They let the simulator repeat the run with another fleet or lag.
 
     @property
     def step(self) -> float:
@@ -51,9 +46,10 @@ class Pace:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Names a run's bottleneck, and says what to do about it."""
+
     bottleneck: Side
-    replicas: int | None
-    """This many would balance the run, if any number would."""
+    replicas: int | None  # This many would balance the run, if any number would.
     advice: str
 
     @property

@@ -8,6 +8,8 @@ Action = Callable[[], None]
 
 
 class Clock:
+    """Runs actions at the simulated times for which they are set."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Action]] = []
@@ -27,7 +29,7 @@ class Clock:
 
 
 class Pool:
-    """Workers that take tasks in the order of their arrival."""
+    """Simulates workers that take tasks in the order of their arrival."""
 
     def __init__(self, clock: Clock, workers: int) -> None:
         self._clock, self._free_at = clock, [0.0] * workers

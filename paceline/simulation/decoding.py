@@ -13,7 +13,7 @@ _ROUNDS = 8
 
 
 class DecodeInterval(NamedTuple):
-    """An engine's work between two of its replica's answers."""
+    """Describes an engine's work between two of its replica's answers."""
 
     ended: float
     steps: int
@@ -46,9 +46,8 @@ def _least_squares(
 ) -> dict[str, Any]:
     """Returns a rate, of 0 or more, for each term that earns one. Earlier terms win a tie."""
     target, count, fits = seconds * weights, len(seconds), []
-    for names in itertools.chain(
-        *(itertools.combinations(terms, n + 1) for n in range(len(terms)))
-    ):
+    by_size = [itertools.combinations(terms, n + 1) for n in range(len(terms))]
+    for names in itertools.chain(*by_size):
         columns = np.column_stack([terms[name] * weights for name in names])
         rates = np.linalg.lstsq(columns, target, rcond=None)[0]
         if rates.min() >= 0:

@@ -24,7 +24,7 @@ _ROUNDS, _TRIES = 4, 7
 
 @dataclass(frozen=True, eq=False)
 class Visit:
-    """A group's stay on a replica."""
+    """Describes a group's stay on a replica."""
 
     replica: str
     began: float

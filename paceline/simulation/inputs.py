@@ -10,13 +10,12 @@ Spans = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Work:
-    """The work of one group."""
+    """Describes the work of one group."""
 
     lengths: tuple[int, ...]  # Of its completions.
     prompt_tokens: int = 0
     is_flat: bool = False
-    delay: float = 0.0
-    """The seconds beyond the rates, whatever the load: a slow reward, or an agent's tool."""
+    delay: float = 0.0  # Seconds beyond the rates, at any load: a slow reward, or an agent's tool.
 
     @property
     def tokens(self) -> int:
@@ -25,7 +24,7 @@ class Work:
 
 @dataclass(frozen=True)
 class ReplicaRates:
-    """A replica's limits, and its costs in seconds."""
+    """Holds a replica's limits, and its costs in seconds."""
 
     max_running: int  # Completions that it decodes at once.
     capacity: int  # Groups that it holds at once.
@@ -38,7 +37,7 @@ class ReplicaRates:
 
 @dataclass(frozen=True)
 class TrainerRates:
-    """The trainer's limits, and its costs in seconds."""
+    """Holds the trainer's limits, and its costs in seconds."""
 
     micro_batch_tokens: int
     learn_each: float  # The forward and backward pass, for one token.

@@ -13,7 +13,7 @@ from paceline.simulation.inputs import ReplicaRates, Work
 
 @dataclass(eq=False)
 class Job:
-    """A group in flight on a simulated replica."""
+    """Tracks a group in flight on a simulated replica."""
 
     work: Work
     on_done: Callable[["Job"], None]
@@ -78,9 +78,8 @@ class SimulatedReplica:
         if self._running:
             self._timer = next(self._serials)
             left = max(self._running[0][0] - self._steps, 0) * self._step_seconds
-            self._clock.at(
-                self._counted_until + left, functools.partial(self._finish_completions, self._timer)
-            )
+            finish = functools.partial(self._finish_completions, self._timer)
+            self._clock.at(self._counted_until + left, finish)
 
     def _fits(self, job: Job) -> bool:
         """Returns whether the whole group can start. An idle engine takes a group of any size."""

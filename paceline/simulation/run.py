@@ -16,7 +16,7 @@ from paceline.simulation.replica import Job
 
 @dataclass(frozen=True)
 class Outcome:
-    """An average step. All fields but `lag` are in seconds."""
+    """Describes an average step. All fields but `lag` are in seconds."""
 
     step: float
     waiting: float  # The trainer waits for groups.
@@ -34,13 +34,15 @@ def simulate(inputs: SimulationInputs, grpo: GrpoConfig, replicas: int, steps: i
 
 
 class _Run:
+    """Simulates a whole run as it is built, and keeps each step's figures."""
+
     def __init__(
         self, inputs: SimulationInputs, grpo: GrpoConfig, replicas: int, steps: int
     ) -> None:
         self._clock, self._rates = Clock(), inputs.trainer
         self._work = itertools.cycle(inputs.groups)
         self._scheduler = LagScheduler(
-            batch=grpo.prompts_per_step, max_lag=grpo.max_lag, lead=grpo.batches_ahead, steps=steps
+            grpo.prompts_per_step, grpo.max_lag, grpo.batches_ahead, steps
         )
         self.fleet = SimulatedFleet(self._clock, inputs, replicas, self._on_group)
         self.steps: list[tuple[float, float, float]] = []

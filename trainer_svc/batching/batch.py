@@ -13,7 +13,7 @@ from trainer_svc.batching.packing import MicroBatch
 
 @dataclass
 class Batch:
-    """One step's groups, and the micro-batches of each of its optimizer updates."""
+    """Holds one step's groups, and the micro-batches of each of its optimizer updates."""
 
     step: int
     groups: list[Group] = field(default_factory=list)
@@ -26,6 +26,7 @@ class Batch:
         completions = [completion for group in self.groups for completion in group.completions]
         lags = self.step - 1 - np.concatenate([completion.versions for completion in completions])
         rewards = [reward for group in self.groups for reward in group.rewards]
+        is_truncated = [completion.finish_reason == "length" for completion in completions]
         means = {"reward/mean": rewards}
         if others := [reward for group in filtered for reward in group.rewards]:
             means["reward/unfiltered_mean"] = rewards + others
@@ -40,9 +41,7 @@ class Batch:
             "lag/mean": float(lags.mean()),
             "tokens/completion": len(lags),
             "tokens/prompt": sum(len(group.prompt.tokens) for group in self.groups),
-            "completions/truncated": statistics.fmean(
-                c.finish_reason == "length" for c in completions
-            ),
+            "completions/truncated": statistics.fmean(is_truncated),
             **self._mismatch(),
         }
 

@@ -1,7 +1,7 @@
 """Packs completions into micro-batches without padding."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,14 +15,12 @@ from trainer_svc.batching.prefix_tree import Branch, PrefixTree
 
 @dataclass
 class MicroBatch:
-    """The input of one forward pass. Its *targets* are the tokens of its completions, in order."""
+    """Holds one forward pass's input. Its *targets* are its completions' tokens, in order."""
 
     parts: dict[Prompt, list[Completion]] = field(default_factory=dict)
     advantages: list[float] = field(default_factory=list)  # One for each completion.
-    size: int = 0
-    """The most tokens that the model may read, which is with each prompt once."""
-    start_logprobs: Floats | None = None
-    """The targets' logprobs under the step's initial weights, once they are known."""
+    size: int = 0  # The model reads at most this many tokens, as it reads each prompt once.
+    start_logprobs: Floats | None = None  # Under the step's initial weights, once they are known.
     weight: float = 1.0
 
     @classmethod
@@ -34,35 +32,25 @@ class MicroBatch:
         return blank
 
     def to_wire(self) -> dict[str, Any]:
-        """Returns the JSON values and buffers from which another rank rebuilds it."""
+        """Returns the JSON values, arrays and buffers from which another rank rebuilds it."""
         parts = [
             {
                 "tokens": prompt.tokens,
-                "images": [
-                    {"height": i.height, "width": i.width, "rgb": i.rgb} for i in prompt.images
-                ],
+                "images": [(image.height, image.width, image.rgb) for image in prompt.images],
                 "completions": [c.to_proto().SerializeToString() for c in completions],
             }
             for prompt, completions in self.parts.items()
         ]
-        start = None if self.start_logprobs is None else self.start_logprobs.tobytes()
-        return {
-            "parts": parts,
-            "advantages": self.advantages,
-            "size": self.size,
-            "start_logprobs": start,
-            "weight": self.weight,
-        }
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {"parts": parts}
 
     @classmethod
     def from_wire(cls, message: dict[str, Any]) -> Self:
         parts, parse = {}, rollout_pb2.Completion.FromString
         for part in message["parts"]:
-            images = tuple(Image.raw(i["height"], i["width"], i["rgb"]) for i in part["images"])
-            prompt = Prompt(0, 0, np.frombuffer(part["tokens"], np.int32), {}, images)
+            images = tuple(Image.raw(height, width, rgb) for height, width, rgb in part["images"])
+            prompt = Prompt(0, 0, part["tokens"], {}, images)
             parts[prompt] = [Completion.from_proto(parse(bytes(c))) for c in part["completions"]]
-        start = message["start_logprobs"] and np.frombuffer(message["start_logprobs"], np.float32)
-        return cls(parts, message["advantages"], message["size"], start, message["weight"])
+        return replace(cls(**message), parts=parts)
 
     @property
     def completions(self) -> list[Completion]:
@@ -90,7 +78,7 @@ class MicroBatch:
 
     @cached_property
     def tree(self) -> PrefixTree:
-        """The prefix tree. It is cached, so add nothing after reading it."""
+        """The prefix tree is cached, so add nothing after reading it."""
         return PrefixTree.of(self.branches())
 
     def targets(self) -> Ids:

@@ -13,7 +13,7 @@ from paceline.types import Ids, Prompt
 
 
 class Branch(NamedTuple):
-    """A prompt with one completion, or one sequence of an episode."""
+    """A branch is a prompt with one completion, or one sequence of an episode."""
 
     tokens: Ids
     target_positions: Ids  # The positions that predict sampled tokens.
@@ -26,7 +26,7 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The tokens that the model reads, and where each branch lies in them."""
+    """Holds the tokens that the model reads, and where each branch lies in them."""
 
     inputs: Ids
     paths: list[Ids]
@@ -49,10 +49,8 @@ class PrefixTree:
             segments.append((branch, shared))
             size += len(own)
         inputs = np.concatenate([branch.tokens[shared:] for branch, shared in segments])
-        indices = np.concatenate(
-            [paths[n][branch.target_positions] for n, branch in enumerate(branches)]
-        )
-        return cls(inputs, list(paths.values()), indices, segments)
+        indices = [paths[n][branch.target_positions] for n, branch in enumerate(branches)]
+        return cls(inputs, list(paths.values()), np.concatenate(indices), segments)
 
     def experts(self) -> NDArray[np.uint8] | None:
         """Returns the sampler's experts as [inputs, layers x top-k], or None without replay."""

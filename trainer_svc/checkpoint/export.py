@@ -38,11 +38,10 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise PacelineError(f"{out} is not empty")
     try:
-        progress = verified(checkpoint)
+        metadata = verified(checkpoint)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PacelineError(f"the checkpoint {checkpoint} is damaged: {describe(error)}") from None
-    settings = progress.config
-    config = Config.model_validate(settings | {"model": settings["model"] | model})
+    config = Config.model_validate(metadata.config | {"model": metadata.config["model"] | model})
     if adapter and not config.lora.rank:
         raise PacelineError(f"{checkpoint} has no adapter: its run did not set lora.rank")
     try:
@@ -52,7 +51,7 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
 
     spec = ModelSpec.load(model_folder(config.model.name), config, _CPU)
     if config.lora.rank:
-        check_lora_base(progress, config.model.name, weights_fingerprint(spec.folder))
+        check_lora_base(metadata, config.model.name, weights_fingerprint(spec.folder))
     state = TensorFiles(checkpoint, "state")
     adapters = _adapters(config, spec, state) if config.lora.rank else None
     with storage.atomic_folder(out) as partial:

@@ -6,7 +6,6 @@ import logging
 import shutil
 import time
 import zlib
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,31 +14,24 @@ from paceline import storage
 from paceline.errors import PacelineError, describe
 from paceline.models.saving import save_index
 from paceline.run_folder import RunFolder
-from trainer_svc.workers.learner_worker import Written
+from trainer_svc.workers.learner_group import Captured
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 
-Captured = Callable[[Path], list[Written]]
-"""Has each rank write its share into a folder."""
-
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """All of a checkpoint but its tensors."""
+    """Holds all of a checkpoint but its tensors."""
 
     step: int
-    metrics: dict[str, Any]
-    """The step's metrics, for a run that stopped before it wrote them."""
+    metrics: dict[str, Any]  # The run may stop before it has written this step's row.
     ledger: dict[str, Any]
-    checksum: str
-    """The checksum of the version that this step published."""
-    identity: dict[str, Any]
-    """What must not change between a run and its resume, by the setting that decides it."""
-    config: dict[str, Any]
-    """The run's settings, so that a checkpoint can be exported wherever it is moved."""
+    checksum: str  # Of the version that this step published.
+    identity: dict[str, Any]  # What a resume must not change, by the setting that decides it.
+    config: dict[str, Any]  # With it, a checkpoint can be exported wherever it is moved.
 
 
 class CheckpointManager:
@@ -108,6 +100,7 @@ class CheckpointManager:
 
 
 def verified(path: Path) -> CheckpointMetadata:
+    """Returns a checkpoint's metadata, once each of its files has passed its checksum."""
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:
         raise PacelineError(

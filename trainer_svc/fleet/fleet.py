@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from paceline.v1.rollout_pb2_grpc import RolloutServiceAsyncStub
 
 SPREAD_SECONDS = 0.5
-"""How long the first replica with a new version waits for the others, to share the new prompts."""
+"""The first replica with a new version waits this long for the others, to share the prompts."""
 
 
 @dataclass(eq=False)
 class ReplicaHandle(ReplicaState):
-    """The trainer's connection to one replica."""
+    """Holds the trainer's connection to one replica."""
 
     name: str
     address: str
@@ -30,7 +30,7 @@ class ReplicaHandle(ReplicaState):
 
 
 class Fleet:
-    """The replicas of a run, by name."""
+    """Keeps a run's replicas by name, and gives out their slots."""
 
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaHandle] = {}
@@ -40,7 +40,7 @@ class Fleet:
 
     @property
     def workers(self) -> list[ReplicaHandle]:
-        """The replicas that take prompts, as opposed to servers that only follow the weights."""
+        """These replicas take prompts, unlike the servers that only follow the weights."""
         return [replica for replica in self.replicas.values() if replica.capacity]
 
     @property

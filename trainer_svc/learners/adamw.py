@@ -1,4 +1,4 @@
-"""The optimizer that both learners use."""
+"""Defines the optimizer that both learners use."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -13,7 +13,7 @@ SLOTS = ("weights", *MOMENTS)
 
 
 class AdamW(torch.optim.AdamW):
-    """AdamW over named fp32 master weights, with state that exists from the start."""
+    """Updates named fp32 master weights, with state that exists from the start."""
 
     def __init__(
         self, masters: dict[str, Tensor], parameters: dict[str, Tensor], settings: TrainerConfig

@@ -13,19 +13,17 @@ from trainer_svc.batching.packing import MicroBatch
 
 @dataclass(frozen=True)
 class ForwardOutput:
-    """The logprob and the weighted loss of each target token of a micro-batch."""
+    """Holds the logprob and the weighted loss of each target token of a micro-batch."""
 
     logprobs: Floats
     losses: Floats
 
 
 class Learner(Protocol):
-    """One rank's part of training. All ranks make the same calls, with as many micro-batches."""
+    """Trains one rank's part. All ranks make the same calls, with as many micro-batches."""
 
-    dp_rank: int
-    """Ranks with the same data-parallel rank take the same micro-batches."""
-    is_sharded: bool
-    """Whether `weights` needs every rank."""
+    dp_rank: int  # Ranks with the same data-parallel rank take the same micro-batches.
+    is_sharded: bool  # If it is, `weights` needs every rank.
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
         """Adds the gradient of the summed loss. Only a last pipeline stage has results."""

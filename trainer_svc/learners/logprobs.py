@@ -24,7 +24,7 @@ LOGITS_PER_CHUNK = {"cuda": GPU_LOGITS, "cpu": 1 << 25}
 
 
 class TargetLogprobs(NamedTuple):
-    """Each target token's logprob and, if the loss needs it, the entropy there, as [targets]."""
+    """Holds each target's logprob and, if the loss needs it, the entropy there, as [targets]."""
 
     logprobs: Tensor
     entropy: Tensor | None = None
@@ -37,7 +37,7 @@ class TargetLogprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """The rows of the head that one rank has. Some may be padding."""
+    """Describes the rows of the head that one rank has. Some may be padding."""
 
     start: int
     vocabulary: int
@@ -46,7 +46,7 @@ class VocabularyShard:
 
 
 class Objective:
-    """The run's loss, and the logprobs that it takes, under the run's sampling settings."""
+    """Computes the run's loss, and the logprobs that it takes, under its sampling settings."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._settings = config, config.algorithm

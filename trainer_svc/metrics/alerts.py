@@ -9,8 +9,7 @@ from paceline.config import Config
 
 log = logging.getLogger(__name__)
 
-WINDOW = 10
-"""Steps over which drift and flat groups are judged."""
+WINDOW = 10  # Drift and flat groups are judged over this many steps.
 MAX_FRESH_ERROR = 1.1  # Rounding in bf16 gives 1.02 to 1.04.
 MAX_DRIFT = 0.1
 MAX_FLAT = 0.9

@@ -27,7 +27,7 @@ _WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
 
 @dataclass(frozen=True)
 class RolloutStats:
-    """What it took to collect one step's batch."""
+    """Tells what it took to collect one step's batch."""
 
     filtered: list[Group]  # The flat groups that dynamic sampling replaced.
     waited_seconds: float
@@ -43,10 +43,8 @@ class RunRecorder:
     timeline: Timeline
     listeners: Sequence[Callable[[Metrics], None]]
     """Each is called with every row of metrics once it is written, and must not block."""
-    latest: Metrics
-    """The metrics of the last finished step."""
-    logged_step: int | None
-    """The last step that metrics.jsonl held at the start."""
+    latest: Metrics  # Of the last finished step.
+    logged_step: int | None  # The last step that metrics.jsonl held at the start.
 
     def __post_init__(self) -> None:
         self._pending: asyncio.Task[None] | None = None

@@ -20,7 +20,7 @@ CLOSE_SECONDS = 20
 
 
 class MetricLogger(Protocol):
-    """A tool that takes each step's metrics. Its calls may block."""
+    """A logger takes each step's metrics. Its calls may block."""
 
     def write(self, step: int, values: dict[str, float]) -> None: ...
 
@@ -65,16 +65,15 @@ class LoggerThread:
 
 
 class MetricLoggers:
-    """The configured loggers. `step` is the last one that metrics.jsonl holds already."""
+    """Feeds the configured loggers. `step` is the last one that metrics.jsonl holds already."""
 
     def __init__(self, config: Config, step: int | None) -> None:
         folder, self._threads = RunFolder(config.run.dir), list[LoggerThread]()
         if config.insight.tensorboard:
             self._threads.append(LoggerThread("TensorBoard", lambda: TensorBoard(folder, step)))
         if config.insight.wandb:
-            self._threads.append(
-                LoggerThread("Weights & Biases", lambda: WeightsAndBiases(config, step))
-            )
+            name = "Weights & Biases"
+            self._threads.append(LoggerThread(name, lambda: WeightsAndBiases(config, step)))
 
     def send(self, row: dict[str, Any]) -> None:
         for thread in self._threads:

@@ -18,6 +18,8 @@ _SUMS = {
 
 
 class TrainerCollector(Collector):
+    """Builds the trainer's gauges and counters anew for each scrape."""
+
     def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._status, self._sums = status, dict.fromkeys(_SUMS, 0.0)
         self._latest: dict[str, Any] = {}

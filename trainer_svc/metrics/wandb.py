@@ -8,8 +8,9 @@ from paceline.run_folder import RunFolder, read_jsonl
 
 
 class WeightsAndBiases:
+    """Starts a W&B run, and first sends it the history up to `step`."""
+
     def __init__(self, config: Config, step: int | None) -> None:
-        """Sends the run's history up to `step` first."""
         import wandb
 
         folder = RunFolder(config.run.dir)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompts:
-    """Rows are tokenised when they are drawn, so a large file costs nothing up front."""
+    """Tokenises each row when it is drawn, so a large file costs nothing up front."""
 
     rows: Rows
     spec: ModelSpec
@@ -65,13 +65,12 @@ class Prompts:
     def encoded(
         self, epoch: int, row: int, columns: Row, *, opens_paths: bool = False
     ) -> Prompt | None:
-        data, row_images = self.settings, images.of_row(columns) if self.spec.vision else ()
         tokens, loaded_images = encode_with_images(
             self.spec,
             columns["prompt"],
-            row_images,
-            data.chat,
-            data.system_prompt,
+            images.of_row(columns) if self.spec.vision else (),
+            self.settings.chat,
+            self.settings.system_prompt,
             tools=columns.get("tools"),
             opens_paths=opens_paths,
         )

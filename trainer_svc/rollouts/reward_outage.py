@@ -71,9 +71,8 @@ class RewardRetrier:
                 self._is_given_up = True
                 return False
             if delay == FIRST_DELAY_SECONDS:
-                log.warning(
-                    "The reward is failing, and is retried for %g s: %s", patience, _cause(group)
-                )
+                cause = _cause(group)
+                log.warning("The reward is failing, and is retried for %g s: %s", patience, cause)
             await asyncio.sleep(min(delay, left))
             delay = min(2 * delay, MAX_DELAY_SECONDS)
         return True

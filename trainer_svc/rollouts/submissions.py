@@ -24,7 +24,7 @@ from trainer_svc.rollouts.prompts import Prompts
 
 
 class Submissions:
-    """The submitted rows, each of which must have the `required` columns of the reward."""
+    """Keeps the submitted rows, each of which must have the reward's `required` columns."""
 
     def __init__(self, path: Path, prompts: Prompts, required: Collection[str]) -> None:
         self._path, self._prompts = path, prompts

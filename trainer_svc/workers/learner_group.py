@@ -22,6 +22,7 @@ from trainer_svc.workers.learner_worker import LearnerWorker, Written
 from trainer_svc.workers.sharded_snapshots import ShardedSnapshotStore
 
 T = TypeVar("T")
+Captured = Callable[[Path], list[Written]]  # It has each rank write its share into a folder.
 
 MICRO_BATCHES_PER_STAGE = 4
 """A pipeline fills and empties once a call, so each later stage adds this many micro-batches."""
@@ -68,7 +69,7 @@ class LearnerGroup:
         self.workers.call_all(self._own, LearnerWorker.make_snapshot_store, plan, bool(home))
         return ShardedSnapshotStore(plan, self._own, self.workers)
 
-    def capture(self) -> Callable[[Path], list[Written]]:
+    def capture(self) -> Captured:
         """Copies the state to host memory. Any thread may call the result to have it written."""
         self.workers.call_all(self._own, LearnerWorker.capture)
         return lambda folder: self.workers.call_all(self._own, LearnerWorker.write, str(folder))

@@ -40,7 +40,7 @@ make_sendable(
 
 
 class LearnerWorker:
-    """One rank's learner, with its share of refit's snapshots and of each checkpoint."""
+    """Holds one rank's learner, with its share of refit's snapshots and of each checkpoint."""
 
     def __init__(self, learner: Learner, rank: int = 0, ranks: int = 1) -> None:
         self._learner, self._rank, self._ranks = learner, rank, ranks

@@ -1,7 +1,7 @@
 """Keeps the snapshots of a sharded model, of which each rank has a span of buckets."""
 
-import concurrent.futures
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from trainer_svc.workers.learner_worker import LearnerWorker
 
 
 class ShardedSnapshotStore:
-    """A `SnapshotStore` from which rank 0 fetches each bucket as it sends it, during training.
+    """Is a `SnapshotStore` whose buckets rank 0 fetches as it sends them, during training.
 
     Fetching holds no collective, so a slow receiver cannot put the ranks out of step.
     """
@@ -47,9 +47,7 @@ class ShardedSnapshotStore:
             local = [self._own.read(slot, start, stop)] if start < stop else []
             yield _joined([*local, *map(self._workers.result, pending)])
 
-    def _fetch(
-        self, slot: int, start: int, stop: int
-    ) -> list[concurrent.futures.Future[np.ndarray]]:
+    def _fetch(self, slot: int, start: int, stop: int) -> list[Future[np.ndarray]]:
         """Asks the other ranks for their parts of a range of bytes."""
         pending = []
         for rank in range(1, self._workers.size):

@@ -21,7 +21,7 @@ class OnLearner(Protocol):
 
 
 class LearnerThread:
-    """The one thread on which the learner lives."""
+    """Runs all of the learner's calls on one thread, and refuses them once a rank has failed."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "learner")

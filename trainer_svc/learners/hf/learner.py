@@ -1,4 +1,4 @@
-"""The learner that runs Transformers' own model code."""
+"""Trains with Transformers' own model code."""
 
 import contextlib
 import functools

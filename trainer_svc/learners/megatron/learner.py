@@ -1,4 +1,4 @@
-"""The learner that runs Megatron-Core's model, pipeline schedule and distributed optimizer."""
+"""Trains with Megatron-Core's model, pipeline schedule and distributed optimizer."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
