@@ -1,5 +1,5 @@
 """The command line: arguments and display. Start at `commands.py`."""
 
-from paceline.cli.entry import main
+from paceline.cli.commands import main
 
 __all__ = ["main"]

@@ -1,4 +1,4 @@
-"""What several commands take and do."""
+"""Holds the arguments and the steps that several commands share."""
 
 import io
 import signal
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from paceline.net.address import split_address
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
@@ -22,12 +24,27 @@ Rendezvous = Annotated[
 
 
 def check_address(address: str) -> None:
-    from paceline.net.address import split_address
-
     try:
         split_address(address)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def loadable(name: str, scratch: Path) -> str:
+    """Returns a run's newest weights, a checkpoint's, or the model as it was named."""
+    from paceline.run_folder import RunFolder
+
+    path, run = Path(name), RunFolder(Path(name))
+    if not path.is_dir() or (path / "config.json").exists():
+        return name
+    if run.model_is_newest():
+        return str(run.model.absolute())
+    if not run.steps_saved() and not (path / "checkpoint.json").exists():
+        return name
+    from trainer_svc.checkpoint.export import export
+
+    export(path, scratch)
+    return str(scratch)
 
 
 class _Output(io.FileIO):

@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_address
-
-app = typer.Typer()
+from paceline.cli.common import MaxBatch, Rendezvous, become_service, check_address, loadable
 
 _MODEL_HELP = "A Hugging Face name, a folder, a run folder or a checkpoint."
 Gpus = Annotated[int, typer.Option(min=1, help="As in the config's rollout section.")]
@@ -48,7 +46,6 @@ def _with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@app.command()
 @_with_model_flags
 def generate(
     context: typer.Context,
@@ -76,7 +73,6 @@ def generate(
     import uvloop
 
     from paceline import images
-    from paceline.cli.weights import loadable
     from paceline.config.schema import DataConfig
     from paceline.data import Rows, read_rows
     from paceline.data.pictures import refuse_images
@@ -105,7 +101,6 @@ def generate(
         raise PacelineError(f"{failed} completions could not be made: see `error` in their lines")
 
 
-@app.command()
 @_with_model_flags
 def serve(
     context: typer.Context,
@@ -142,7 +137,6 @@ def serve(
     become_service()
     import uvloop
 
-    from paceline.cli.weights import loadable
     from rollout_svc import serve
     from rollout_svc.openai.sources import Allowed
 

@@ -1,4 +1,4 @@
-"""What `paceline train` shows: a line a step, a live bar on a terminal, and a summary."""
+"""Shows a line a step, a live bar on a terminal, and a summary, for `paceline train`."""
 
 import json
 import shlex
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from paceline.config import Config
 from paceline.launch.child import Tail
+from paceline.launch.local import Screen
 from paceline.report.pace import measure, recent_rows
 from paceline.report.verdict import diagnose
 from paceline.run_folder import RunFolder
@@ -20,8 +21,8 @@ from paceline.v1 import trainer_pb2
 _RECENT = 20
 
 
-class Display:
-    """The launcher's `Screen` for `paceline train`."""
+class Display(Screen):
+    """Shows the launcher's messages and the run's progress on stdout."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder, self._began = config, folder, time.monotonic()

@@ -6,10 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-app = typer.Typer()
 
-
-@app.command()
 def slurm(
     context: typer.Context,
     arguments: Annotated[
@@ -43,14 +40,12 @@ def slurm(
     print(scripts.submit(script) if submit else script, end="")
 
 
-@app.command(hidden=True)
 def free_address(peers: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     from paceline.launch.slurm import steps
 
     print(steps.free_address(peers or []))
 
 
-@app.command(hidden=True)
 def stop_when_deserted(address: str) -> None:
     from paceline.launch.slurm import steps
 

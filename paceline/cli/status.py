@@ -1,4 +1,4 @@
-"""`paceline status`."""
+"""Shows a run and its fleet as tables, for `paceline status`."""
 
 import json
 from typing import Annotated, Any
@@ -7,12 +7,9 @@ import typer
 
 from paceline.cli.common import check_address
 
-app = typer.Typer()
-
 _SHOWN = "reward/mean", "eval/reward", "lag/max", "time/step", "time/exposed_generation"
 
 
-@app.command()
 def status(
     run: Annotated[
         str | None,

@@ -1,16 +1,17 @@
-"""The commands that run a trainer."""
+"""`paceline train`, and the commands that look at its inputs first: `check` and `data`."""
 
+import itertools
+import json
+import signal
+import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from paceline.cli import ranks
-from paceline.cli.common import ConfigFile, Overrides, become_service, outlive_the_terminal
-
-app = typer.Typer()
+from paceline.cli.common import ConfigFile, Overrides, outlive_the_terminal
 
 
-@app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run a trainer and its replicas on this machine."""
     from paceline.cli.progress import Display
@@ -26,39 +27,53 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     display.summarise()
 
 
-@app.command()
-def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Run the trainer service alone. It waits for replicas."""
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Check the settings, the data, the reward, the model and this machine. Trains nothing."""
+    from paceline.checks import machine
+    from paceline.checks.preflight import check_inputs, check_run_folder
     from paceline.config import load_config
-    from paceline.distributed.rank_info import rank_from_environment
     from paceline.errors import PacelineError
+    from paceline.models.dims import ModelDims
+    from paceline.models.length import with_default_length
+    from paceline.models.memory import estimate
+    from paceline.models.validate import longest
 
-    overrides = overrides or []
-    settings = load_config(config, overrides).trainer
-    if given := rank_from_environment(settings.ranks):
-        if "ranks" in settings.model_fields_set and settings.ranks != given.world_size:
-            raise PacelineError(
-                f"trainer.ranks is {settings.ranks}, but {given.world_size} were started"
-            )
-        if given.rank:
-            ranks.rank(given.world_size)
-        overrides.append(f"trainer.ranks={given.world_size}")
-    _serve_as_trainer(config, overrides, eval_only=False)
+    settings = with_default_length(load_config(config, overrides or []))
+    check_run_folder(settings)
+    inputs, gpus = check_inputs(settings), machine.visible_gpus()
+    dims, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
+    memory = estimate(settings, dims, length)
+    print(
+        f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "
+        f"for the trainer, and at least {machine.size(memory.replica)} for a replica"
+    )
+
+    errors, is_elsewhere = [], machine.is_meant_for_elsewhere(settings, gpus)
+    for finding in machine.inspect(settings, gpus, dims.parameters, memory):
+        if finding.is_fatal and not is_elsewhere:
+            errors.append(finding.text)
+        else:
+            print(f"warning: {finding.text}", file=sys.stderr)
+    if errors:
+        raise PacelineError("; ".join(errors))
+    print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval or ())} held out")
 
 
-@app.command(hidden=True)
-def evaluator(config: ConfigFile) -> None:
-    """The service behind `paceline eval`."""
-    _serve_as_trainer(config, [], eval_only=True)
+def data(
+    file: Annotated[str, typer.Argument(help="A file, a pattern, hf:owner/name, or a config.")],
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Show only this many.")] = None,
+) -> None:
+    """Show the rows as they will be read, as JSON lines."""
+    from paceline.config.load import read_settings, validated
+    from paceline.config.schema import DataConfig
+    from paceline.data import each_row
 
-
-def _serve_as_trainer(config: Path, overrides: list[str], *, eval_only: bool) -> None:
-    import uvloop
-
-    from paceline.config import load_config
-    from trainer_svc.main import serve
-
-    outlive_the_terminal()
-    become_service()
-    serving = serve(load_config(config, overrides), config, eval_only=eval_only)
-    uvloop.new_event_loop().run_until_complete(serving)
+    is_config = file.lower().endswith((".yaml", ".yml"))
+    own = [] if is_config else [f"data.train={json.dumps([file], ensure_ascii=False)}"]
+    settings = read_settings(Path(file) if is_config else None, [*own, *(overrides or [])])
+    own_keys = {key[5:]: value for key, value in settings.items() if key.startswith("data.")}
+    reading = validated(DataConfig, own_keys, "data.")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # For `| head`.
+    for row in itertools.islice(each_row(reading.train, reading), limit):
+        sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")

@@ -35,14 +35,14 @@ def settings_of(source: Path | None, overrides: list[str], scratch: Path) -> dic
     return settings
 
 
-def run(settings: dict[str, Any], scratch: Path, screen: Screen) -> RunFolder:
+def run(settings: dict[str, Any], scratch: Path) -> RunFolder:
     """Returns the folder that holds the scores and the completions."""
     config = with_default_length(validated(Config, settings))
     path = scratch / "config.yaml"
     path.write_text(dump_yaml(config.model_dump(mode="json")), "utf-8")
     folder = prepare(config)
     try:
-        Launcher(config, folder, screen).run("evaluator", [str(path)])
+        Launcher(config, folder, Screen()).run("evaluator", [str(path)])
     except Stopped:
         raise PacelineError("stopped before the evaluation was done") from None
     return folder

@@ -1,9 +1,9 @@
 """Runs a trainer and its replicas on this machine, for `paceline train` and `paceline eval`."""
 
 import signal
+import sys
 import time
 from collections.abc import Sequence
-from typing import Protocol
 
 import grpc
 
@@ -39,10 +39,14 @@ def prepare(config: Config) -> RunFolder:
     return folder
 
 
-class Screen(Protocol):
-    def say(self, text: str) -> None: ...
+class Screen:
+    """Shows the launcher's messages on stderr, which leaves stdout to a command's result."""
 
-    def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None: ...
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr)
+
+    def refresh(self, status: trainer_pb2.GetStatusResponse | None) -> None:
+        """Is called at every tick, with the trainer's status if it was asked and answered."""
 
 
 class Launcher:

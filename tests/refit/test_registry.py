@@ -6,7 +6,7 @@ from typing import get_args, get_type_hints
 import pytest
 import torch
 
-from paceline.cli.rollout import rollout
+from paceline.cli.services import rollout
 from paceline.config.schema import RefitConfig, Transport
 from paceline.v1 import refit_pb2
 from refit.plan import Plan
