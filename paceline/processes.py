@@ -4,11 +4,14 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import threading
 from typing import Any
 
 import psutil
 
+PACELINE = sys.executable, "-P", "-u", "-m", "paceline"
+"""This command runs Paceline in a child, without importing from the working directory."""
 _LIFELINE = "PACELINE_LIFELINE_FD"
 
 

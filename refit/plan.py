@@ -70,16 +70,11 @@ class Plan:
                 raise PacelineError(f"{name} has shape {offered[name]}, not {shapes[name]}")
 
     def to_proto(self) -> refit_pb2.Plan:
-        entries = [
-            refit_pb2.PlanEntry(
-                name=e.name,
-                dtype=str(e.dtype).removeprefix("torch."),
-                shape=e.shape,
-                offset=e.offset,
-            )
-            for e in self.entries
-        ]
-        return refit_pb2.Plan(entries=entries, size=self.size, bucket_size=self.bucket_size)
+        plan = refit_pb2.Plan(size=self.size, bucket_size=self.bucket_size)
+        for entry in self.entries:
+            dtype = str(entry.dtype).removeprefix("torch.")
+            plan.entries.add(name=entry.name, dtype=dtype, shape=entry.shape, offset=entry.offset)
+        return plan
 
     @classmethod
     def from_proto(cls, message: refit_pb2.Plan) -> Self:

@@ -69,10 +69,9 @@ class Sender:
         # A step changes nearly every fp32 weight, so only 16-bit weights make a small delta.
         is_16_bit = any(entry.dtype.itemsize == 2 for entry in plan.entries)
         store = store or LocalSnapshotStore(plan, device)
-        self._snapshots = Snapshots(store, use_deltas=is_16_bit and settings.delta == "auto")
-        context = SenderContext(
-            self._snapshots, device, plan.bucket_size, settings, PATIENCE, is_busy
-        )
+        snapshots = Snapshots(store, use_deltas=is_16_bit and settings.delta == "auto")
+        context = SenderContext(snapshots, device, plan.bucket_size, settings, PATIENCE, is_busy)
+        self._snapshots = snapshots
         self._transports = {name: kind.sender(context) for name, kind in TRANSPORTS.items()}
         self._tasks: dict[Peer, asyncio.Task[None]] = {}
         self.report: Report | None = None

@@ -34,13 +34,11 @@ def prepare_nccl(*, on_loopback: bool, host_id: str = "", spans_nodes: bool = Fa
     }
     if os.environ.get("NCCL_HOSTID", "").startswith("paceline-"):  # A parent's, not the user's.
         del os.environ["NCCL_HOSTID"]
-    settings = [
-        f"{name}={os.environ[name]} (yours)"
-        if name in os.environ
-        else f"{name}={os.environ.setdefault(name, value)}"
-        for name, value in wanted.items()
-        if value
-    ]
+    settings = []
+    for name, value in wanted.items():
+        if value:
+            origin = " (yours)" if name in os.environ else ""
+            settings.append(f"{name}={os.environ.setdefault(name, value)}{origin}")
     log.info("For NCCL: %s", ", ".join(settings))
 
 

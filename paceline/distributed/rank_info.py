@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from paceline.errors import PacelineError
-from paceline.processes import tied_to_this_process
+from paceline.processes import PACELINE, tied_to_this_process
 
 START_SECONDS = 900
 """All ranks have this long to show up, on every machine."""
@@ -33,7 +33,7 @@ class RankInfo:
 
     def start(self, store_fd: int | None = None) -> subprocess.Popen[bytes]:
         """Starts this rank as a process on this machine."""
-        command = [sys.executable, "-P", "-u", "-m", "paceline", "rank"]
+        command = [*PACELINE, "rank"]
         tie = tied_to_this_process(self.env)
         if store_fd is not None:
             tie["env"][STORE_FD] = str(store_fd)

@@ -85,9 +85,7 @@ class WorkerGroup:
             self._accept(listener, size, children)
         for rank, channel in self._channels.items():
             channel.send([network, job])
-            threading.Thread(
-                target=self._receive_replies, args=[rank, channel], daemon=True
-            ).start()
+            threading.Thread(target=self._receive_replies, args=[rank], daemon=True).start()
         with self.surface_worker_errors():
             process_group.join(store, leader, network)
 
@@ -158,9 +156,9 @@ class WorkerGroup:
         except OSError:
             self.result(self.failed)
 
-    def _receive_replies(self, rank: int, channel: SocketChannel) -> None:
+    def _receive_replies(self, rank: int) -> None:
         try:
-            while (reply := channel.receive()).id:
+            while (reply := self._channels[rank].receive()).id:
                 pending = self._pending.pop(reply.id)
                 if reply.error:
                     pending.set_exception(PacelineError(f"rank {rank}: {reply.error}"))

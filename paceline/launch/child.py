@@ -3,10 +3,9 @@
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
-from paceline.processes import kill_tree, tied_to_this_process
+from paceline.processes import PACELINE, kill_tree, tied_to_this_process
 
 _WARNING = re.compile(r"^[\d-]+ [\d:,]+ WARNING (.*)", re.MULTILINE)
 _LINES_SHOWN = 30
@@ -41,13 +40,11 @@ class Child:
     def start(self) -> None:
         self.restarts += 1
         self._warnings, self._all = Tail(self.log), Tail(self.log)
+        command = [*PACELINE, *self._arguments]
+        tie = tied_to_this_process(self._env)
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "paceline", *self._arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                **tied_to_this_process(self._env),
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **tie
             )
 
     @property

@@ -12,15 +12,15 @@ from paceline.models.validate import longest
 
 
 def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) -> bool:
-    """Returns whether the trainer and the replicas take turns on their GPUs, by choice or need."""
+    """Returns whether the trainer and the replicas time-share their GPUs, by choice or need."""
     if processes[0].role != "trainer":
         return False
-    guests = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
-    if not (guests and gpu_bytes and config.rollout.colocate == "auto"):
+    colocated = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
+    if not (colocated and gpu_bytes and config.rollout.colocate == "auto"):
         return config.rollout.time_shared
     model = check_model(config.model.name)
     memory = estimate(config, ModelDims.of(model), longest(config, model))
-    return memory.trainer + guests * memory.replica > gpu_bytes
+    return memory.trainer + colocated * memory.replica > gpu_bytes
 
 
 def shares_gpu(replica: Process, processes: list[Process], time_shared: bool) -> bool:

@@ -25,7 +25,6 @@ MAX_GROUPS = 4096
 MAX_GENERATIONS = 256
 """The most Generate calls under way on one service."""
 
-
 _SERVICES: dict[str, Callable[..., None]] = {
     "ControlService": control_pb2_grpc.add_ControlServiceServicer_to_server,
     "GenerateService": generate_pb2_grpc.add_GenerateServiceServicer_to_server,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from datetime import timedelta
+from functools import partial
 
 import grpc
 import torch
@@ -93,16 +94,11 @@ class CollectiveReceiver(ReceivingHalf):
         route, source, timeout = start.collective, self._source, self._source.settings.timeout
         if not self._communicator or self._communicator.name != route.group:
             self.close()
+            device = self._device if route.backend == "nccl" else torch.device("cpu")
+            wait = timedelta(seconds=timeout)
+            dial = partial(dist.TCPStore, source.host, route.store_port, timeout=wait)
             self._communicator = Communicator(
-                route.group,
-                lambda: dist.TCPStore(
-                    source.host, route.store_port, timeout=timedelta(seconds=timeout)
-                ),
-                route.rank,
-                route.size,
-                self._device if route.backend == "nccl" else torch.device("cpu"),
-                source.local_host,
-                timeout,
+                route.group, dial, route.rank, route.size, device, source.local_host, timeout
             )
         return self._communicator
 

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 import grpc
 import numpy as np
@@ -21,8 +21,6 @@ CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
 _BLOCK_SIZE = 64 * CHUNK_SIZE
 _BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
 
-Write = Callable[[bytes], Awaitable[None]]
-
 
 class StreamSender(SendingHalf):
     def __init__(self, context: SenderContext) -> None:
@@ -34,31 +32,22 @@ class StreamSender(SendingHalf):
     async def send(self, delivery: Delivery) -> pb.Committed:
         payload = await self._context.snapshots.payload([delivery])
         await delivery.start(payload, stream=pb.StreamRoute())
-        write: Write = delivery.chunk
-        if delivery.peer.version is None:
-            write = _throttled(write, self._context.learner_is_busy)
+        burst_end = time.monotonic() + _BURST_SECONDS
         # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
         blocks = map(_to_host, payload.data.split(_BLOCK_SIZE))
         while (block := await asyncio.to_thread(next, blocks, None)) is not None:
             for chunk in block.split(CHUNK_SIZE):
-                await write(chunk.numpy().tobytes())
+                await delivery.chunk(chunk.numpy().tobytes())
+                if delivery.peer.version is None and time.monotonic() > burst_end:
+                    await self._yield_to_learner()
+                    burst_end = time.monotonic() + _BURST_SECONDS
         return await delivery.committed()
 
-
-def _throttled(write: Write, is_busy: Callable[[], bool]) -> Write:
-    """Pauses a joiner's stream while the learner is busy, as the two contend for the GIL."""
-    began = time.monotonic()
-
-    async def paced(chunk: bytes) -> None:
-        nonlocal began
-        await write(chunk)
-        if time.monotonic() - began > _BURST_SECONDS:
-            until = time.monotonic() + _PAUSE_SECONDS
-            while is_busy() and time.monotonic() < until:
-                await asyncio.sleep(_BURST_SECONDS / 2)
-            began = time.monotonic()
-
-    return paced
+    async def _yield_to_learner(self) -> None:
+        """Pauses a joiner's stream while the learner is busy, as the two contend for the GIL."""
+        until = time.monotonic() + _PAUSE_SECONDS
+        while self._context.learner_is_busy() and time.monotonic() < until:
+            await asyncio.sleep(_BURST_SECONDS / 2)
 
 
 def _to_host(data: Tensor) -> Tensor:
@@ -77,7 +66,7 @@ class _StreamTransfer:
     def __init__(self, context: grpc.aio.ServicerContext, timeout: float) -> None:
         self._context, self._timeout = context, timeout
         self._loop = asyncio.get_running_loop()
-        self._aborted: concurrent.futures.Future[bytes] = concurrent.futures.Future()
+        self._aborted = concurrent.futures.Future[pb.RefitRequest]()
 
     def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
         buffer = np.empty(min(size, bucket_size), np.uint8)
@@ -103,7 +92,7 @@ class _StreamTransfer:
             if not any(future.done() for future in either):
                 prefetch.cancel()
                 raise PacelineError(f"no chunk within {self._timeout:g} s")
-            chunk = (self._aborted if self._aborted.done() else prefetch).result()
+            chunk = (self._aborted if self._aborted.done() else prefetch).result().chunk
             if not 0 < len(chunk) <= size:
                 raise PacelineError("a chunk is empty, or runs past the payload")
             size -= len(chunk)
@@ -111,8 +100,5 @@ class _StreamTransfer:
                 prefetch = self._fetch()
             yield chunk
 
-    def _fetch(self) -> concurrent.futures.Future[bytes]:
-        async def read() -> bytes:
-            return (await rpc.read(self._context)).chunk
-
-        return asyncio.run_coroutine_threadsafe(read(), self._loop)
+    def _fetch(self) -> concurrent.futures.Future[pb.RefitRequest]:
+        return asyncio.run_coroutine_threadsafe(rpc.read(self._context), self._loop)

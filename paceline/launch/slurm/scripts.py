@@ -3,9 +3,9 @@
 import math
 import os
 import re
+import secrets
 import shlex
 import subprocess
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from paceline.config import Config, load_config
 from paceline.config.slurm import SlurmConfig
 from paceline.errors import PacelineError
 from paceline.launch.placement import Process, allocate, place
-from paceline.launch.slurm.token import token_file
 from paceline.models.length import with_default_length
 from paceline.net.address import is_loopback, is_wildcard, split_address
+from paceline.net.auth import Credentials, is_insecure
+from paceline.processes import PACELINE
 from paceline.run_folder import RunFolder
 
 _SBATCH_SECONDS = 120
@@ -126,7 +127,7 @@ def _render(
         paceline=paceline,
         srun=srun,
         cwd=Path.cwd(),
-        token_file=token_file(),
+        token_file=_token_file(),
         **values,
     )
 
@@ -152,7 +153,7 @@ def _resources(slurm: SlurmConfig, processes: list[Process], name: str) -> list[
 def _launch(slurm: SlurmConfig, folders: list[Path]) -> tuple[list[str], list[str]]:
     """Returns the words that run Paceline on a node, and what srun needs for that."""
     if not slurm.container:
-        return [sys.executable, "-P", "-u", "-m", "paceline"], []
+        return list(PACELINE), []
     paths = list(dict.fromkeys([*map(str, folders), *slurm.mounts]))
     for path in paths:
         if re.search(r'[,:"\\\n]', path):
@@ -168,15 +169,37 @@ def _launch(slurm: SlurmConfig, folders: list[Path]) -> tuple[list[str], list[st
     ]
 
 
+def _token_file() -> Path | None:
+    """Returns where a job with no token in its environment finds one, or None if it needs none.
+
+    For a user who has set up no credentials, it first writes a token there.
+    """
+    credentials = Credentials.from_environment()
+    if given := os.environ.get("PACELINE_TOKEN_FILE"):
+        return Path(given).absolute()
+    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "paceline", "token")
+    if credentials.token:
+        return path
+    if credentials.tls or is_insecure():
+        return None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(secrets.token_urlsafe() + "\n")
+    except OSError as error:
+        if not path.is_file():
+            raise PacelineError(f"cannot write a token to {path}: {error.strerror}") from None
+    return path
+
+
 def _word(value: object) -> str:
     """Quotes a value as one bash word on one line, as sbatch refuses some line endings."""
     text = str(value)
     if text.isprintable() and not re.search("[\u2018-\u201f]", text):  # shellcheck suspects those.
         return shlex.quote(text)
     plain = re.compile(r"[\w ./=,:-]", re.ASCII).match
-    return (
-        "$'" + "".join(chr(b) if plain(chr(b)) else f"\\x{b:02x}" for b in os.fsencode(text)) + "'"
-    )
+    escaped = (chr(byte) if plain(chr(byte)) else f"\\x{byte:02x}" for byte in os.fsencode(text))
+    return f"$'{''.join(escaped)}'"
 
 
 def _words(values: Iterable[object]) -> str:
