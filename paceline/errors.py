@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""Defines the errors that users see."""
 
 import grpc
 
@@ -7,7 +7,7 @@ STOPPED = 75
 
 
 class PacelineError(Exception):
-    """A failure whose message says it all, so it is shown without a traceback."""
+    """The message explains this failure in full, so it is shown without a traceback."""
 
 
 class RefusedError(PacelineError):
@@ -26,14 +26,14 @@ class CallError(PacelineError):
 
 
 class InvalidError(CallError):
-    """A request that could never be served."""
+    """The request could never be served."""
 
     def __init__(self, message: str) -> None:
         super().__init__(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
 class LineError(Exception):
-    """What is wrong with a line of a file. Whoever knows the file's name reports it."""
+    """A line of a file is wrong. Whoever knows the file's name reports it."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)

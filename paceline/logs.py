@@ -1,4 +1,4 @@
-"""One log format for every process."""
+"""Gives every process the same log format."""
 
 import logging
 import os

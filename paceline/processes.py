@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent, however it dies."""
+"""Keeps child processes from outliving their parent, however it dies."""
 
 import contextlib
 import functools

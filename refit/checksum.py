@@ -1,4 +1,4 @@
-"""A checksum that runs at memory speed, with the same result on a CPU and a GPU.
+"""Computes a checksum at memory speed, with the same result on a CPU and a GPU.
 
 Each bucket is read as rows of 128 64-bit words. Its column sums catch any changed word. Its row
 sums, scrambled together with the row's number, catch moved rows and changes that cancel within a
@@ -19,6 +19,8 @@ _BUCKETS_AT_ONCE = 16
 
 
 class Checksum:
+    """Accumulates the sums of buckets on their device, and hashes them at the end."""
+
     def __init__(self) -> None:
         self._sums: list[Tensor] = []
 

@@ -1,4 +1,4 @@
-"""The sending side of one Refit call: to whom it goes, what it carries, and the call itself."""
+"""Makes the Refit call that delivers one payload to one peer."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _SLOWEST_LOAD = 100e6
 
 @dataclass(eq=False)
 class Peer:
-    """A receiver as the sender sees it. It is a joiner until it has committed a version."""
+    """Describes a receiver to the sender. It is a joiner until it has committed a version."""
 
     name: str
     stub: RefitServiceStub
@@ -36,7 +36,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class Payload:
-    """One version's bytes: all of them, or a delta against the version `base`."""
+    """Holds one version's bytes: all of them, or a delta against the version `base`."""
 
     version: int
     checksum: str
@@ -45,7 +45,7 @@ class Payload:
 
 
 class Delivery:
-    """One Refit call to one peer. Every wait in it has a deadline."""
+    """Makes one Refit call to one peer. Every wait in it has a deadline."""
 
     payload: Payload
     """What `start` has announced."""

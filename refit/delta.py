@@ -1,4 +1,4 @@
-"""Lossless sparse deltas. One optimizer step changes only a few percent of bf16 weights.
+"""Encodes lossless sparse deltas, as an optimizer step changes only a few percent of bf16 weights.
 
 The flat bytes are read as 16-bit words, bucket by bucket, and each bucket in blocks of 255 words.
 So the deltas of several shards join into that of the whole. A bucket is encoded as:

@@ -1,4 +1,4 @@
-"""The layout of a version's bytes, which the sender and every receiver share."""
+"""Lays out a version's bytes in the same way for the sender and every receiver."""
 
 import math
 from collections.abc import Mapping

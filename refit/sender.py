@@ -31,7 +31,7 @@ MAX_FAILURES_IN_A_ROW = 3
 
 @dataclass
 class Report:
-    """How one version reached the receivers that were serving when it was published."""
+    """Records how one version reached the receivers that were serving when it was published."""
 
     version: int
     began: float

@@ -1,4 +1,4 @@
-"""The receiving side of the Refit call."""
+"""Serves the Refit call on a replica."""
 
 import asyncio
 import concurrent.futures

@@ -1,4 +1,4 @@
-"""The sender's copies of the weights: at most two, so training can go on while one is sent."""
+"""Keeps at most two copies of the weights, so that training can go on while one is sent."""
 
 import asyncio
 import contextlib

@@ -17,7 +17,7 @@ MAX_DELTA_FRACTION = 1 / 8
 
 
 class ByteSource(Protocol):
-    """A span of bytes, such as a flat tensor. Each piece may have to be waited for."""
+    """Yields a span of bytes, as a flat tensor does. Each piece may have to be waited for."""
 
     def __len__(self) -> int: ...
 

@@ -1,4 +1,4 @@
-"""The command line: arguments and display. Start at `commands.py`."""
+"""Parses the command line and displays results. Start at `commands.py`."""
 
 from paceline.cli.commands import main
 

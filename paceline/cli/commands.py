@@ -1,4 +1,4 @@
-"""The `paceline` command. Each subcommand imports what it needs when it runs."""
+"""Assembles the `paceline` command. Each subcommand imports what it needs when it runs."""
 
 import os
 import sys

@@ -48,7 +48,7 @@ def loadable(name: str, scratch: Path) -> str:
 
 
 class _Output(io.FileIO):
-    """An output that drops what it cannot write."""
+    """Drops whatever output it cannot write."""
 
     def write(self, data: Any) -> int:
         try:

@@ -1,4 +1,4 @@
-"""The commands that use a model: `generate` and `serve`."""
+"""Defines the commands that use a model: `generate` and `serve`."""
 
 import inspect
 import tempfile

@@ -1,4 +1,4 @@
-"""The commands that work on what a run has written: `eval`, `export` and `report`."""
+"""Defines the commands that work on what a run has written: `eval`, `export` and `report`."""
 
 import json
 import shutil

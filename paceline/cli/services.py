@@ -1,4 +1,4 @@
-"""The commands that each run one process of a service: a trainer, a replica, or their ranks."""
+"""Defines the commands that run a service's processes: a trainer, a replica, or their ranks."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 def evaluator(config: ConfigFile) -> None:
-    """The service behind `paceline eval`."""
+    """Run the service behind `paceline eval`."""
     _serve_as_trainer(config, [], eval_only=True)
 
 

@@ -1,4 +1,4 @@
-"""`paceline slurm`, and the hidden commands that its scripts call."""
+"""Defines `paceline slurm`, and the hidden commands that its scripts call."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`paceline train`, and the commands that look at its inputs first: `check` and `data`."""
+"""Defines `paceline train`, and the commands that look at its inputs first: `check` and `data`."""
 
 import itertools
 import json

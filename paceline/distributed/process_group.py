@@ -20,7 +20,7 @@ COLLECTIVE_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Network:
-    """The network settings on which the ranks of one service agree."""
+    """Holds the network settings on which the ranks of one service agree."""
 
     name: str
     """It is unique to this start of the service."""

@@ -16,7 +16,7 @@ STORE_FD = "PACELINE_STORE_FD"
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One process among the ranks of a service."""
+    """Identifies one process among the ranks of a service."""
 
     rank: int
     world_size: int

@@ -43,7 +43,7 @@ make_sendable(
 
 
 class SocketChannel:
-    """A connection to one other rank. Tuples arrive as lists, and bytes as bytearrays."""
+    """Connects to one other rank. Tuples arrive as lists, and bytes as bytearrays."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._sending = connection, threading.Lock()

@@ -43,7 +43,7 @@ def remote_concurrent(method: F) -> F:
 
 @dataclass(frozen=True)
 class Call:
-    """A call from rank 0. The `id` is 0 if it wants no reply."""
+    """Asks a rank to call a method. The `id` is 0 if it wants no reply."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -52,7 +52,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Reply:
-    """The outcome of a `Call`. With `id` 0, it reports the error that ends this rank."""
+    """Carries the outcome of a `Call`. With `id` 0, it reports the error that ends this rank."""
 
     id: int
     result: Any = None

@@ -34,7 +34,7 @@ Method = Callable[Concatenate[W, P], T]
 
 
 class WorkerGroup:
-    """The ranks of one service, as rank 0 sees them. Until `start`, it is rank 0 alone."""
+    """Lets rank 0 call the other ranks of its service. Until `start`, it is rank 0 alone."""
 
     def __init__(self) -> None:
         self.failed: Future[None] = Future()

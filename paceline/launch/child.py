@@ -30,7 +30,7 @@ class Tail:
 
 
 class Child:
-    """One `paceline` process, which can be started again with the same log."""
+    """Runs one `paceline` process, which can be started again with the same log."""
 
     def __init__(self, name: str, arguments: list[str], env: dict[str, str], log: Path) -> None:
         self.name, self.log, self._arguments, self._env = name, log, arguments, env

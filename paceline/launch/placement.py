@@ -12,12 +12,12 @@ MAX_REPLICAS = MAX_NODES = 1024
 
 @dataclass(frozen=True)
 class Process:
-    """A trainer or a replica, with all its ranks. Nodes and GPUs count from 0 among the run's."""
+    """Says where all the ranks of a trainer or a replica run. Nodes and GPUs count from 0."""
 
     role: str
     nodes: range
     gpus: Sequence[int]
-    """The GPUs that it has on each of its nodes."""
+    """It has these of the run's GPUs on each of its nodes."""
 
 
 def place(

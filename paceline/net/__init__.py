@@ -1,1 +1,1 @@
-"""Addresses, credentials, and the gRPC and HTTP plumbing that both services share."""
+"""Holds the addresses, credentials, and the gRPC and HTTP plumbing that both services share."""

@@ -1,4 +1,4 @@
-"""Who may call: a token, mutual TLS, or both. They come from the environment alone.
+"""Decides who may call, by a token, mutual TLS or both. They come from the environment alone.
 
 With neither, a service listens on loopback and admits only its own OS user.
 """
@@ -49,6 +49,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
+    """Holds the token and the certificates that a process presents and demands."""
+
     token: str = field(default="", repr=False)
     tls: Tls | None = None
 

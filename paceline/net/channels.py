@@ -1,4 +1,4 @@
-"""Channels whose every call carries the credentials."""
+"""Opens gRPC channels whose every call carries the credentials."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The interceptors that decide who may call a gRPC server. Health is open to all."""
+"""Decides in interceptors who may call a gRPC server. Health is open to all."""
 
 import contextlib
 import inspect

@@ -1,4 +1,4 @@
-"""Every change that Paceline makes to gRPC's own objects."""
+"""Holds every change that Paceline makes to gRPC's own objects."""
 
 import functools
 from typing import Any

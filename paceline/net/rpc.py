@@ -1,4 +1,4 @@
-"""Deadlines, and reads and writes that raise the status that ended a gRPC call."""
+"""Provides deadlines, and reads and writes that raise the status that ended a gRPC call."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Coroutine

@@ -1,4 +1,4 @@
-"""The gRPC server that both services run."""
+"""Builds the gRPC server that both services run."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -35,7 +35,7 @@ _SERVICES: dict[str, Callable[..., None]] = {
 
 
 class Server:
-    """A gRPC server with reflection and health. It is NOT_SERVING until told otherwise."""
+    """Serves gRPC, with reflection and health. It is NOT_SERVING until told otherwise."""
 
     def __init__(self, listen: str) -> None:
         credentials = check_exposure(listen)

@@ -1,4 +1,4 @@
-"""The protocol of a transport: a sending half in the trainer, and a receiving half in a replica."""
+"""A transport has a sending half in the trainer, and a receiving half in a replica."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from refit.snapshots import Snapshots
 
 @dataclass(frozen=True)
 class SenderContext:
-    """What a sending half is built from."""
+    """Holds what a sending half is built from."""
 
     snapshots: Snapshots
     device: torch.device
@@ -29,7 +29,7 @@ class SenderContext:
 
 @dataclass(frozen=True)
 class Source:
-    """The one sender whose offers a replica takes. A receiving half is built from it."""
+    """Describes the one sender whose offers a replica takes. A receiving half is built from it."""
 
     incarnation: str
     host: str
@@ -60,7 +60,7 @@ class SendingHalf(ABC):
 
 
 class Transfer(Protocol):
-    """One payload as it arrives."""
+    """Yields one payload as it arrives."""
 
     def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
         """Blocks for each bucket of a payload. A bucket is valid until the next is asked for."""

@@ -1,4 +1,4 @@
-"""The NCCL and gloo transports: one broadcast for the fleet, and a stream for who misses it."""
+"""The NCCL and gloo transports broadcast to the fleet, and stream to a replica that misses it."""
 
 import asyncio
 import contextlib
@@ -88,6 +88,8 @@ class CollectiveSender(SendingHalf):
 
 
 class CollectiveReceiver(ReceivingHalf):
+    """Joins the process group that the sender names, and keeps it for later versions."""
+
     _communicator: Communicator | None = None
 
     def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> Communicator:

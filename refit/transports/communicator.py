@@ -1,4 +1,4 @@
-"""A broadcast over a dedicated NCCL or gloo group, outside torch's default group."""
+"""Broadcasts over a dedicated NCCL or gloo group, outside torch's default group."""
 
 import concurrent.futures
 import contextlib

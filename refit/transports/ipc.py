@@ -1,4 +1,4 @@
-"""CUDA IPC: a receiver on the sender's GPU reads the snapshot where it lies."""
+"""With CUDA IPC, a receiver on the sender's GPU reads the snapshot where it lies."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,8 @@ _MAPPINGS_KEPT = 2  # A sender has two snapshots, and mapping one takes millisec
 
 
 class IpcSender(SendingHalf):
+    """Sends only a handle to the snapshot's memory, so nothing is copied on this side."""
+
     def __init__(self, context: SenderContext) -> None:
         self._snapshots = context.snapshots
         self._routes: dict[int, pb.IpcRoute] = {}  # Each slot is shared once, by its address.

@@ -1,4 +1,4 @@
-"""The transports, by their names in the config. "auto" takes the first that reaches a replica."""
+"""Names the transports as the config does. "auto" takes the first that reaches a replica."""
 
 from functools import partial
 

@@ -23,6 +23,8 @@ _BURST_SECONDS, _PAUSE_SECONDS = 0.02, 0.08
 
 
 class StreamSender(SendingHalf):
+    """Writes a payload to one peer in chunks, on the Refit call itself."""
+
     def __init__(self, context: SenderContext) -> None:
         self._context = context
 

@@ -1,4 +1,4 @@
-"""The two small jobs that the scripts cannot do in bash."""
+"""Does the two small jobs that the scripts cannot do in bash."""
 
 import contextlib
 import time
