@@ -5,20 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from paceline.net.address import split_address
-
-
-def _checked_address(address: str) -> str:
-    split_address(address)
-    return address
-
-
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
-Address = Annotated[str, AfterValidator(_checked_address)]
 
 
 class Section(BaseModel):
@@ -48,8 +39,8 @@ class Section(BaseModel):
         return self
 
 
-def checked(is_valid: Callable[[str], object], message: str) -> AfterValidator:
-    """Returns a validator of a text. In the message, `{!r}` stands for the text refused."""
+def checked(is_valid: Callable[[str], object], message: str = "") -> AfterValidator:
+    """Returns a validator of a text, which `{!r}` in `message` stands for. `is_valid` may raise."""
 
     def validate(text: str) -> str:
         if not is_valid(text):

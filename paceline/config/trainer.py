@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paceline.config.base import Address, Count, Name, Natural, NonNegative, Positive, Section
+from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, checked
 from paceline.config.parallel import ParallelConfig
+from paceline.net.address import split_address
 
+Address = Annotated[str, checked(split_address)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 

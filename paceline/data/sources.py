@@ -1,7 +1,9 @@
 """Reads the records of the files and hub data sets that `data.train` names."""
 
+import contextlib
 import glob
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.schema import HUB_PREFIX
-from paceline.data.arrow import arrow_records
 from paceline.data.columns import Columns
 from paceline.data.json_rows import read_json
 from paceline.data.tables import read_table
@@ -76,7 +77,7 @@ def _read_parquet(path: Path) -> Iterator[Any]:
         with open_bytes(path) as raw:
             file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
             for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-                yield from arrow_records(batch)
+                yield from _arrow_records(batch)
     except pyarrow.ArrowException as error:
         raise OSError(first_line(error)) from None
 
@@ -97,4 +98,36 @@ def _read_hub(source: str, split: str) -> Iterator[Any]:
     except Exception as error:
         raise PacelineError(f"cannot load {source} (split {split}): {first_line(error)}") from None
     for batch in data.with_format("arrow").iter(_BATCH_ROWS):
-        yield from arrow_records(batch)
+        yield from _arrow_records(batch)
+
+
+def _arrow_records(batch: Any) -> Iterator[dict[str, Any]]:
+    """Yields the rows of a table or a record batch, with the values that were saved."""
+    types = {field.name: field.type for field in batch.schema}
+    for record in batch.to_pylist():
+        yield {name: _restored(value, types[name]) for name, value in record.items()}
+
+
+def _restored(value: Any, arrow_type: Any, keeps_nulls: bool = False) -> Any:
+    """Returns a value with its JSON decoded, and without the keys that only other rows have."""
+    import pyarrow
+
+    if value is None:
+        return None
+    if getattr(arrow_type, "extension_name", "") == "arrow.json":
+        # `datasets` stores a field of mixed types so. It leaves texts such as 007 without quotes.
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    elif isinstance(arrow_type, pyarrow.StructType):
+        # A message's parts keep their padding until `Rows` has taken its digest.
+        padded_key = "content" if "role" in value else None
+        return {
+            key: _restored(item, arrow_type[key].type, keeps_nulls or key == padded_key)
+            for key, item in value.items()
+            if keeps_nulls or item is not None
+        }
+    elif isinstance(arrow_type, pyarrow.MapType):
+        return {str(key): _restored(item, arrow_type.item_type) for key, item in value}
+    elif isinstance(value, list) and not isinstance(arrow_type, pyarrow.BaseExtensionType):
+        return [_restored(item, arrow_type.value_type, keeps_nulls) for item in value]
+    return value

@@ -3,10 +3,11 @@
 import itertools
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from paceline.kernels.varlen_attention import attend_one
 
 
 def in_torch(
@@ -19,11 +20,8 @@ def in_torch(
     for (start, stop), length, pages in zip(spans, lengths.tolist(), table, strict=False):
         if start < stop and length:
             own = pages[: -(-length // k.shape[1])]
-            keys, values = (cache[own].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
-            visible = q.new_ones(stop - start, length, dtype=torch.bool).tril(length - stop + start)
-            out[start:stop] = F.scaled_dot_product_attention(
-                q[start:stop].transpose(0, 1), keys, values, visible, scale=scale, enable_gqa=True
-            ).transpose(0, 1)
+            keys, values = (cache[own].flatten(0, 1)[:length] for cache in (k, v))
+            out[start:stop] = attend_one(q[start:stop], keys, values, scale, None)
     return out
 
 

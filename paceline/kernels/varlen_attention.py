@@ -69,7 +69,7 @@ class AttentionMetadata:
                 window_size_right=0 if window else None,
             )[0]  # fmt: skip
         segments = q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths)
-        return torch.cat([_attend_one(*qkv, scale, window) for qkv in zip(*segments, strict=True)])
+        return torch.cat([attend_one(*qkv, scale, window) for qkv in zip(*segments, strict=True)])
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:
@@ -82,7 +82,8 @@ def _flash_takes(q: Tensor) -> bool:
     return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
-def _attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+def attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """Attends the last queries of one sequence to its keys, all as [tokens, heads, head size]."""
     past = len(k) - len(q)
     mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(past)
     if window:

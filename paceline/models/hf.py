@@ -1,4 +1,4 @@
-"""Transformers models, with Paceline's attention where the architecture allows it."""
+"""Builds and runs Transformers models, with Paceline's attention where the architecture allows it."""
 
 import threading
 from dataclasses import dataclass
@@ -67,9 +67,8 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
             source = None if initial.is_quantized else spec.folder
             model, report = type(empty).from_pretrained(source, **options)
     except Exception as error:
-        raise PacelineError(
-            f"cannot load the weights in {spec.folder}: {first_line(error)}"
-        ) from None
+        cause = first_line(error)
+        raise PacelineError(f"cannot load the weights in {spec.folder}: {cause}") from None
     if missing := sorted(report["missing_keys"]):
         raise PacelineError(f"the weights in {spec.folder} lack {missing[0]}")
     # Nothing is padded here, and the pad id is often a real token, whose row must learn too.

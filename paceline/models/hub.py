@@ -13,7 +13,7 @@ from paceline.models.quantization import check_method, check_scales
 
 def check_model(name: str) -> dict[str, Any]:
     """Fails unless `name` is a usable model. Returns its config, and fetches nothing else."""
-    config = Path(name, "config.json") if Path(name).is_absolute() else _fetch_config(name)
+    config = _config_file(name)
     try:
         settings = json.loads(config.read_bytes())
         model_type = settings.get("model_type")
@@ -42,9 +42,16 @@ def model_folder(name: str) -> Path:
     return Path(folder)
 
 
-def _fetch_config(name: str) -> Path:
+def model_file(name: str, file: str) -> Path:
+    """Returns the path of one of the model's files, and downloads no other."""
+    if Path(name).is_absolute():
+        return Path(name, file)
+    return Path(huggingface_hub.hf_hub_download(name, file))
+
+
+def _config_file(name: str) -> Path:
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        return model_file(name, "config.json")
     except errors.GatedRepoError:
         reason = "it is gated: accept its terms and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -2,13 +2,10 @@
 
 import contextlib
 import json
-from pathlib import Path
-
-import huggingface_hub
 
 from paceline.config import Config
 from paceline.config.schema import DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS
-from paceline.models.hub import check_model
+from paceline.models.hub import check_model, model_file
 from paceline.models.validate import longest
 from paceline.thinking import has_thinking_mode
 
@@ -37,13 +34,7 @@ def _chat_template(config: Config) -> str:
         return own.read_text("utf-8", "replace") if own.is_file() else ""
     for name in _TEMPLATE_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):
-            text = _model_file(config.model.name, name).read_text("utf-8")
+            text = model_file(config.model.name, name).read_text("utf-8")
             # The rest of tokenizer_config.json lists <think> for models that never use it.
             return text if name.endswith(".jinja") else str(json.loads(text)["chat_template"])
     return ""
-
-
-def _model_file(model: str, name: str) -> Path:
-    if Path(model).is_absolute():
-        return Path(model, name)
-    return Path(huggingface_hub.hf_hub_download(model, name))

@@ -1,4 +1,4 @@
-"""LoRA through peft. Engines get the adapters merged in, so none of them knows of LoRA."""
+"""Adds LoRA through peft. Engines get the adapters merged in, so none of them knows of LoRA."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""All about a model but its weights: what the trainer reads first, and hands to replicas."""
+"""Describes a model but for its weights. The trainer reads this first, and sends it to replicas."""
 
 import hashlib
 import json
@@ -147,8 +147,6 @@ def _processor_template(folder: Path) -> str | None:
 
 def _max_length(config: Any, model: ModelConfig, default: int) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-    if model.max_length is None:
-        return min(limit, default)
-    if model.max_length > limit:
+    if model.max_length and model.max_length > limit:
         raise PacelineError(f"model.max_length is above the {limit} tokens that the model takes")
-    return model.max_length
+    return model.max_length or min(limit, default)

@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from paceline.config.parallel import ParallelConfig
 from paceline.extras import is_installed
 from paceline.models.megatron import layers, patches
-from paceline.models.megatron.weight_map import Piece, Split, padded_vocabulary, pieces
+from paceline.models.megatron.weight_map import padded_vocabulary
 from paceline.models.spec import ModelSpec
 
 
@@ -45,18 +45,6 @@ def build_model(
         if config.num_moe_experts:
             layer.mlp.router.hf_config = spec.config
     return model
-
-
-def pieces_of(model: Any, spec: ModelSpec) -> dict[str, list[Piece]]:
-    """Returns where each parameter, by name, lies in Transformers' tensors."""
-    first, dims = model.decoder.layers[0], spec.dims
-    split = Split(
-        parallel_state.get_tensor_model_parallel_rank(),
-        model.config.tensor_model_parallel_size,
-        first.layer_number - 1,
-        first.mlp.local_expert_indices[0] if dims.experts else 0,
-    )
-    return {name: pieces(name, spec.family, dims, split) for name, _ in model.named_parameters()}
 
 
 def _init_process_groups(device: torch.device, parallel: ParallelConfig) -> None:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
-from paceline.models.megatron.build import pieces_of
-from paceline.models.megatron.weight_map import Piece
+from paceline.models.megatron.weight_map import Piece, Split, pieces
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Read, Weights
 
@@ -24,10 +23,17 @@ class WeightLoader:
     def __init__(self, model: Any, spec: ModelSpec) -> None:
         self._model, self._spec = model, spec
         self._parameters = dict(model.named_parameters())
-        self._pieces = pieces_of(model, spec)
+        first, dims = model.decoder.layers[0], spec.dims
+        split = Split(
+            tp_rank=parallel_state.get_tensor_model_parallel_rank(),
+            tp_size=model.config.tensor_model_parallel_size,
+            first_layer=first.layer_number - 1,
+            first_expert=first.mlp.local_expert_indices[0] if dims.experts else 0,
+        )
+        self._pieces = {name: pieces(name, spec.family, dims, split) for name in self._parameters}
         self._by_hf_name: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
-        for name, pieces in self._pieces.items():
-            for piece in pieces:
+        for name in self._parameters:
+            for piece in self._pieces[name]:
                 self._by_hf_name[piece.tensor].append((name, piece))
 
     @functools.cached_property
