@@ -1,4 +1,4 @@
-"""Images in prompts: where they are named, and how they are read. Imports no torch."""
+"""Finds the images that a prompt names, and reads them. Imports no torch."""
 
 import base64
 import binascii

@@ -1,4 +1,4 @@
-"""The types that both services share: a prompt is sampled into a group of completions."""
+"""Defines the types that both services share: a prompt is sampled into a group of completions."""
 
 import itertools
 import struct
@@ -26,8 +26,9 @@ class Version:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A prompt is one row of the data, tokenised. Its id is that row's index."""
+
     id: int
-    """The id is the prompt's row in the data, from 0."""
     epoch: int
     tokens: Ids
     row: dict[str, Any]

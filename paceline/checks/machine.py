@@ -38,9 +38,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Holds what nvidia-smi reports of a GPU. Sizes are bytes, or 0 where it does not say."""
+
     index: int
     memory: int
-    """The total in bytes, or 0 where the driver does not say."""
     used: int
     driver: int
 

@@ -1,4 +1,4 @@
-"""The algorithm: a few independent settings, and presets over them."""
+"""Defines the algorithm as a few independent settings, with presets over them."""
 
 from typing import Annotated, Any, Literal
 

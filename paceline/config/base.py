@@ -40,7 +40,7 @@ class Section(BaseModel):
 
 
 def checked(is_valid: Callable[[str], object], message: str = "") -> AfterValidator:
-    """Returns a validator of a text, which `{!r}` in `message` stands for. `is_valid` may raise."""
+    """Returns a validator that raises what `is_valid` does, or `message.format(text)`."""
 
     def validate(text: str) -> str:
         if not is_valid(text):

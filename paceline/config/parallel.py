@@ -1,4 +1,4 @@
-"""How one copy of a model is split over GPUs, for the trainer and for a replica alike."""
+"""Says how one copy of a model is split over GPUs, for the trainer and for a replica alike."""
 
 import math
 from collections.abc import Mapping

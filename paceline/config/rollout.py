@@ -1,4 +1,4 @@
-"""The replicas' settings."""
+"""Defines the replicas' settings."""
 
 from typing import Literal
 

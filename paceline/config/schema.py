@@ -1,4 +1,4 @@
-"""Every setting of a run. The docstrings here are the source of docs/config.md."""
+"""Defines every setting of a run. The docstrings here are the source of docs/config.md."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What `paceline slurm` asks the cluster for."""
+"""Defines what `paceline slurm` asks the cluster for."""
 
 import posixpath
 import re

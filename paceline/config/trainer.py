@@ -1,4 +1,4 @@
-"""The trainer's settings."""
+"""Defines the trainer's settings."""
 
 from typing import Annotated, Literal
 

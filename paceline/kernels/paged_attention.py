@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache, for Megatron's dynamic engine without flash-attn."""
+"""Computes causal attention over a paged cache, for Megatron's engine without flash-attn."""
 
 import itertools
 

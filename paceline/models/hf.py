@@ -1,4 +1,4 @@
-"""Builds and runs Transformers models, with Paceline's attention where the architecture allows it."""
+"""Builds and runs Transformers models, with Paceline's attention where a family allows it."""
 
 import threading
 from dataclasses import dataclass

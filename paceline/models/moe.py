@@ -1,4 +1,4 @@
-"""Mixtures of experts: softmax top-k routing with replay, and the two ways to store experts."""
+"""Routes tokens to experts, with replay, and converts between the two ways to store experts."""
 
 import functools
 from typing import Any

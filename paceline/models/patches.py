@@ -1,4 +1,4 @@
-"""Every change to Transformers' behaviour. All are for Transformers 5.17 to 5.27."""
+"""Holds every change to Transformers' behaviour. All are for Transformers 5.17 to 5.27."""
 
 import functools
 from collections.abc import Callable

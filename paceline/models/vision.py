@@ -1,4 +1,4 @@
-"""What a model that takes images provides. Its family has the particulars. Imports no torch."""
+"""Defines what a model that takes images provides, through its family. Imports no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

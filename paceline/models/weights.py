@@ -1,4 +1,4 @@
-"""The types in which weights pass between learners, refit and engines."""
+"""Defines the types in which weights pass between learners, refit and engines."""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,4 @@
-"""The device that this process computes on."""
+"""Finds the device that this process computes on, and manages its streams and memory."""
 
 import contextlib
 import functools

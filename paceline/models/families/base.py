@@ -1,4 +1,4 @@
-"""What a model family declares. To add one, subclass `ModelFamily` in a new file of this folder."""
+"""Defines what a model family declares. To add one, subclass `ModelFamily` in a new file here."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple

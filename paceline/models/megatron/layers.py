@@ -1,4 +1,4 @@
-"""The modules that stand in for Megatron's own."""
+"""Defines the modules that stand in for Megatron's own."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Every change to Megatron-Core 0.21 that building a model needs. The engines have their own."""
+"""Patches Megatron-Core 0.21 so that a model can be built. The engines have their own patches."""
 
 from types import SimpleNamespace
 
