@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -26,38 +26,31 @@ log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 30
 
-Source = Callable[[Path], Awaitable[tuple[Backend, Awaitable[Any]]]]
-"""A source loads into a scratch folder, and returns a backend and an awaitable of its failure."""
+Source = AsyncIterator[Backend]
+"""A source yields one backend once it has loaded, and later raises that backend's failure."""
 
 
-def own_model(path: str, name: str, **options: Any) -> Source:
-    async def load(_: Path) -> tuple[Backend, Awaitable[Any]]:
-        generator = (await asyncio.to_thread(AsyncModel, path, **options)).generator
-        return Backend(generator, name), asyncio.wrap_future(generator.runner.crashed)
-
-    return load
+async def own_model(path: str, name: str, **options: Any) -> Source:
+    generator = (await asyncio.to_thread(AsyncModel, path, **options)).generator
+    yield Backend(generator, name)
+    await asyncio.wrap_future(generator.runner.crashed)
 
 
-def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
-    async def load(folder: Path) -> tuple[Backend, Awaitable[Any]]:
-        own_name = f"server-{socket.gethostname()}-{os.getpid()}"
-        options = Options(trainer, own_name, observes=True, **flags)
-        replica = Replica(options, default_device(), folder)
+async def live_run(trainer: str, name: str | None, **flags: Any) -> Source:
+    own_name = f"server-{socket.gethostname()}-{os.getpid()}"
+    options = Options(trainer, own_name, observes=True, **flags)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
+        replica = Replica(options, default_device(), Path(folder))
         running = asyncio.create_task(replica.run())
         either: list[asyncio.Future[Any]] = [running, replica.built]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
         generator, model = replica.built.result()
-
-        async def outlive() -> None:
-            await running
-            log.info("The run is over. Its last version is served from now on")
-            await asyncio.wrap_future(generator.runner.crashed)
-
-        return Backend(generator, name or model), outlive()
-
-    return load
+        yield Backend(generator, name or model)
+        await running
+        log.info("The run is over. Its last version is served from now on")
+        await asyncio.wrap_future(generator.runner.crashed)
 
 
 async def serve(
@@ -74,16 +67,15 @@ async def serve(
             raise ApiError(503, "the model is loading")
         return backends[0]
 
-    async def live(folder: Path) -> None:
-        loaded, failure = await source(folder)
-        backends.append(loaded)
-        log.info("Serving %s at %s/v1", loaded.name, url)
-        await failure
+    async def live() -> None:
+        async for loaded in source:
+            backends.append(loaded)
+            log.info("Serving %s at %s/v1", loaded.name, url)
 
     stop = asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as folder, contextlib.suppress(Stopped):
-        app = App(backend, api_key, max_queue, allowed)
+    app = App(backend, api_key, max_queue, allowed)
+    with contextlib.suppress(Stopped):
         async with http.serving(app, listener, _GRACE_SECONDS):
-            await unless_stopped(stop, live(Path(folder)))
+            await unless_stopped(stop, live())
