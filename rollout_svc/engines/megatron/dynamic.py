@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import math
-from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
 from megatron.core.inference.config import AsyncScheduleMode, InferenceConfig, KVCacheManagementMode
 from megatron.core.inference.engine_factory import build_dynamic_inference_engine
 from megatron.core.inference.sampling_params import SamplingParams
+from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
 from paceline.errors import PacelineError, first_line
@@ -18,7 +18,7 @@ from paceline.models.weights import Weights
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.megatron import patches
-from rollout_svc.engines.megatron.base import MegatronEngine, inference_mode
+from rollout_svc.engines.megatron.base import MegatronEngine
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
 _CUDA_GRAPH_OPTIONS = {
@@ -40,7 +40,7 @@ class DynamicEngine(MegatronEngine):
         inference_config = _inference_config(config, self.max_running, has_graphs)
         if not self.model.pre_process:
             patches.pin_stage_input(self.model, inference_config.max_tokens)
-        with inference_mode():
+        with InferenceMode.active():
             self._engine = build_dynamic_inference_engine(
                 model=self.model, tokenizer=_NO_TOKENIZER, inference_config=inference_config
             )
@@ -48,23 +48,19 @@ class DynamicEngine(MegatronEngine):
         patches.replace_sampler(controller, self._sample_kernel)
         controller.set_stop_word_finished_ids_callback(self._finished_ids)
         self._request_ids = itertools.count()
-        self._waiting: deque[Sample] = deque()
         self._samples: dict[int, Sample] = {}
         self._output = StepOutput()
         self._pending_bookkeeping: tuple[Any, ...] | None = None
         """Megatron has yet to enter this outcome of the last step in its requests."""
 
-    def add(self, request: Request) -> None:
-        self._waiting += request.samples
-
     def cancel(self, request: Request) -> None:
         """Drops a request. Megatron cannot abort, so running samples end at their next token."""
-        self._waiting = deque(s for s in self._waiting if s.request is not request)
+        super().cancel(request)
         self._samples = {n: s for n, s in self._samples.items() if s.request is not request}
 
     def step(self) -> StepOutput:
         self._output = StepOutput()
-        with inference_mode():
+        with InferenceMode.active():
             self._engine.resume()
             while self._waiting and len(self._samples) < self.max_running:
                 self._submit(self._waiting.popleft())

@@ -4,7 +4,6 @@ Its context and model wrapper are stepped from here. `StaticInferenceEngine`'s l
 takes one sampling setting and one end id for a whole batch, and cannot pause for a refit.
 """
 
-from collections import deque
 from collections.abc import Iterator
 
 import torch
@@ -14,10 +13,11 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import (
     GPTInferenceWrapper,
 )
+from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
-from rollout_svc.engines.megatron.base import MegatronEngine, inference_mode
+from rollout_svc.engines.megatron.base import MegatronEngine
 
 
 class StaticEngine(MegatronEngine):
@@ -28,17 +28,13 @@ class StaticEngine(MegatronEngine):
         self.max_running = config.settings.max_running or 64
         self._context = StaticInferenceContext(self.max_running, config.spec.max_length)
         self._wrapper = GPTInferenceWrapper(self.model, self._context)
-        self._waiting: deque[Sample] = deque()
         self._batch: list[Sample] = []
         self._running: set[Sample] = set()
         self._position = 0
         """All rows are at this position, so the rest of a longer prompt goes in token by token."""
 
-    def add(self, request: Request) -> None:
-        self._waiting += request.samples
-
     def cancel(self, request: Request) -> None:
-        self._waiting = deque(s for s in self._waiting if s.request is not request)
+        super().cancel(request)
         self._running -= set(request.samples)
 
     def step(self) -> StepOutput:
@@ -81,14 +77,13 @@ class StaticEngine(MegatronEngine):
     def _forward(self, tokens: Tensor) -> Tensor:
         """Returns the last position's logits on every rank: [rows, vocabulary]."""
         inputs = {"tokens": tokens, "position_ids": None, "attention_mask": None}
-        with inference_mode():
+        with InferenceMode.active():
             logits = self._wrapper.run_one_forward_step(inputs)
         self._position += tokens.shape[1]
         self._context.enable_decode_mode()
         if self._config.settings.pipeline_parallel > 1:
             shape = [len(tokens), 1, self.model.vocab_size]
             group = parallel_state.get_pipeline_model_parallel_group()
-            logits = broadcast_from_last_pipeline_stage(
-                shape, self._config.spec.dtype, logits, group
-            )
+            dtype = self._config.spec.dtype
+            logits = broadcast_from_last_pipeline_stage(shape, dtype, logits, group)
         return logits[:, -1]
