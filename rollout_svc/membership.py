@@ -16,7 +16,7 @@ from paceline.v1 import trainer_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-BEATS_PER_LEASE = 5
+_BEATS_PER_LEASE = 5
 _REGISTER_SECONDS = 10
 # gRPC reports all of these as UNAVAILABLE, like a trainer that is not there yet.
 _TLS_FAULTS = {
@@ -77,7 +77,7 @@ async def _heartbeat(call: Any, hello: pb.Hello, lease: float, draining: asyncio
             is_draining = draining.is_set()
             await rpc.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=is_draining)))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(lease / BEATS_PER_LEASE):
+                async with asyncio.timeout(lease / _BEATS_PER_LEASE):
                     await (asyncio.Event() if is_draining else draining).wait()
 
 

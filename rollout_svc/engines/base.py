@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -50,7 +50,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     returns_top_k_ids: bool = False
     """Whether to report the ids that each token was sampled from. It needs `top_k` as a bound."""
-    images: tuple[Image, ...] = ()
+    images: Sequence[Image] = ()
     """The prompt already holds their placeholder tokens."""
 
     def __post_init__(self) -> None:

@@ -1,8 +1,6 @@
 """Runs one engine on several ranks, whose schedulers all get the same calls in the same order."""
 
 import contextlib
-import itertools
-import weakref
 from collections.abc import Iterator
 
 import torch
@@ -30,24 +28,22 @@ make_sendable(
 
 
 class Leader:
-    """The `Engine` of rank 0, which repeats each call on the other ranks."""
+    """The `Engine` of rank 0, which repeats each call on the other ranks.
+
+    They know a request by its `id` here, which is unique as the caller holds it until it ends.
+    """
 
     def __init__(self, engine: Engine, workers: WorkerGroup, config: EngineConfig) -> None:
         self._engine, self._workers, self._device = engine, workers, config.device
         self.max_running = engine.max_running
-        self._tensor_indices = {
-            name: number for number, name in enumerate(weight_shapes(config.spec))
-        }
-        self._request_ids = itertools.count()
-        self._requests = weakref.WeakKeyDictionary[Request, int]()
+        self._tensor_indices = {name: i for i, name in enumerate(weight_shapes(config.spec))}
 
     def add(self, request: Request) -> None:
-        self._requests[request] = number = next(self._request_ids)
-        self._workers.broadcast(Follower.add, number, request)
+        self._workers.broadcast(Follower.add, id(request), request)
         self._engine.add(request)
 
     def cancel(self, request: Request) -> None:
-        self._workers.broadcast(Follower.cancel, self._requests.pop(request))
+        self._workers.broadcast(Follower.cancel, id(request))
         self._engine.cancel(request)
 
     def step(self) -> StepOutput:
@@ -61,9 +57,8 @@ class Leader:
             yield from self._engine.drain()
 
     def sleep(self) -> None:
-        pending = [
-            self._workers.call(rank, Follower.sleep) for rank in range(1, self._workers.size)
-        ]
+        others = range(1, self._workers.size)
+        pending = [self._workers.call(rank, Follower.sleep) for rank in others]
         self._engine.sleep()
         for call in pending:
             self._workers.result(call)
@@ -95,8 +90,8 @@ class Leader:
                 if is_open:
                     self._announce(_ABORTED)
 
-    def _announce(self, number: int, dtype: int = 0) -> None:
-        dist.broadcast(torch.tensor([number, dtype], device=self._device), 0)
+    def _announce(self, index: int, dtype: int = 0) -> None:
+        dist.broadcast(torch.tensor([index, dtype], device=self._device), 0)
 
 
 class _UpdateAborted(Exception):
@@ -112,13 +107,13 @@ class Follower:
         self._requests: dict[int, Request] = {}
 
     @remote
-    def add(self, number: int, request: Request) -> None:
-        self._requests[number] = request
+    def add(self, request_id: int, request: Request) -> None:
+        self._requests[request_id] = request
         self._engine.add(request)
 
     @remote
-    def cancel(self, number: int) -> None:
-        self._engine.cancel(self._requests.pop(number))
+    def cancel(self, request_id: int) -> None:
+        self._engine.cancel(self._requests.pop(request_id))
 
     @remote
     def step(self) -> None:
@@ -146,12 +141,12 @@ class Follower:
         while True:
             header = torch.zeros(2, dtype=torch.long, device=self._device)
             dist.broadcast(header, 0)
-            number, dtype = header.tolist()
-            if number == _COMPLETE:
+            index, dtype = header.tolist()
+            if index == _COMPLETE:
                 return
-            if number == _ABORTED:
+            if index == _ABORTED:
                 raise _UpdateAborted
-            name, shape = self._shapes[number]
+            name, shape = self._shapes[index]
             tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
             dist.broadcast(tensor, 0)
             yield name, tensor

@@ -19,6 +19,9 @@ from rollout_svc.engines.stats import EngineStats
 
 _BURST_SECONDS, _GAP_SECONDS = 0.05, 0.003
 
+Result = Future[list[Sample]]
+OnStep = Callable[[], Any] | None
+
 
 class WrongVersionError(PacelineError):
     """The engine's weights are not of a version that the request accepts."""
@@ -33,8 +36,8 @@ class EngineRunner:
         """This future gets the error that ended the thread."""
         self.stats = EngineStats()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running: dict[Request, Future[list[Sample]]] = {}  # Oldest first.
-        self._unanswered: set[Future[list[Sample]]] = set()
+        self._running: dict[Request, Result] = {}  # Oldest first.
+        self._unanswered: set[Result] = set()
         self._on_step: dict[Request, Callable[[], Any]] = {}
         self.version: Version | None = None
         self._has_weights = False
@@ -47,16 +50,14 @@ class EngineRunner:
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
         threading.Thread(target=self._run, args=[config], name="engine", daemon=True).start()
 
-    def submit(
-        self, request: Request, oldest: Version | None, on_step: Callable[[], Any] | None = None
-    ) -> Future[list[Sample]]:
+    def submit(self, request: Request, oldest: Version | None, on_step: OnStep = None) -> Result:
         """Samples with version `oldest` or a later one. Cancelling the future cancels the request.
 
         `on_step` is called on the engine's thread whenever the request may have new tokens.
         """
-        future: Future[list[Sample]] = Future()
+        future: Result = Future()
         self._unanswered.add(future)
-        self._commands.put(partial(self._add, request, oldest, future, on_step))
+        self._commands.put(partial(self._add, request, oldest, on_step, future))
         future.add_done_callback(self._unanswered.discard)
         future.add_done_callback(lambda _: self._commands.put(partial(self._drop, request)))
         if self.crashed.done():
@@ -160,19 +161,13 @@ class EngineRunner:
             self._is_asleep = True
         self._sleep_requests.pop().set_result(None)
 
-    def _add(
-        self,
-        request: Request,
-        oldest: Version | None,
-        future: Future[list[Sample]],
-        on_step: Callable[[], Any] | None,
-    ) -> None:
+    def _add(self, request: Request, oldest: Version | None, on_step: OnStep, done: Result) -> None:
         try:
             self.check(oldest)
         except WrongVersionError as error:
-            _resolve(future, error)
+            _resolve(done, error)
         else:
-            self._running[request] = future
+            self._running[request] = done
             self._awake().add(request)
             if on_step:
                 self._on_step[request] = on_step

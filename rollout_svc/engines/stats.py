@@ -6,6 +6,8 @@ from paceline.v1 import rollout_pb2 as pb
 
 
 class EngineStats:
+    """Adds up decode steps, their tokens and their time. Any thread may call it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._steps, self._tokens, self._seconds = 0, 0, 0.0

@@ -60,18 +60,15 @@ class StopChecker:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self.is_cut = stops, False
-        self.rest = ""
-        """This text is held back. Once cut, it is the stop string and all after it."""
+        self._held = ""  # Once cut, it begins with the stop string, so nothing more passes.
 
     def add(self, text: str, is_last: bool = False) -> str:
-        self.rest += text
-        if self.is_cut:
-            return ""
-        found = [at for stop in self._stops if (at := self.rest.find(stop)) >= 0]
+        self._held += text
+        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
         self.is_cut = bool(found)
-        whole = len(self.rest) if is_last else unambiguous_length(self.rest, self._stops)
+        whole = len(self._held) if is_last else unambiguous_length(self._held, self._stops)
         end = min(found, default=whole)
-        passed, self.rest = self.rest[:end], self.rest[end:]
+        passed, self._held = self._held[:end], self._held[end:]
         return passed
 
 

@@ -19,6 +19,8 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class ApiError(Exception):
+    """An error with the HTTP status and the JSON body that OpenAI's clients expect."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ):
@@ -52,6 +54,8 @@ Zero = Annotated[float, Field(ge=0, le=0)]
 
 
 class Common(_Strict):
+    """Holds the settings that completions and chats share."""
+
     max_items: ClassVar[int] = MAX_VALUES
 
     model: str

@@ -16,6 +16,8 @@ FETCH_SECONDS = 20
 
 @dataclass(frozen=True)
 class Allowed:
+    """Names the folder and the hosts from which a request may take images."""
+
     folder: Path | None = None
     hosts: Collection[str] = ()
 

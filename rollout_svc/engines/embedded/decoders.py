@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +15,6 @@ from paceline.models.vision import Vision
 from paceline.torch_utils.devices import to_device
 from paceline.types import Ids
 from rollout_svc.engines.base import Request, Sample
-
-
-class Decoder(Protocol):
-    def prefill(self, requests: list[Request]) -> Tensor:
-        """Returns the logits that follow each prompt: [requests, vocabulary]."""
-
-    def decode(self, samples: list[Sample]) -> Tensor:
-        """Returns the logits that follow each sample's last token: [samples, vocabulary]."""
-
-    def release(self, sample: Sample) -> None:
-        """Frees the KV cache of a sample that has finished or was cancelled."""
 
 
 class KvPool:
@@ -98,6 +87,7 @@ class PooledDecoder:
         self._slots: dict[Sample, Ids] = {}
 
     def prefill(self, requests: list[Request]) -> Tensor:
+        """Returns the logits that follow each prompt: [requests, vocabulary]."""
         lengths = [len(request.prompt) for request in requests]
         slots = [self.pool.allocate(length) for length in lengths]
         for request, prompt_slots in zip(requests, slots, strict=True):
@@ -115,6 +105,7 @@ class PooledDecoder:
         return self._model.get_output_embeddings()(hidden[metadata.cu_seqlens_q[1:] - 1])
 
     def decode(self, samples: list[Sample]) -> Tensor:
+        """Returns the logits that follow each sample's last token: [samples, vocabulary]."""
         lengths = [len(self._slots[sample]) + 1 for sample in samples]
         table = np.zeros((len(samples), max(lengths)), np.int32)
         for row, sample, slot in zip(table, samples, self.pool.allocate(len(samples)), strict=True):
@@ -127,6 +118,7 @@ class PooledDecoder:
         return self._model.get_output_embeddings()(hidden)
 
     def release(self, sample: Sample) -> None:
+        """Frees the KV cache of a sample that has finished or was cancelled."""
         slots, request = self._slots.pop(sample), sample.request
         is_last = not any(other in self._slots for other in request.samples)
         self.pool.free(slots if is_last else slots[len(request.prompt) :])

@@ -10,7 +10,7 @@ from paceline.models.moe import Routers
 from paceline.models.weights import Weights
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
-from rollout_svc.engines.embedded.decoders import Decoder, PlainDecoder, PooledDecoder
+from rollout_svc.engines.embedded.decoders import PlainDecoder, PooledDecoder
 from rollout_svc.engines.sampling import sample_tokens
 
 _PREFILL_TOKENS = 2048
@@ -71,7 +71,7 @@ class TransformersEngine:
     def wake(self) -> None:
         self._offloader.restore()
 
-    def _new_decoder(self) -> Decoder:
+    def _new_decoder(self) -> PooledDecoder | PlainDecoder:
         if hf.is_packable(self._config.spec):
             return PooledDecoder(self.model, self._config.spec.vision)
         return PlainDecoder(self.model)

@@ -1,11 +1,10 @@
 """The vLLM engine, which steps vLLM's `EngineCore` in this process."""
 
 import contextlib
-import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ import torch
 from paceline.errors import PacelineError
 from paceline.models.moe import unfused
 from paceline.models.naming import FileNaming
-from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
@@ -33,14 +31,15 @@ class VllmEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.max_running, self._config = config.settings.max_running or 512, config
-        self._to_checkpoint_names = _translator(config.spec)
+        spec = config.spec
+        self._naming = None if spec.family.keeps_file_names else FileNaming.usual(spec)
         # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
         self._folder = tempfile.TemporaryDirectory()
-        config.spec.save_without_weights(self._folder.name)
-        staged = replace(config, spec=replace(config.spec, folder=Path(self._folder.name)))
+        spec.save_without_weights(self._folder.name)
+        staged = replace(config, spec=replace(spec, folder=Path(self._folder.name)))
         self._core = _start_core(staged, self.max_running)
         self._dummies = {name: _corner(p) for name, p in self.model.named_parameters()}
-        self._vocab_size = config.spec.vocab_size
+        self._vocab_size = spec.vocab_size
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
@@ -76,8 +75,10 @@ class VllmEngine:
         is_quantized = self._core.vllm_config.model_config.quantization is not None
         # Kernels keep quantised weights, experts and latent attention in layouts of their own.
         is_plain = spec.family.vllm_loads_in_place and not is_quantized
+        # vLLM's loaders take a checkpoint's names. `unfused` gives them without a copy.
+        named = self._naming.translate(weights) if self._naming else unfused(spec.config, weights)
         with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
-            loaded = model.load_weights(self._to_checkpoint_names(weights))
+            loaded = model.load_weights(named)
         synchronize(self._config.device)
         expected = {name for name, _ in model.named_parameters()}
         expected -= {name for name in expected if is_quantized and name.endswith("_scale")}
@@ -176,13 +177,6 @@ class VllmEngine:
         request_id = self._id_of.pop(sample)
         del self._samples[request_id]
         return request_id
-
-
-def _translator(spec: ModelSpec) -> Callable[[Weights], Weights]:
-    """Returns a function that gives tensors the checkpoint names that vLLM's loaders take."""
-    if spec.family.keeps_file_names:
-        return functools.partial(unfused, spec.config)  # It copies nothing.
-    return FileNaming.usual(spec).translate
 
 
 def _corner(parameter: torch.Tensor) -> torch.Tensor:

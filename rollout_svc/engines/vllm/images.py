@@ -18,6 +18,7 @@ def mm_features(vision: Vision, request: Request, salt: str) -> list[Any]:
     }
     given = {"pixel_values": pixels, "image_grid_thw": grids}
     items = inputs.MultiModalKwargsItems.from_hf_inputs(given, fields)["image"]
+    offsets = vision.image_offsets(request.prompt, request.images)
     return [
         inputs.MultiModalFeatureSpec(
             data=item,
@@ -25,7 +26,5 @@ def mm_features(vision: Vision, request: Request, salt: str) -> list[Any]:
             identifier=f"{salt}-{image.width}-{hashlib.sha256(image.rgb).hexdigest()}",
             mm_position=inputs.PlaceholderRange(start, vision.num_image_tokens(image)),
         )
-        for item, (start, image) in zip(
-            items, vision.image_offsets(request.prompt, request.images), strict=True
-        )
+        for item, (start, image) in zip(items, offsets, strict=True)
     ]
