@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from paceline.images import Image
+
 T = TypeVar("T")
 Fields = dict[str, Any]
 
@@ -39,6 +41,11 @@ make_sendable(
     np.ndarray,
     lambda vector: {"data": vector.data, "dtype": vector.dtype.str},
     lambda fields: np.frombuffer(fields["data"], fields["dtype"]),
+)
+make_sendable(
+    Image,
+    lambda image: {"height": image.height, "width": image.width, "rgb": image.rgb},
+    lambda fields: Image.raw(**fields),
 )
 
 

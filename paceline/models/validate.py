@@ -9,6 +9,14 @@ from paceline.models.dims import ModelDims
 from paceline.models.memory import GIB, SPARE_KV_TOKENS
 
 DEFAULT_PROMPT_ROOM = 8192
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "context_length",
+    "model_max_length",
+)
+"""Transformers reads any of these as a model's context length."""
 _MAX_EXPERTS_BYTES = 96 << 20  # A group's must fit into one message.
 
 
@@ -78,6 +86,7 @@ def _indivisible(
 def longest(config: Config, model_config: dict[str, object]) -> int:
     """Returns what `model.max_length` will be, before the model is loaded."""
     text = model_config.get("text_config")
-    limit = (text if isinstance(text, dict) else model_config).get("max_position_embeddings")
+    text = text if isinstance(text, dict) else model_config
+    limit = next((text[key] for key in _CONTEXT_KEYS if key in text), None)
     default = config.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
     return config.model.max_length or (min(limit, default) if isinstance(limit, int) else default)

@@ -31,9 +31,12 @@ async def deadline(seconds: float, awaited: str) -> AsyncIterator[None]:
 async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T:
     """Raises Stopped, and cancels the work, if `stop` comes first."""
     task, stopping = asyncio.create_task(work), asyncio.create_task(stop.wait())
-    await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
-    stopping.cancel()
-    if task.cancel():
+    try:
+        await asyncio.wait([task, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopping.cancel()
+        is_cut_short = task.cancel()
+    if is_cut_short:
         raise Stopped
     return task.result()
 

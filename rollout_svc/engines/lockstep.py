@@ -9,7 +9,6 @@ import torch.distributed as dist
 from paceline.distributed.socket_channel import make_sendable
 from paceline.distributed.worker import remote
 from paceline.distributed.worker_group import WorkerGroup
-from paceline.images import Image
 from paceline.models.hf import weight_shapes
 from paceline.models.weights import Weights
 from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
@@ -20,11 +19,6 @@ _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
 
 make_sendable(Request)
 make_sendable(SamplingParams)
-make_sendable(
-    Image,
-    lambda image: {"height": image.height, "width": image.width, "rgb": image.rgb},
-    lambda fields: Image.raw(**fields),
-)
 
 
 class Leader:

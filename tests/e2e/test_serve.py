@@ -40,6 +40,7 @@ async def until(condition):
 
 async def test_200_streams_some_cut_off_leak_no_request_and_no_memory(served):
     client, app, runner = served
+    of_earlier_tests = {item for item in gc.get_objects() if type(item) is Request}
 
     async def stream(number):
         is_cut = number % 3 == 0
@@ -58,7 +59,7 @@ async def test_200_streams_some_cut_off_leak_no_request_and_no_memory(served):
     await until(lambda: not (app.completions or runner._running or runner._on_step))
     assert used_kv_slots(runner.started.result()) == 0 and not runner._unanswered
     gc.collect()
-    assert sum(type(item) is Request for item in gc.get_objects()) <= 1
+    assert len({item for item in gc.get_objects() if type(item) is Request} - of_earlier_tests) <= 1
 
 
 async def test_a_full_queue_gets_a_429_until_there_is_room(served):

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from paceline.images import Image
 from paceline.types import Completion, Floats, Ids, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc.batching.prefix_tree import Branch, PrefixTree
@@ -32,11 +31,11 @@ class MicroBatch:
         return blank
 
     def to_wire(self) -> dict[str, Any]:
-        """Returns the JSON values, arrays and buffers from which another rank rebuilds it."""
+        """Returns the sendable values from which another rank rebuilds it."""
         parts = [
             {
                 "tokens": prompt.tokens,
-                "images": [(image.height, image.width, image.rgb) for image in prompt.images],
+                "images": prompt.images,
                 "completions": [c.to_proto().SerializeToString() for c in completions],
             }
             for prompt, completions in self.parts.items()
@@ -47,8 +46,7 @@ class MicroBatch:
     def from_wire(cls, message: dict[str, Any]) -> Self:
         parts, parse = {}, rollout_pb2.Completion.FromString
         for part in message["parts"]:
-            images = tuple(Image.raw(height, width, rgb) for height, width, rgb in part["images"])
-            prompt = Prompt(0, 0, part["tokens"], {}, images)
+            prompt = Prompt(0, 0, part["tokens"], {}, tuple(part["images"]))
             parts[prompt] = [Completion.from_proto(parse(bytes(c))) for c in part["completions"]]
         return replace(cls(**message), parts=parts)
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from paceline.errors import describe
+from paceline.errors import Stopped, describe
 from paceline.net import rpc
 from paceline.v1 import rollout_pb2
 from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
@@ -46,12 +46,8 @@ class ColocationLock:
     async def for_learner(self, offload: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
         """Puts the engines to sleep. `offload` is called when they next need the GPUs."""
         while True:
-            waits = [asyncio.create_task(w) for w in (self._stop.wait(), self._wait_until_idle())]
-            try:
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for wait in waits:
-                    wait.cancel()
+            with contextlib.suppress(Stopped):  # The last checkpoint needs the GPUs too.
+                await rpc.unless_stopped(self._stop, self._wait_until_idle())
             async with self._handover:
                 if not self._engine_users or self._stop.is_set():
                     if not self._offload_learner:

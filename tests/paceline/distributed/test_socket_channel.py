@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from paceline.distributed.socket_channel import SocketChannel, make_sendable
+from paceline.images import Image
 
 
 @dataclass
@@ -34,6 +35,12 @@ def test_a_sendable_class_arrives_with_its_types(channels, values):
     first, parcel = far.receive()
     assert (first, parcel.ids, parcel.data) == (b"first", frozenset({2, 9}), b"last")
     assert parcel.values.dtype == values.dtype and parcel.values.tobytes() == values.tobytes()
+
+
+def test_an_image_arrives_with_its_pixels(channels):
+    channels[0].send(Image.raw(1, 2, b"abcdef"))
+    image = channels[1].receive()
+    assert (image.height, image.width, image.rgb) == (1, 2, b"abcdef")
 
 
 def test_any_other_class_is_refused_by_the_sender(channels):

@@ -48,6 +48,10 @@ def test_the_default_stays_within_the_context(tmp_path):
     assert length(tmp_path, {}, model={"max_length": 1000}) == 999
 
 
+def test_a_context_under_another_name_bounds_the_default_too(tmp_path):
+    assert length(tmp_path, {"config.json": {"model_type": "gpt2", "n_positions": 1024}}) == 1023
+
+
 def test_the_default_leaves_room_to_report_what_top_p_kept(tmp_path):
     found = length(tmp_path, {"chat_template.jinja": THINKS}, sampling={"top_p": 0.95})
     assert found == MAX_KEPT_IDS // (8 * 256) == 12_288
