@@ -1,1 +1,1 @@
-"""Measurements. docs/performance.md gives the method and the results of each."""
+"""Measurements. README.md gives the method of each, and docs/performance.md the results."""
