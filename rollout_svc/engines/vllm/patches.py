@@ -6,7 +6,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 
 class _Float32Router(ReplicatedLinear):
@@ -31,6 +30,8 @@ def skip_kv_manager_within_blocks(manager: Any) -> None:
 
     For 0.26 alone, so it goes with that release. The manager of 0.35 is laid out differently.
     """
+    from vllm.v1.kv_cache_interface import FullAttentionSpec  # 0.35 does not have it there.
+
     groups = manager.kv_cache_config.kv_cache_groups
     if len(groups) != 1 or type(groups[0].kv_cache_spec) is not FullAttentionSpec:
         return
