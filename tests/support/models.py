@@ -68,6 +68,7 @@ KINDS = {
     "qwen2": {"tie_word_embeddings": True},  # Has QKV biases.
     "qwen3": {"tie_word_embeddings": False, "head_dim": 64},
     "llama": {"tie_word_embeddings": True, "head_dim": 64, "rope_parameters": LLAMA3_ROPE},
+    "gpt_neox": {"num_key_value_heads": 4},  # Has no grouped queries, and vLLM reads the key.
     "mistral": {"sliding_window": 4},
     "gemma": {"head_dim": 16},
     "gemma2": CAPPED,

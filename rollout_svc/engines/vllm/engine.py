@@ -105,13 +105,14 @@ class VllmEngine:
     def _still_dummies(self) -> set[str]:
         """Returns the parameters that keep the random numbers which vLLM started with.
 
-        Some of its loaders, such as GPT-OSS's, report weights that a reload then discards.
+        Some of its loaders, such as GPT-OSS's, report weights that a reload then discards. What
+        starts as a constant, such as a norm's ones, proves nothing: a model may hold the same.
         """
         now = dict(self.model.named_parameters())
         return {
             name
             for name, dummy in self._dummies.items()
-            if dummy.any() and torch.equal(dummy, _corner(now[name]))
+            if len(dummy.unique()) > 1 and torch.equal(dummy, _corner(now[name]))
         }
 
     def _submit_all(self, samples: list[Sample]) -> None:

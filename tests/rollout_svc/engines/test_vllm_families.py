@@ -11,9 +11,15 @@ from tests.support.models import DEVICE, configure, random_model, save_tiny_mode
 from tests.support.rig import Rig
 from tests.support.saved import FP8, declare, to_fp8, train_and_save
 
-pytestmark = [pytest.mark.slow, pytest.mark.vllm35]
+pytestmark = pytest.mark.slow
 
-RENAMED = ["gpt2", "gpt_neox", "mixtral", "phimoe", "glm4_moe", "gemma3"]
+
+def dense(*kinds):
+    """Only these run under vLLM 0.35 too, whose kernels for experts need a GPU."""
+    return [pytest.param(kind, marks=pytest.mark.vllm35) for kind in kinds]
+
+
+RENAMED = [*dense("gpt2", "gpt_neox", "gemma3"), "mixtral", "phimoe", "glm4_moe"]
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +55,7 @@ def read_by_vllm(folder):
     return llm.apply_model(lambda model: model)[0]
 
 
-@pytest.mark.parametrize("kind", [*RENAMED, "gemma2", "qwen2_moe"])
+@pytest.mark.parametrize("kind", [*RENAMED, *dense("gemma2"), "qwen2_moe"])
 def test_every_refit_reaches_all_of_vllms_weights(tmp_path, kind):
     folder = save_tiny_model(tmp_path, kind, as_vllm_computes(kind))
     rig = Rig(folder, kind, "vllm", make=as_vllm_computes)
@@ -58,7 +64,7 @@ def test_every_refit_reaches_all_of_vllms_weights(tmp_path, kind):
         assert all(rig.agrees(rig.gaps(sample, seed)) for sample in rig.sample(length=4))
 
 
-@pytest.mark.parametrize("kind", [*RENAMED, "qwen2_moe", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("kind", [*RENAMED, *dense("qwen3_5"), "qwen2_moe", "qwen3_5_moe"])
 def test_vllm_reads_from_a_saved_model_what_a_refit_gives_it(models, tmp_path, kind):
     trained = train_and_save(models(kind), out := tmp_path / "out", dtype="bfloat16")
     config, spec = configure(models(kind), model={"dtype": "bfloat16"}, rollout={"max_running": 4})
@@ -75,6 +81,7 @@ def test_a_refit_that_vllm_would_discard_is_refused(models):
         Rig(models("gpt_oss"), "gpt_oss", "vllm").swap(0)
 
 
+@pytest.mark.vllm35
 def test_vllm_takes_the_dequantised_weights_of_an_fp8_folder(tmp_path):
     to_fp8(save_tiny_model(tmp_path, "qwen3"))
     declare(tmp_path, FP8)
