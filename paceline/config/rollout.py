@@ -90,10 +90,12 @@ class RolloutConfig(Section):
         is_paged = self.engine == "vllm" or (self.engine, self.batching) == ("megatron", "dynamic")
         return {
             **{
-                f"{key} needs engine=vllm, or engine=megatron with dynamic batching":
-                    getattr(self, key) and not is_paged
-                for key in ("kv_cache_gib", "max_batch_tokens", "engine_args")
+                f"{key} needs engine=vllm or transformers, or megatron with dynamic batching":
+                    getattr(self, key) and not (is_paged or self.engine == "transformers")
+                for key in ("kv_cache_gib", "max_batch_tokens")
             },
+            "engine_args needs engine=vllm, or engine=megatron with dynamic batching":
+                self.engine_args and not is_paged,
             **{
                 f"engine_args.{name} is decided by {owner}": name in self.engine_args
                 for names, owner in DECIDED_ELSEWHERE.items() for name in names

@@ -33,13 +33,21 @@ class AttentionMetadata:
     @classmethod
     def of(cls, paths: Sequence[np.ndarray], device: torch.device) -> Self:
         """Takes each sequence's indices in the batch. The tokens that it adds come next there."""
-        positions, keys, size = [], [], 0
+        keys, query_lengths, size = [], [], 0
         for path in paths:
-            if (added := path[-1] + 1 - size) > 0:
-                positions.append(np.arange(len(path) - added, len(path)))
+            if (added := int(path[-1]) + 1 - size) > 0:
                 keys.append(path)
+                query_lengths.append(added)
                 size += added
-        query_lengths, key_lengths = [len(p) for p in positions], [len(k) for k in keys]
+        return cls.over(keys, query_lengths, device)
+
+    @classmethod
+    def over(
+        cls, keys: Sequence[np.ndarray], query_lengths: list[int], device: torch.device
+    ) -> Self:
+        """Takes each segment's indices among the keys, of which the last are its queries' own."""
+        key_lengths = [len(own) for own in keys]
+        positions = [np.arange(k - q, k) for q, k in zip(query_lengths, key_lengths, strict=True)]
         return cls(
             positions=to_device(np.concatenate(positions), device),
             key_index=to_device(np.concatenate(keys), device),
@@ -48,11 +56,6 @@ class AttentionMetadata:
             cu_seqlens_q=to_device(np.cumsum([0, *query_lengths]), device).int(),
             cu_seqlens_k=to_device(np.cumsum([0, *key_lengths]), device).int(),
         )
-
-    @classmethod
-    def apart(cls, lengths: Sequence[int], device: torch.device) -> Self:
-        """Describes sequences that share no tokens."""
-        return cls.of(np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1], dtype=int)), device)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None

@@ -27,6 +27,7 @@ class Attention(Protocol):
     ) -> Tensor: ...
 
 
+@torch.compiler.disable  # Compiled code would be specialised for each layer's index.
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, batch: Attention, **options: Any
 ) -> tuple[Tensor, None]:

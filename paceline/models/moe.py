@@ -41,6 +41,7 @@ class Routers:
         """Returns the experts of the last pass, as uint8 [tokens, layers, experts a token]."""
         return torch.stack(list(self._chosen.values()), 1).to(torch.uint8)
 
+    @torch.compiler.disable  # Compiled code would be specialised for each layer's index.
     def _forward(self, layer: int, router: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         scores = F.linear(hidden.to(self._dtype), router.weight.to(self._dtype))
         weights, ids = route(scores, self._config, self.replay, layer)

@@ -61,6 +61,7 @@ class Vision(ABC):
             )
         if sum(image.height * image.width for image in images) > MAX_PROMPT_PIXELS:
             raise ImageError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
+        self._check_end(tokens)
         counts = map(self.num_image_tokens, images)
         return [t for t in tokens for _ in range(next(counts) if t == self.token else 1)]
 
@@ -74,6 +75,11 @@ class Vision(ABC):
             for start, image in self.image_offsets(tokens, images)
         ):
             raise ImageError("the prompt's image tokens do not match its images")
+        self._check_end(tokens)
+
+    def _check_end(self, tokens: Tokens) -> None:
+        if len(tokens) and tokens[-1] == self.token:  # An engine decodes from the last token.
+            raise ImageError("a prompt cannot end within an image")
 
     def image_offsets(self, tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[int, Image]]:
         """Yields the index of each image's first token, and the image."""

@@ -10,11 +10,11 @@ from rollout_svc.engines.base import EngineConfig
 log = logging.getLogger(__name__)
 
 
-def kv_cache_bytes(config: EngineConfig, max_running: int) -> int:
-    """Returns the size of the KV cache on each GPU."""
+def kv_cache_bytes(config: EngineConfig, max_running: int, token_bytes: int = 0) -> int:
+    """Returns the size of the KV cache on each GPU. `token_bytes` defaults to the config's."""
     settings, spec, total = config.settings, config.spec, total_memory(config.device)
-    values = spec.dims.kv_values(settings.parallel)
-    longest = values * spec.dtype.itemsize * (spec.max_length + SPARE_KV_TOKENS)
+    token_bytes = token_bytes or spec.dims.kv_values(settings.parallel) * spec.dtype.itemsize
+    longest = token_bytes * (spec.max_length + SPARE_KV_TOKENS)
     if config.shares_gpu or config.device.type == "cpu":
         room = total // 10
     else:

@@ -23,12 +23,12 @@ from rollout_svc.engines.lockstep import Follower, Leader
 log = logging.getLogger(__name__)
 
 ENGINES = {
-    "transformers": "rollout_svc.engines.embedded.engine:TransformersEngine",
+    "transformers": "rollout_svc.engines.embedded.engine:embedded_engine",
     "vllm": "rollout_svc.engines.vllm.engine:VllmEngine",
     "megatron": "rollout_svc.engines.megatron.dynamic:DynamicEngine",
     "megatron-static": "rollout_svc.engines.megatron.static:StaticEngine",
 }
-"""Each class takes an `EngineConfig`, and is imported only when it is chosen."""
+"""Each builds an engine from an `EngineConfig`, and is imported only when it is chosen."""
 
 _BLACKWELL_CAPABILITY = 10
 

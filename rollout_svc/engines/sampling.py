@@ -1,4 +1,4 @@
-"""The sampler of the embedded engine and Megatron's engines, from logits to tokens."""
+"""Turns logits into tokens, for the embedded engine and for Megatron's."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.torch_utils.devices import to_device
+from paceline.torch_utils.devices import fused_on_gpu, to_device
 from rollout_svc.engines.base import Sample, StepOutput
 
 _BLOCK = 128
@@ -27,7 +27,8 @@ def sample_tokens(
         _apply_top_k_top_p(logits[start : start + len(alike)], alike, output)
         start += len(alike)
     uniforms = [s.rng.random() if s.request.params.temperature else -1 for s in samples]
-    tokens, logprobs = sample_inverse_cdf(logits, uniforms)
+    points = to_device(np.array(uniforms, np.float64), logits.device)
+    tokens, logprobs = sample_inverse_cdf(logits, logits.new_ones(len(logits)), points)
     if broadcast:
         dist.broadcast(tokens, 0)
     output.tokens, output.logprobs = tokens[:, None].tolist(), logprobs[:, None].tolist()
@@ -37,21 +38,35 @@ def sample_tokens(
     return tokens, output
 
 
-def sample_inverse_cdf(logits: Tensor, uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """Returns tokens and logprobs, far faster than torch.multinomial. A negative number is greedy.
+def sample_inverse_cdf(
+    logits: Tensor, temperatures: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the token at each row's uniform, with its logprob. A negative uniform is greedy.
 
-    It finds a block of ids and then the id in it, so no running sum spans the vocabulary.
+    It finds a block of ids and then the id in it, so the logits are read only once.
     """
-    logprobs, rows = logits.log_softmax(1), torch.arange(len(uniforms), device=logits.device)
-    probs, padding = logprobs.exp(), -logits.shape[1] % _BLOCK
-    blocks = (F.pad(probs, (0, padding)) if padding else probs).unflatten(1, (-1, _BLOCK))
-    points = to_device(np.array(uniforms, np.float64), logits.device)[:, None]
-    block, within = _locate(blocks.sum(2), points)
-    tokens = block * _BLOCK + _locate(blocks[rows, block[:, 0]], within)[0]
-    tokens.clamp_(max=logits.shape[1] - 1)
-    if min(uniforms) < 0:
-        tokens = torch.where(points < 0, logits.argmax(1, keepdim=True), tokens)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    rows, points = torch.arange(len(logits), device=logits.device), uniforms[:, None]
+    vocab_size = logits.shape[1]
+    if padding := -vocab_size % _BLOCK:
+        logits = F.pad(logits, (0, padding), value=-torch.inf)
+    blocks = logits.unflatten(1, (-1, _BLOCK))
+    maxima, log_sums = _block_statistics(blocks, temperatures)
+    log_total = log_sums.logsumexp(1, keepdim=True)
+    block, within = _locate((log_sums - log_total).exp(), points)
+    block = torch.where(points < 0, maxima.argmax(1, keepdim=True), block)
+    logprobs = blocks[rows, block[:, 0]] / temperatures[:, None] - log_total
+    index, _ = _locate(logprobs.softmax(1), within)
+    index = torch.where(points < 0, logprobs.argmax(1, keepdim=True), index)
+    tokens = (block * _BLOCK + index).clamp_(max=vocab_size - 1)
+    return tokens[:, 0], logprobs.gather(1, index)[:, 0]
+
+
+@fused_on_gpu
+def _block_statistics(blocks: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the maximum and the log-sum-exp of each block of logits, over its temperature."""
+    scaled = blocks / temperatures[:, None, None]
+    maxima = scaled.amax(2).clamp(min=-1e30)  # Top-k leaves whole blocks at -inf.
+    return maxima, maxima + (scaled - maxima[:, :, None]).exp().sum(2).log()
 
 
 def _locate(probs: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from rollout_svc.inference import AsyncModel
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from tests.support.project import wait_until
-from tests.support.rig import used_kv_slots
+from tests.support.rig import used_kv_pages
 from tests.support.serving import KEY, Served
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "1+1"}]}
@@ -57,7 +57,7 @@ async def test_200_streams_some_cut_off_leak_no_request_and_no_memory(served):
     with pytest.raises(openai.APITimeoutError):  # A client that is not streaming leaves too.
         await client.chat.completions.create(**CHAT, n=100, timeout=0.2)
     await until(lambda: not (app.completions or runner._running or runner._on_step))
-    assert used_kv_slots(runner.started.result()) == 0 and not runner._unanswered
+    assert used_kv_pages(runner.started.result()) == 0 and not runner._unanswered
     gc.collect()
     assert len({item for item in gc.get_objects() if type(item) is Request} - of_earlier_tests) <= 1
 

@@ -16,9 +16,9 @@ from tests.support.project import wait_until
 PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
 
 
-def used_kv_slots(engine):
-    pool = engine._decoder.pool
-    return pool._size - 1 - len(pool._free_slots)
+def used_kv_pages(engine):
+    pages = engine.scheduler.pages
+    return pages.num_pages - 1 - pages.num_free
 
 
 class Rig:

@@ -1,6 +1,7 @@
-"""The embedded engine's scheduler."""
+"""Launches bursts of decode steps, and reads their results while the next burst runs."""
 
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,86 +9,141 @@ import torch
 from paceline.models import hf
 from paceline.models.moe import Routers
 from paceline.models.weights import Weights
+from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
-from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
-from rollout_svc.engines.embedded.decoders import PlainDecoder, PooledDecoder
-from rollout_svc.engines.sampling import sample_tokens
+from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
+from rollout_svc.engines.embedded.model_runner import Burst, ModelRunner
+from rollout_svc.engines.embedded.pages import PageAllocator
+from rollout_svc.engines.embedded.scheduler import Scheduler, Sequence
+from rollout_svc.engines.embedded.sequential import SequentialEngine
 
-_PREFILL_TOKENS = 2048
+BURST_STEPS = {"cuda": 4, "cpu": 1}
+"""The steps that are launched together. With more than one, a second burst is queued behind."""
+
+
+def embedded_engine(config: EngineConfig) -> Engine:
+    return TransformersEngine(config) if hf.is_packable(config.spec) else SequentialEngine(config)
 
 
 class TransformersEngine:
-    """Decodes any Transformers causal LM with continuous batching."""
+    """Decodes Transformers' own layers with continuous batching over a paged KV cache."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self.max_running, self._config = config.settings.max_running or 64, config
+        is_gpu, settings = config.device.type == "cuda", config.settings
+        self.max_running = settings.max_running or (512 if is_gpu else 64)
+        self._prefill_tokens = settings.max_batch_tokens or (8192 if is_gpu else 2048)
+        self._config, self._burst_steps = config, BURST_STEPS[config.device.type]
         self.model = hf.empty_model(config.spec, config.device)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
-        self._decoder = self._new_decoder()
-        self._waiting: deque[Request] = deque()
-        self._running: dict[Sample, None] = {}
+        self._in_flight: deque[Burst] = deque()
+        self._allocate()
+        with torch.no_grad():
+            self.uses_graphs = self._runner.can_use_graphs()
+            if self.uses_graphs:
+                self._runner.use_new_graphs()
+                self._runner.capture_plain_graphs()
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self.scheduler.add(request)
 
     def cancel(self, request: Request) -> None:
-        if request in self._waiting:
-            self._waiting.remove(request)
-        for sample in request.samples:
-            if sample in self._running:
-                self._retire(sample)
+        self.scheduler.cancel(request)
+        self._drop_idle_bursts()
 
     @torch.no_grad()
     def step(self) -> StepOutput:
-        if admitted := self._admit():
-            samples = [sample for request in admitted for sample in request.samples]
-            self._running |= dict.fromkeys(samples)
-            rows = [row for row, request in enumerate(admitted) for _ in request.samples]
-            logits = self._decoder.prefill(admitted)[rows]
-            lengths = [len(request.prompt) for request in admitted]
-        elif samples := list(self._running):
-            logits = self._decoder.decode(samples)
-            rows, lengths = list(range(len(samples))), [1] * len(samples)
-        else:
-            return StepOutput()
-        _, output = sample_tokens(logits, samples)
-        if self._config.reports_experts:
-            experts = np.split(self._routers.chosen().cpu().numpy(), np.cumsum(lengths)[:-1])
-            output.experts = {s: experts[i].tobytes() for s, i in zip(samples, rows, strict=True)}
-        for sample in output.finish_reasons:
-            self._retire(sample)
-        return output
+        has_launched = self._launch()
+        # The GPU works on the newest burst while the host reads the one before it.
+        kept_in_flight = 1 if has_launched and self._burst_steps > 1 else 0
+        return self._collect() if len(self._in_flight) > kept_in_flight else StepOutput(num_steps=0)
 
-    def drain(self) -> list[StepOutput]:
-        return []
+    def drain(self) -> Iterator[StepOutput]:
+        while self._in_flight:
+            yield self._collect()
 
     def update_weights(self, weights: Weights) -> None:
-        hf.assign_weights(self.model, weights)
+        addresses = self._addresses()
+        try:
+            hf.assign_weights(self.model, weights)
+            synchronize(self._config.device)  # The caller may reuse its tensors on another stream.
+        finally:
+            self.scheduler.forget_prefixes()
+            if self.uses_graphs and self._addresses() != addresses:
+                self._runner.use_new_graphs()  # A tensor came in another precision, and moved.
 
     def sleep(self) -> None:
-        self._decoder = self._new_decoder()
+        synchronize(self._config.device)
+        del self._runner
         self._offloader.offload()
 
     def wake(self) -> None:
         self._offloader.restore()
+        self._allocate()
+        if self.uses_graphs:
+            self._runner.use_new_graphs()
 
-    def _new_decoder(self) -> PooledDecoder | PlainDecoder:
-        if hf.is_packable(self._config.spec):
-            return PooledDecoder(self.model, self._config.spec.vision)
-        return PlainDecoder(self.model)
+    @torch.no_grad()
+    def _allocate(self) -> None:
+        self._runner = ModelRunner(
+            self._config, self.model, self._routers, self.max_running, self._burst_steps
+        )
+        pages = PageAllocator(self._runner.num_pages, self._runner.page_size)
+        # A cached prefix would come without the experts of its tokens.
+        self.scheduler = Scheduler(pages, self.max_running, not self._config.reports_experts)
 
-    def _admit(self) -> list[Request]:
-        """Admits whole groups, so each prompt is prefilled once. An idle engine takes any."""
-        admitted: list[Request] = []
-        running, tokens = len(self._running), 0
-        while self._waiting and tokens < _PREFILL_TOKENS:
-            if running and running + len(self._waiting[0].samples) > self.max_running:
-                break
-            admitted.append(self._waiting.popleft())
-            running += len(admitted[-1].samples)
-            tokens += len(admitted[-1].prompt)
-        return admitted
+    def _addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self.model.parameters()]
 
-    def _retire(self, sample: Sample) -> None:
-        del self._running[sample]
-        self._decoder.release(sample)
+    def _launch(self) -> bool:
+        """Prefills what there is room for, and starts a burst. Returns whether it started one."""
+        scheduler = self.scheduler
+        self._runner.prefill(scheduler.schedule_prefill(self._prefill_tokens))
+        while not scheduler.reserve(self._burst_steps):
+            if self._in_flight:  # Those steps may free pages, and must end before any is taken.
+                return False
+            scheduler.preempt()
+        if not (sequences := scheduler.schedule_decode(self._burst_steps)):
+            return False
+        self._in_flight.append(self._runner.decode(sequences, scheduler.new_pages))
+        scheduler.new_pages.clear()
+        return True
+
+    def _collect(self) -> StepOutput:
+        burst = self._in_flight.popleft()
+        results, output = burst.wait(), StepOutput(num_steps=self._burst_steps)
+        counts = (results["tokens"] >= 0).sum(1).tolist()
+        tokens, logprobs = results.pop("tokens").tolist(), results.pop("logprobs").tolist()
+        for row, (sequence, count) in enumerate(zip(burst.sequences, counts, strict=True)):
+            sample = sequence.sample
+            if sample not in self.scheduler.running:  # It has finished, or was cancelled.
+                continue
+            new_tokens = tokens[row][:count]
+            output.samples.append(sample)
+            output.tokens.append(new_tokens)
+            output.logprobs.append(logprobs[row][:count])
+            if results:
+                _add_reports(output, sequence, {k: v[row, :count] for k, v in results.items()})
+            if reason := sample.request.finish_reason(new_tokens[-1], len(sample.tokens) + count):
+                output.finish_reasons[sample] = reason
+                self.scheduler.finish(sequence, new_tokens)
+        self._drop_idle_bursts()
+        return output
+
+    def _drop_idle_bursts(self) -> None:
+        if not self.scheduler.running:
+            self._in_flight.clear()
+
+
+def _add_reports(output: StepOutput, sequence: Sequence, results: dict[str, np.ndarray]) -> None:
+    """Adds what a sequence's request wants besides tokens. Each result is [steps, ...]."""
+    sample = sequence.sample
+    if sample.request.returns_top_k_ids:
+        output.top_k_ids[sample] = [ids[ids >= 0] for ids in results["top_k_ids"]]
+    if count := sample.request.params.top_logprobs:
+        ids, logprobs = (results[name][:, :count].tolist() for name in ("top_ids", "top_logprobs"))
+        steps = zip(ids, logprobs, strict=True)
+        output.top_logprobs[sample] = [list(zip(*step, strict=True)) for step in steps]
+    if "experts" in results:
+        # After a pre-emption, the experts of the tokens that were recomputed are known already.
+        prompt_experts = b"" if sample.tokens else sequence.prompt_experts
+        output.experts[sample] = prompt_experts + results["experts"].tobytes()

@@ -17,8 +17,8 @@ from paceline.types import Prompt, Version
 from paceline.v1 import rollout_pb2 as pb
 from paceline.v1 import rollout_pb2_grpc
 from rollout_svc.api.rollout import RolloutService
-from rollout_svc.engines import sampling
 from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.embedded import sampler
 from rollout_svc.engines.runner import EngineRunner
 from rollout_svc.envs.reward_pool import RewardPool
 from tests.support.groups import micro_batches
@@ -78,10 +78,10 @@ async def test_the_trainer_sees_the_ids_that_were_drawn_not_their_text_tokenised
     a, b = VOCABULARY.index("a"), VOCABULARY.index("b")
     script = iter([a, b])
 
-    def sample_inverse_cdf(_, rng):
+    def sample_inverse_cdf(_, __, rng):
         return torch.full([len(rng)], next(script)), -torch.ones(len(rng))
 
-    monkeypatch.setattr(sampling, "sample_inverse_cdf", sample_inverse_cdf)
+    monkeypatch.setattr(sampler, "sample_inverse_cdf", sample_inverse_cdf)
     group = await served.sampler.sample(Prompt(0, 0, np.int32([1]), ROW), 0)
     assert served.spec.tokenizer.encode("ab", add_special_tokens=False) == [VOCABULARY.index("ab")]
     assert group.completions[0].text == "ab"

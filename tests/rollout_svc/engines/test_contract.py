@@ -229,7 +229,7 @@ def test_an_idle_engine_prefills_a_burst_of_prompts_together(models, monkeypatch
     first = rig.submit(PROMPT[:5], length=1)[1]
     assert not concurrent.futures.wait([first], timeout=0.1).done
     rig.sample(PROMPT[:7], length=1)
-    assert read == [12]
+    assert read[0] == 4 + 6  # Each last token is left to the first decode step.
 
 
 def test_an_engine_that_crashes_tells_all_who_wait(models):

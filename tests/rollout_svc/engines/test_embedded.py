@@ -7,12 +7,9 @@ import pytest
 import torch
 
 from paceline.models.hf import empty_model, load_model
-from rollout_svc.engines.base import EngineConfig, Request
-from rollout_svc.engines.embedded.engine import TransformersEngine
 from rollout_svc.engines.sampling import sample_inverse_cdf
-from rollout_svc.engines.sampling_params import SamplingParams
 from tests.support.models import DEVICE, PACKABLE, configure
-from tests.support.rig import PROMPT, Rig, used_kv_slots
+from tests.support.rig import PROMPT, Rig
 
 
 @pytest.mark.parametrize(
@@ -26,32 +23,19 @@ def test_the_embedded_engine_runs_other_architectures(models, kind):
         assert rig.agrees(rig.gaps(sample, 0))
 
 
-def test_the_embedded_engine_prefills_once_a_group_and_leaks_no_slots(models):
-    rig = Rig(models("qwen3"), "qwen3", "transformers")
-    rig.swap(0)
-    read = []
-    embedding = rig.engine.model.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
-    rig.sample(seeds=range(8), length=3)
-    assert read == [len(PROMPT), 8, 8]
-    assert used_kv_slots(rig.engine) == 0
+def draw(logits, uniforms, temperature=1.0):
+    logits, uniforms = torch.as_tensor(logits), torch.as_tensor(uniforms, dtype=torch.float64)
+    temperatures = torch.full([len(logits)], temperature)
+    found = sample_inverse_cdf(*(t.to(DEVICE) for t in (logits, temperatures, uniforms)))
+    return [t.tolist() for t in found]
 
 
-def test_the_embedded_engine_applies_the_temperature_to_its_logprobs(models):
-    config, spec = configure(models())
-    engine = TransformersEngine(EngineConfig(config.rollout, spec, DEVICE))
-    engine._decoder.prefill = lambda _: torch.tensor([[2.0, 1, 0]])
-    engine._decoder.release = lambda _: None
-    engine.add(Request([1], [1], SamplingParams(1, 0.5)))
-    output = engine.step()
-    assert (output.tokens, output.logprobs) == ([[0]], [[pytest.approx(-0.142932, abs=1e-6)]])
+def test_the_embedded_engine_applies_the_temperature_to_its_logprobs():
+    assert draw([[2.0, 1, 0]], [0.1], 0.5) == [[0], [pytest.approx(-0.142932, abs=1e-6)]]
 
 
 def test_the_embedded_engine_never_draws_an_impossible_token():
-    tokens, logprobs = sample_inverse_cdf(
-        torch.tensor([[-math.inf, 1, -math.inf]] * 2), [0, 1 - 1e-16]
-    )
-    assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0, 0])
+    assert draw([[-math.inf, 1, -math.inf]] * 2, [0, 1 - 1e-16]) == [[1, 1], [0, 0]]
 
 
 @pytest.mark.parametrize("size", [5, 256, 1000])
@@ -60,10 +44,10 @@ def test_a_draw_is_where_its_point_falls_in_the_whole_running_sum(size):
     logits, points = 3 * torch.randn(300, size), torch.rand(300, 1, dtype=torch.float64)
     logits[:, 100:400] = -math.inf  # Whole blocks of them, and parts of others.
     expected = torch.searchsorted(logits.double().softmax(1).cumsum(1), points)
-    tokens, logprobs = sample_inverse_cdf(logits.to(DEVICE), points[:, 0].tolist())
-    assert tokens.tolist() == expected[:, 0].tolist()
+    tokens, logprobs = draw(logits, points[:, 0])
+    assert tokens == expected[:, 0].tolist()
     assert torch.allclose(
-        logprobs.cpu(), logits.log_softmax(1).gather(1, expected)[:, 0], atol=1e-5
+        torch.tensor(logprobs), logits.log_softmax(1).gather(1, expected)[:, 0], atol=1e-5
     )
 
 
