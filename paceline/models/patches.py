@@ -2,14 +2,21 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+Replacements = dict[tuple[nn.Module, str], Any]
+"""New values, by the module and the name of the attribute that each replaces."""
+
+_SIBLING_PROJECTIONS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 def replace_router(router: Any, forward: Callable[..., Any]) -> None:
@@ -24,17 +31,75 @@ def recompute_activations(layer: Any) -> None:
 
 
 @contextlib.contextmanager
-def compiled_layers(model: Any) -> Iterator[None]:
-    """Compiles each layer's `forward` for a while, once for all layers of a class. It can go once
-    Transformers can compile its repeated layers for some calls and not for others."""
-    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-    try:
+def replaced(replacements: Replacements) -> Iterator[None]:
+    """Replaces modules' attributes for a while, such as while a CUDA graph is captured."""
+    with contextlib.ExitStack() as stack:
+        for (module, name), value in replacements.items():
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
         yield
-    finally:
-        for layer in layers:
-            del layer.forward
+
+
+def compiled_layers(model: Any) -> Replacements:
+    """Returns a compiled `forward` for each layer. All layers of a class share their kernels.
+
+    It can go once Transformers compiles its repeated layers, and for some calls alone.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    return {(layer, "forward"): torch.compile(layer.forward, dynamic=True) for layer in layers}
+
+
+def merged_projections(model: Any) -> Replacements:
+    """Returns stand-ins for the projections of one input, which share one matrix product.
+
+    Their weights move into one tensor. It can go once Transformers merges them itself.
+    """
+    replacements: Replacements = {}
+    for module, names in itertools.product(model.modules(), _SIBLING_PROJECTIONS):
+        linears = [getattr(module, name, None) for name in names]
+        if all(type(linear) is nn.Linear for linear in linears) and _are_alike(linears):
+            merged = _MergedLinear(linears)
+            replacements |= {(module, name): _Part(merged, n) for n, name in enumerate(names)}
+    return replacements
+
+
+def _are_alike(linears: list[Any]) -> bool:
+    return len({(linear.weight.dtype, linear.bias is None) for linear in linears}) == 1
+
+
+class _MergedLinear(nn.Module):
+    """Computes several projections of one input when the first is asked for."""
+
+    def __init__(self, linears: list[Any]) -> None:
+        super().__init__()
+        self._sizes = [linear.out_features for linear in linears]
+        self._outputs: dict[int, Tensor] = {}
+        self.weight = self._merge([linear.weight for linear in linears])
+        self.bias = None if linears[0].bias is None else self._merge([one.bias for one in linears])
+
+    def part(self, index: int, hidden: Tensor) -> Tensor:
+        if not self._outputs:
+            parts = F.linear(hidden, self.weight, self.bias).split(self._sizes, -1)
+            self._outputs.update(enumerate(parts))
+        return self._outputs.pop(index)
+
+    def _merge(self, parameters: list[Tensor]) -> nn.Parameter:
+        """Makes the parameters views of one tensor, so that a refit of them reaches it too."""
+        merged = torch.cat(parameters)
+        for parameter, view in zip(parameters, merged.split(self._sizes), strict=True):
+            parameter.data = view
+        return nn.Parameter(merged, requires_grad=False)
+
+
+class _Part(nn.Module):
+    """One projection of a `_MergedLinear`. torch.compile would treat each closure as new code."""
+
+    def __init__(self, merged: _MergedLinear, index: int) -> None:
+        super().__init__()
+        self.merged, self._index = merged, index
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.merged.part(self._index, hidden)
 
 
 def revert_one_conversion(model: Any, converter: Any, parts: dict[str, Tensor]) -> Any:

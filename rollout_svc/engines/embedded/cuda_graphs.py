@@ -39,17 +39,17 @@ def can_capture(step: Step) -> bool:
 
 
 class GraphCapturer:
-    """Captures steps with the model's layers compiled. All graphs share one memory pool."""
+    """Captures steps with the model's layers fused and compiled, into one memory pool."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._pool = model, torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, step: Step) -> Step:
         """Runs `step` once, and returns its replay. It must leave its results in older tensors."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with patches.compiled_layers(self._model), torch.cuda.stream(self._stream):
+        with patches.replaced(self._fusions), torch.cuda.stream(self._stream):
             step()
             # `torch.cuda.graph` would wait for every stream, and a refit's may be stuck.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

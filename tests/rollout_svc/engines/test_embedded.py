@@ -6,9 +6,10 @@ import math
 import pytest
 import torch
 
-from paceline.models.hf import empty_model, load_model
+from paceline.models import patches
+from paceline.models.hf import assign_weights, empty_model, load_model, named_weights
 from rollout_svc.engines.sampling import sample_inverse_cdf
-from tests.support.models import DEVICE, PACKABLE, configure
+from tests.support.models import DEVICE, PACKABLE, configure, random_model
 from tests.support.rig import PROMPT, Rig
 
 
@@ -56,3 +57,14 @@ def test_a_head_is_tied_even_while_another_thread_loads_a_model(models):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         built = [pool.submit(make, spec, DEVICE) for make in [load_model, empty_model] * 10]
     assert all(f.result().lm_head.weight is f.result().model.embed_tokens.weight for f in built)
+
+
+@pytest.mark.parametrize("kind", sorted(PACKABLE))
+@torch.no_grad()
+def test_merged_projections_compute_the_same_and_follow_a_refit(kind):
+    model, refitted, tokens = random_model(kind), random_model(kind, 1), torch.tensor([PROMPT])
+    replacements = patches.merged_projections(model)
+    assign_weights(model, named_weights(refitted))
+    with patches.replaced(replacements):
+        assert torch.allclose(model(tokens).logits, refitted(tokens).logits, atol=1e-5)
+    assert model.state_dict().keys() == refitted.state_dict().keys()
