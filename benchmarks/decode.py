@@ -144,7 +144,7 @@ async def measure(path, engine):
 
 def main():
     parser = workload.arguments(__doc__)
-    parser.add_argument("--engines", nargs="+", default=["vllm", "megatron"])
+    parser.add_argument("--engines", nargs="+", default=["vllm", "transformers", "megatron"])
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:

@@ -30,6 +30,14 @@ def recompute_activations(layer: Any) -> None:
     layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
+def skip_padding_check(model: Any) -> None:
+    """Keeps GPT-2 and its like from reading input ids on the host, which no CUDA graph can hold.
+
+    It can go once they no longer look for padding there. A flat batch has none.
+    """
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+
+
 @contextlib.contextmanager
 def replaced(replacements: Replacements) -> Iterator[None]:
     """Replaces modules' attributes for a while, such as while a CUDA graph is captured."""

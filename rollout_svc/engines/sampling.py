@@ -29,6 +29,8 @@ def sample_tokens(
     uniforms = [s.rng.random() if s.request.params.temperature else -1 for s in samples]
     points = to_device(np.array(uniforms, np.float64), logits.device)
     tokens, logprobs = sample_inverse_cdf(logits, logits.new_ones(len(logits)), points)
+    if output.top_logprobs:  # So that the two agree to the last bit.
+        logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
     if broadcast:
         dist.broadcast(tokens, 0)
     output.tokens, output.logprobs = tokens[:, None].tolist(), logprobs[:, None].tolist()

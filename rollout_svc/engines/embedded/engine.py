@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from paceline.models import hf
+from paceline.models import hf, patches
 from paceline.models.moe import Routers
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
@@ -34,6 +34,7 @@ class TransformersEngine:
         self._prefill_tokens = settings.max_batch_tokens or (8192 if is_gpu else 2048)
         self._config, self._burst_steps = config, BURST_STEPS[config.device.type]
         self.model = hf.empty_model(config.spec, config.device)
+        patches.skip_padding_check(self.model)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
         self._in_flight: deque[Burst] = deque()
         self._allocate()

@@ -24,6 +24,17 @@ def test_the_embedded_engine_runs_other_architectures(models, kind):
         assert rig.agrees(rig.gaps(sample, 0))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", sorted(PACKABLE))
+def test_every_packed_family_decodes_in_a_graph_in_bf16(models, kind):
+    rig = Rig(models(kind), kind, "transformers", bf16=True)
+    assert rig.engine.uses_graphs
+    for seed in 0, 1:
+        rig.swap(seed)
+        gaps = torch.cat([rig.gaps(sample, seed) for sample in rig.sample()])
+        assert gaps.median() < 0.05  # Rounding may send a token or two to another expert.
+
+
 def draw(logits, uniforms, temperature=1.0):
     logits, uniforms = torch.as_tensor(logits), torch.as_tensor(uniforms, dtype=torch.float64)
     temperatures = torch.full([len(logits)], temperature)
