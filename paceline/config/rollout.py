@@ -43,13 +43,15 @@ class RolloutConfig(Section):
     nodes: Count = 1
     """Machines that each replica spans."""
     max_running: Count | None = None
-    """Most completions that a replica decodes at once. Default: 512 for vLLM, 256 for Megatron's
-    dynamic engine, 64 otherwise."""
+    """Most completions that a replica decodes at once. Default: 512 for vLLM, and for the embedded
+    engine on a GPU; 256 for Megatron's dynamic engine; 64 otherwise."""
     kv_cache_gib: Positive | None = None
-    """The paged KV cache on each GPU. Default: what it has left, or a tenth of a shared one."""
+    """The paged KV cache on each GPU. Default: what it has left, or a tenth of a shared one or of
+    a CPU's memory."""
     max_batch_tokens: Count | None = None
     """Most tokens, of prefill and decode, in one step of an engine with a paged cache. Default:
-    8,192, or as many more as the engine needs."""
+    8,192, or as many more as the engine needs. The embedded engine counts prefill alone, and takes
+    2,048 on a CPU."""
     batching: Literal["dynamic", "static"] = "dynamic"
     """Which of Megatron's engines. A static batch holds `max_running` sequences of
     `model.max_length`."""
