@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import statistics
 import subprocess
@@ -124,6 +125,7 @@ async def measure(path, engine):
     spec = ModelSpec.load(path.parent / "model", config, default_device())
     runner = BareRunner(EngineConfig(config.rollout, spec, default_device()))
     runner.started.result()
+    gc.freeze()  # As a replica does.
     weights = [(n, t.detach().to(spec.dtype)) for n, t in named_weights(workload.random_model())]
     runner.swap(weights, Version("run", 0))
     reward_pool, server = (

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import signal
 import tempfile
@@ -144,6 +145,8 @@ class Replica:
         )
         runner = EngineRunner(engine_config)
         await asyncio.wrap_future(runner.started)
+        # A full collection of the objects that exist by now would stop decoding for 0.4 s.
+        gc.freeze()
         rollouts = RolloutService(runner, spec, config, reward_pool)
         receiver = Receiver(shapes, runner.swap, self._device)
         refits = RefitService(receiver, self._device, functools.partial(self._on_commit, server))
