@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ ON_GPU = torch.cuda.is_available()
 PROMPTS, GROUP, MEAN_LENGTH, MAX_NEW_TOKENS = (32, 8, 256, 2048) if ON_GPU else (2, 4, 8, 16)
 MAX_LENGTH = MAX_NEW_TOKENS + 512
 LR = 1e-6
+REWARD = f"{Path(__file__).with_name('reward.py')}:parity"
 
 _SIZES = (1536, 28, 12, 8960, 151936) if ON_GPU else (128, 2, 4, 96, 49152)
 _NAMES = (
@@ -46,12 +48,11 @@ def arguments(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def prepare(options: argparse.Namespace) -> Path:
-    """Writes the model, the prompts and Paceline's config. Returns the config's path."""
-    work = options.work.absolute()
+def write_inputs(options: argparse.Namespace, work: Path, model: Any = MODEL) -> None:
+    """Writes the prompts, and a model of this config unless an earlier run has."""
     work.mkdir(parents=True, exist_ok=True)
     if not (work / "model/tokenizer.json").exists():
-        random_model().save_pretrained(work / "model")
+        random_model(model).save_pretrained(work / "model")
         transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(
             work / "model"
         )
@@ -60,10 +61,15 @@ def prepare(options: argparse.Namespace) -> Path:
         for line in itertools.islice(source, 2048):
             chat = [{"role": "user", "content": json.loads(line)["question"]}]
             print(json.dumps({"prompt": chat}), file=prompts)
+
+
+def prepare(options: argparse.Namespace) -> Path:
+    """Writes the model, the prompts and Paceline's config. Returns the config's path."""
+    write_inputs(options, work := options.work.absolute())
     config = {
         "model": {"name": "./model", "max_length": MAX_LENGTH},
         "data": {"train": "prompts.jsonl"},
-        "reward": f"{Path(__file__).with_name('reward.py')}:parity",
+        "reward": REWARD,
         "grpo": {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_lag": 4},
         "sampling": {"max_new_tokens": MAX_NEW_TOKENS, "stop_token_ids": STOP_IDS},
         "trainer": {"backend": "megatron", "lr": LR},
@@ -75,10 +81,10 @@ def prepare(options: argparse.Namespace) -> Path:
     return work / "config.yaml"
 
 
-def random_model() -> transformers.PreTrainedModel:
+def random_model(config: Any = MODEL) -> transformers.PreTrainedModel:
     torch.manual_seed(0)
     with torch.device("cuda" if ON_GPU else "cpu"):
-        return transformers.AutoModelForCausalLM.from_config(MODEL, dtype=torch.bfloat16)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def weight_bytes() -> int:
@@ -86,7 +92,8 @@ def weight_bytes() -> int:
         return 2 * transformers.AutoModelForCausalLM.from_config(MODEL).num_parameters()
 
 
-def operations(tokens: float, context: float) -> float:
+def operations(tokens: float, context: float, shape: ModelDims = SHAPE) -> float:
     """Of a forward pass, where a token attends to `context` on average. Training takes three."""
-    attention = 4 * SHAPE.layers * SHAPE.heads * SHAPE.head_size * context
-    return tokens * (2 * SHAPE.parameters + attention)
+    attention = 4 * shape.layers * shape.heads * shape.head_size * context
+    routed = shape.expert_parameters * shape.num_experts_per_tok // (shape.experts or 1)
+    return tokens * (2 * (shape.dense_parameters + routed) + attention)
