@@ -69,7 +69,8 @@ def test_a_run_that_fails_saves_its_last_whole_step(project, fault, cause):
 
 def test_closing_the_terminal_saves_the_last_whole_step(project):
     terminal, side = pty.openpty()
-    command = [sys.executable, "-m", "paceline", "train", project.path, "grpo.steps=100000"]
+    command = ["env", "--default-signal=HUP"]  # The tests themselves may run under nohup.
+    command += [sys.executable, "-m", "paceline", "train", project.path, "grpo.steps=100000"]
     run = subprocess.Popen(
         command, stdout=side, stderr=side, cwd=project.root, start_new_session=True
     )
