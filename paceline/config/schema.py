@@ -67,6 +67,8 @@ class ModelConfig(Section):
     `sampling.max_new_tokens` + 8,192. Prompts that leave no room are skipped."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     max_image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] = 1280
     """A vision-language model gets larger images scaled down to this."""
 
