@@ -49,9 +49,9 @@ class TrainerConfig(Section):
     recompute: bool = False
     """Activation checkpointing: keep each layer's input, and recompute the rest in backward."""
     router_replay: bool = False
-    """Send each token through the experts that its sampler chose. For Qwen3-MoE."""
+    """Send each token through the experts that its sampler chose."""
     router_dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the scores of Qwen3-MoE's router. Without `router_replay` it must be float32."""
+    """Of the routers' scores. Without `router_replay` it must be float32."""
 
     @property
     def parallel(self) -> ParallelConfig:

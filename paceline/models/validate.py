@@ -30,10 +30,10 @@ def check_fit(config: Config, model_config: dict[str, object]) -> None:
 def check_trainer(config: Config, dims: ModelDims, length: int) -> None:
     """Raises if the trainer's settings do not fit the model, or sequences of `length`."""
     trainer, samples = config.trainer, max(config.grpo.group_size, config.eval.samples)
-    replayed = samples * length * dims.layers * dims.num_experts_per_tok
+    replayed = samples * length * dims.replayed_bytes
     refuse_if(_indivisible("trainer", trainer.parallel, dims, True) | {
-        "trainer.router_replay needs a model with experts, and 256 at most":
-            trainer.router_replay and not 0 < dims.experts <= 256,
+        "trainer.router_replay needs a model with experts":
+            trainer.router_replay and not dims.replayed_bytes,
         f"under trainer.router_replay a group could report {replayed >> 20} MiB of experts, over "
         f"the limit of {_MAX_EXPERTS_BYTES >> 20}: lower model.max_length or grpo.group_size":
             trainer.router_replay and replayed > _MAX_EXPERTS_BYTES,

@@ -31,7 +31,7 @@ class Sample:
     top_k_ids: list[Ids] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
     experts: bytearray = field(default_factory=bytearray)
-    """The routed experts, if reported, are uint8 [input tokens, layers, experts a token]."""
+    """The routed experts, if reported, are ids [input tokens, layers, experts a token]."""
     finish_reason: str = ""
 
     @functools.cached_property

@@ -7,6 +7,7 @@ import torch
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.moe import check_replay
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
 from trainer_svc.learners.base import Learner
@@ -29,8 +30,8 @@ def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learn
 def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tuple[str, str]:
     """Returns the learner's name and the reason. Raises if the settings do not fit the model."""
     check_trainer(config, spec.dims, spec.max_length)
-    if config.trainer.router_replay and not spec.family.supports_router_replay(spec.config):
-        raise PacelineError(f"trainer.router_replay is for Qwen3-MoE, not {spec.config.model_type}")
+    if config.trainer.router_replay:
+        check_replay(spec)
     lacking = spec.family.megatron_lacks(spec.config)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"

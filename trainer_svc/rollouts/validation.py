@@ -49,10 +49,11 @@ class CompletionValidator:
 
     def _check_experts(self, experts: bytes, tokens_read: int) -> None:
         dims = self.replayed
-        if len(experts) != (tokens_read * dims.layers * dims.num_experts_per_tok if dims else 0):
+        if len(experts) != (tokens_read * dims.replayed_bytes if dims else 0):
             raise PacelineError("the experts do not match the tokens")
         if dims:
-            table = np.sort(np.frombuffer(experts, np.uint8).reshape(-1, dims.num_experts_per_tok))
+            ids = np.frombuffer(experts, f"<u{dims.expert_id_bytes}")
+            table = np.sort(ids.reshape(-1, dims.num_experts_per_tok))
             if int(table.max()) >= dims.experts or not np.diff(table).all():
                 raise PacelineError("a token has an unknown expert, or one twice")
 

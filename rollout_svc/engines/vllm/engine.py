@@ -39,7 +39,7 @@ class VllmEngine:
         staged = replace(config, spec=replace(spec, folder=Path(self._folder.name)))
         self._core = _start_core(staged, self.max_running)
         self._dummies = {name: _corner(p) for name, p in self.model.named_parameters()}
-        self._vocab_size = spec.vocab_size
+        self._vocab_size, self._expert_id_type = spec.vocab_size, f"<u{spec.dims.expert_id_bytes}"
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
@@ -163,7 +163,7 @@ class VllmEngine:
                 else:
                     step.logprobs.append([output.new_logprobs.logprobs.item(0)])
                 if self._config.reports_experts:
-                    step.experts[sample] = output.routed_experts.astype(np.uint8).tobytes()
+                    step.experts[sample] = self._expert_bytes(output.routed_experts)
             if output.finish_reason is not None or token in request.stop_ids:
                 reason = token is not None and request.finish_reason(token, len(sample.tokens) + 1)
                 if not reason:
@@ -173,6 +173,11 @@ class VllmEngine:
                 if output.finish_reason is None:  # Not every release reads the stop ids late.
                     self._core.abort_requests([request_id])
         return step
+
+    def _expert_bytes(self, reported: Any) -> bytes:
+        """Converts [tokens, layers, experts a token]. vLLM leaves a dense layer's ids at zero."""
+        ids = np.where(reported.any(2, keepdims=True), reported, np.arange(reported.shape[2]))
+        return ids.astype(self._expert_id_type).tobytes()
 
     def _forget(self, sample: Sample) -> str:
         request_id = self._id_of.pop(sample)

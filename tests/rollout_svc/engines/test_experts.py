@@ -50,15 +50,3 @@ def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
     expected = logits.log_softmax(1)[range(5), own[0].tokens].detach().numpy()
     assert rerouted[:5] == pytest.approx(expected, abs=2e-4)
     assert np.abs(rerouted - as_sampled).max() > 0.05
-
-
-def test_a_router_in_a_bfloat16_model_scores_in_float32():
-    model = random_model("qwen3_moe").bfloat16()
-    Routers(model)
-    gate, hidden = (
-        model.model.layers[0].mlp.gate,
-        torch.zeros(1, 128, dtype=torch.bfloat16),
-    )
-    hidden[0, :2] = torch.tensor([1, 2**-10])  # Too close for bfloat16 to tell the scores apart.
-    gate.weight.data[:, :2] = torch.tensor([[1, 0], [1, 3], [1, 1], [1, 2]])
-    assert gate(hidden)[2].tolist() == [[1, 3]]

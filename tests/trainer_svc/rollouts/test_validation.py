@@ -82,3 +82,16 @@ def test_replayed_experts_must_be_the_models_and_cover_each_token_read(experts, 
     check([0, 3] * 3)
     with pytest.raises(PacelineError, match=cause):
         check(experts)
+
+
+def test_ids_take_two_bytes_in_a_model_with_over_256_experts():
+    shape = ModelDims.of({"num_hidden_layers": 1, "num_experts": 384, "num_experts_per_tok": 2})
+    request = pb.RolloutRequest(prompt_tokens=np.int32([1]).tobytes(), max_new_tokens=1)
+
+    def check(*ids):
+        replayed = dataclasses.replace(completion([5]), experts=np.uint16(ids).tobytes())
+        CompletionValidator(1000, 8, 0, shape).check(replayed, request, newest=0)
+
+    check(1, 257)
+    with pytest.raises(PacelineError, match="unknown"):
+        check(1, 384)
