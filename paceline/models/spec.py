@@ -18,6 +18,7 @@ from paceline.models.families.base import ModelFamily
 from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
 from paceline.models.quantization import quantization_of
+from paceline.models.template import TemplateKwargs, check_kwargs
 from paceline.models.validate import DEFAULT_PROMPT_ROOM
 from paceline.models.vision import Vision
 
@@ -37,6 +38,7 @@ class ModelSpec:
     """The `quantization_config` of the files in `folder`."""
     has_other_template: bool = False
     """Whether `model.chat_template` replaces the folder's own."""
+    chat_template_kwargs: TemplateKwargs = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
@@ -60,10 +62,20 @@ class ModelSpec:
             raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
         if not vision and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
+        check_kwargs(tokenizer.chat_template, model.chat_template_kwargs)
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
-        longest, is_replaced = _max_length(config, model, length), bool(model.chat_template)
-        return cls(folder, config, tokenizer, dtype, longest, vision, quantization, is_replaced)
+        return cls(
+            folder,
+            config,
+            tokenizer,
+            dtype,
+            _max_length(config, model, length),
+            vision,
+            quantization,
+            has_other_template=bool(model.chat_template),
+            chat_template_kwargs=model.chat_template_kwargs,
+        )
 
     @property
     def family(self) -> ModelFamily:
@@ -116,10 +128,11 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
     """Hashes what a replica's engine is built from. It cannot serve a trainer that differs."""
     of_the_fleet = {"replicas", "lease", "stall_timeout", "max_retries", "max_restarts"}
     engine = run.rollout.model_dump(exclude=of_the_fleet), run.trainer.router_replay
+    model = run.model.dtype, run.model.max_length, run.model.chat_template_kwargs
     parts = {
         "model": files["config.json"],
         "tokenizer": b"".join(files[name] for name in sorted(files) if name != "config.json"),
-        "engine settings": repr((run.model.dtype, run.model.max_length, engine)).encode(),
+        "engine settings": repr((model, engine)).encode(),
     }
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
 
