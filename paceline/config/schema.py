@@ -69,8 +69,11 @@ class ModelConfig(Section):
     """A Jinja file to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+    images: bool | None = None
+    """Whether the model is shown images, and its vision tower trained. Default: if the data has
+    any, or if Transformers cannot load the model for text alone."""
     max_image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] = 1280
-    """A vision-language model gets larger images scaled down to this."""
+    """Larger images are scaled down to this, unless the model gives every image one size."""
 
 
 class DataConfig(Section):
