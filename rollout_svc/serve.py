@@ -18,6 +18,7 @@ from paceline.torch_utils.devices import default_device
 from rollout_svc.inference import AsyncModel
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
+from rollout_svc.openai.parsing.detect import describe_tool_calls
 from rollout_svc.openai.requests import ApiError
 from rollout_svc.openai.sources import Allowed
 from rollout_svc.replica import Options, Replica
@@ -70,6 +71,7 @@ async def serve(
     async def live() -> None:
         async for loaded in source:
             backends.append(loaded)
+            log.info("%s", describe_tool_calls(loaded.tokenizer))
             log.info("Serving %s at %s/v1", loaded.name, url)
 
     stop = asyncio.Event()

@@ -24,6 +24,9 @@ def _model_flags(
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file, in place of the model's.")
     ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Such as {"enable_thinking": false}.')
+    ] = None,
     max_image_tokens: Annotated[
         int, typer.Option(min=1, help="Larger images are scaled down.")
     ] = 1280,
@@ -70,6 +73,8 @@ def generate(
     if image and input:
         raise typer.BadParameter("--image goes with --prompt: a file names them in a column")
     options = _model_options(context)
+    if raw and prompt is not None and "chat_template_kwargs" in options:
+        raise typer.BadParameter("--chat-template-kwargs cannot apply with --raw")
     import uvloop
 
     from paceline import images
@@ -155,4 +160,10 @@ def _model_options(context: typer.Context) -> dict[str, Any]:
     given = context.params
     if given["rendezvous"]:
         check_address(given["rendezvous"])
-    return {name: given[name] for name, flag in _MODEL_FLAGS.items() if given[name] != flag.default}
+    options = {name: given[name] for name, f in _MODEL_FLAGS.items() if given[name] != f.default}
+    if text := options.get("chat_template_kwargs"):
+        from paceline.config.load import read_settings
+
+        key = "model.chat_template_kwargs"
+        options["chat_template_kwargs"] = read_settings(None, [f"{key}={text}"])[key]
+    return options

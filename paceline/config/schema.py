@@ -68,7 +68,8 @@ class ModelConfig(Section):
     chat_template: Path | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    """Variables for the chat template, such as `{enable_thinking: false}` or
+    `{reasoning_effort: low}`. One that the template does not read is an error."""
     images: bool | None = None
     """Whether the model is shown images, and its vision tower trained. Default: if the data has
     any, or if Transformers cannot load the model for text alone."""
@@ -153,7 +154,7 @@ class GrpoConfig(Section):
 class SamplingConfig(Section):
     max_new_tokens: Count = DEFAULT_NEW_TOKENS
     """Most tokens in a completion. Default: 4,096, or 16,384 if the chat template has a thinking
-    mode, within the model's context."""
+    mode that is not switched off, within the model's context."""
     temperature: Annotated[float, Field(ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)] = 1.0
     """Divides the logits, in sampling and in training alike."""
     stop_token_ids: tuple[Natural, ...] = ()

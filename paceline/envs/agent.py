@@ -66,7 +66,7 @@ class AgentEnvironment(Environment):
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.agent
         self.name, self.workers = settings.name or "", settings.workers
-        self.max_turns = settings.max_turns
+        self.max_turns = 2 * settings.max_turns  # A forced tool call splits a reply in two.
         # A worker ends its episodes at their deadline, unless one of them blocks it.
         self.timeout = settings.timeout + _GRACE_SECONDS
 
@@ -75,7 +75,7 @@ class AgentEnvironment(Environment):
 
     async def run_group(self, row: Row, policy: Policy, call_worker: CallWorker) -> GroupResult:
         """Runs an episode a seed. Returns those that called the model, and the first error."""
-        async with policy.episodes(self.max_turns) as episodes:
+        async with policy.episodes(self._settings.max_turns) as episodes:
             urls = [episode.url for episode in episodes]
             try:
                 results = [EpisodeResult(*fields) for fields in await call_worker(row, urls)]

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.errors import PacelineError
 from paceline.images import Image, ImageError, Message, is_inline, separate
 from paceline.models.spec import ModelSpec
+from paceline.models.template import TemplateKwargs
 
 MAX_CHARACTERS_A_TOKEN = 32
 """Longer text is refused without being tokenised."""
@@ -27,6 +28,7 @@ def encode(
     chat: bool | None = None,
     system: str | None = None,
     tools: Tools = None,
+    kwargs: TemplateKwargs | None = None,
 ) -> list[int]:
     """Tokenises a prompt. Text becomes a user message if `chat`, or by default with a template."""
     if tools and not tokenizer.chat_template:
@@ -41,7 +43,7 @@ def encode(
     if system and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
     # The template writes the BOS itself.
-    return tokenizer.encode(render(tokenizer, prompt, tools), add_special_tokens=False)
+    return tokenizer.encode(render(tokenizer, prompt, tools, kwargs), add_special_tokens=False)
 
 
 def encode_with_images(
@@ -52,23 +54,30 @@ def encode_with_images(
     system: str | None = None,
     *,
     tools: Tools = None,
+    kwargs: TemplateKwargs | None = None,
     opens_paths: bool = True,
 ) -> tuple[list[int], tuple[Image, ...]]:
     """Returns a prompt's tokens and images. `beside` are images that it does not hold itself."""
+    kwargs = {**spec.chat_template_kwargs, **(kwargs or {})}
     messages, sources = separate(prompt, beside)
     if not sources:
-        return encode(spec.tokenizer, prompt, chat, system, tools), ()
+        return encode(spec.tokenizer, prompt, chat, system, tools, kwargs), ()
     if not spec.vision:
         raise ImageError(f"a {spec.config.model_type} model takes no images")
     if not (opens_paths or all(map(is_inline, sources))):
         raise ImageError("an image must be a data URL here")
     images = tuple(map(spec.vision.open, sources))
     is_raw = chat is False and isinstance(prompt, str)  # It then has the image tokens already.
-    tokens = encode(spec.tokenizer, prompt if is_raw else messages, chat, system, tools)
+    tokens = encode(spec.tokenizer, prompt if is_raw else messages, chat, system, tools, kwargs)
     return spec.vision.expand(tokens, images), images
 
 
-def render(tokenizer: Any, messages: list[Message], tools: Tools = None) -> str:
+def render(
+    tokenizer: Any,
+    messages: list[Message],
+    tools: Tools = None,
+    kwargs: TemplateKwargs | None = None,
+) -> str:
     """Returns the text of a chat. A last assistant message is one to be continued."""
     resumes = messages[-1]["role"] == "assistant"
     apply = functools.partial(
@@ -77,6 +86,7 @@ def render(tokenizer: Any, messages: list[Message], tools: Tools = None) -> str:
         tokenize=False,
         add_generation_prompt=not resumes,
         continue_final_message=resumes,
+        **(kwargs or {}),
     )
     text = apply(tools=tools or None)
     if tools:
@@ -89,16 +99,20 @@ def render(tokenizer: Any, messages: list[Message], tools: Tools = None) -> str:
     return text
 
 
+def reasoning_of(message: Message) -> str:
+    return next(filter(None, map(message.get, REASONING_FIELDS)), "")
+
+
 def _with_reasoning(message: Message, template: str) -> Message:
     """Returns a message whose reasoning is under a name that the template reads."""
     given = [name for name in REASONING_FIELDS if message.get(name)]
-    read = _reasoning_fields_in(template) if given else []
+    read = reasoning_fields_in(template) if given else []
     if not read or set(given) & set(read):
         return message
     return message | {read[0]: message[given[0]]}
 
 
 @functools.lru_cache(maxsize=8)
-def _reasoning_fields_in(template: str) -> list[str]:
+def reasoning_fields_in(template: str) -> list[str]:
     lookup = r"""\.{0}\b|(?:\[|get\()\s*\\?['"]{0}\\?['"]"""
     return [name for name in REASONING_FIELDS if re.search(lookup.format(name), template)]

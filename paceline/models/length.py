@@ -7,7 +7,7 @@ from paceline.config import Config
 from paceline.config.schema import DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS
 from paceline.models.hub import check_model, model_file
 from paceline.models.validate import longest
-from paceline.thinking import has_thinking_mode
+from paceline.thinking import has_thinking_mode, is_switched_off
 
 _TEMPLATE_FILES = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"
 
@@ -17,7 +17,8 @@ def with_default_length(config: Config) -> Config:
     if "max_new_tokens" in config.sampling.model_fields_set:
         return config
     model_config = check_model(config.model.name)
-    thinks = has_thinking_mode(_chat_template(config))
+    thinks = has_thinking_mode(chat_template_of(config))
+    thinks = thinks and not is_switched_off(config.model.chat_template_kwargs)
     wanted = _with_length(config, DEFAULT_THINKING_TOKENS if thinks else DEFAULT_NEW_TOKENS)
     limits = longest(wanted, model_config) - 1, config.longest_reportable_completion
     return _with_length(config, min(wanted.sampling.max_new_tokens, *limits))
@@ -28,13 +29,14 @@ def _with_length(config: Config, length: int) -> Config:
     return config.model_copy(update={"sampling": sampling})
 
 
-def _chat_template(config: Config) -> str:
+def chat_template_of(config: Config) -> str:
     """Returns the source of the run's chat template, or "", without loading the tokenizer."""
     if own := config.model.chat_template:
         return own.read_text("utf-8", "replace") if own.is_file() else ""
     for name in _TEMPLATE_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             text = model_file(config.model.name, name).read_text("utf-8")
             # The rest of tokenizer_config.json lists <think> for models that never use it.
-            return text if name.endswith(".jinja") else str(json.loads(text)["chat_template"])
+            found = text if name.endswith(".jinja") else json.loads(text)["chat_template"]
+            return found if isinstance(found, str) else "".join(t["template"] for t in found)
     return ""

@@ -60,7 +60,13 @@ class GenerateService:
         messages = [{"role": m.role, "content": m.content} for m in request.messages]
         prompt, as_chat = request.prompt or messages, False if request.raw else data.chat
         try:
-            return chat.encode(spec.tokenizer, prompt, as_chat, data.system_prompt)
+            return chat.encode(
+                spec.tokenizer,
+                prompt,
+                as_chat,
+                data.system_prompt,
+                kwargs=spec.chat_template_kwargs,
+            )
         except Exception as error:
             raise PacelineError(f"cannot encode the prompt: {describe(error)}") from None
 

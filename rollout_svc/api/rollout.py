@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import logging
 import time
 
 import grpc
@@ -26,6 +27,9 @@ from rollout_svc.envs.episodes import EpisodeServer
 from rollout_svc.envs.policy import EnginePolicy
 from rollout_svc.envs.reward_pool import RewardPool
 from rollout_svc.inference.generator import Generator
+from rollout_svc.openai.parsing.detect import describe_tool_calls
+
+log = logging.getLogger(__name__)
 
 MAX_GROUP_SIZE = 4096
 _PROGRESS_SECONDS = 5.0
@@ -44,6 +48,8 @@ class RolloutService:
     def follow(self, config: Config, reward_pool: RewardPool) -> None:
         """Takes the settings and the reward of the run that the replica is about to join."""
         self.reward_pool = reward_pool
+        if reward_pool.environment.max_turns:
+            log.info("%s", describe_tool_calls(self.spec.tokenizer))
         self._progress_seconds = min(_PROGRESS_SECONDS, config.rollout.stall_timeout / 4)
 
     async def close(self) -> None:

@@ -1,9 +1,11 @@
 """Serves episodes, each with a private OpenAI base URL that records its exact tokens."""
 
 import contextlib
-import dataclasses
+import itertools
+import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common
 from rollout_svc.openai.sources import Allowed
+from rollout_svc.openai.steering import Job
 
 _NO_QUEUE_LIMIT = 1 << 30  # The trainer already limits the groups that it sends.
 
@@ -28,7 +31,7 @@ class EpisodeBackend(Backend):
     def __init__(self, generator: Generator, run: SamplingParams, seed: int, max_turns: int):
         super().__init__(generator, "policy")
         self._run, self._seed, self._max_turns = run, seed, max_turns
-        self._calls, self._sequence = 0, list[int]()
+        self._calls, self._last, self._reply = 0, Job([], run), list[int]()
         self.turns: list[Turn] = []
         self.output = Output()
         self.url, self.has_hit_a_limit = "", False
@@ -38,27 +41,25 @@ class EpisodeBackend(Backend):
     def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
         raise ApiError(400, "an agent's episode cannot hold images", param="messages")
 
-    def prepare(
-        self, request: Common, images: tuple[Image, ...] = ()
-    ) -> tuple[list[list[int]], SamplingParams]:
+    def prepare(self, request: Common, images: tuple[Image, ...] = ()) -> list[Job]:
         if self._calls == self._max_turns:
             self.has_hit_a_limit = True
             raise ApiError(400, f"an episode has {self._max_turns} turns at most", "turn_limit")
         try:
-            prompts, params = super().prepare(request)
+            job, *others = super().prepare(request, images)
         except TooLongError:
             self.has_hit_a_limit = True
             raise
         except ToolsError as error:
             self.refusal = f"the agent offers tools, but {error}"
             raise
-        if request.n * len(prompts) > 1:
+        if others or request.n > 1:
             raise ApiError(400, "an agent gets one completion a call", param="n")
         self._calls += 1
-        room = self.generator.spec.max_length - len(prompts[0])
+        room = self.generator.spec.max_length - len(job.prompt)
         max_tokens = min(room, self._run.max_tokens or room, request.token_limit or room)
         seed = derived_seed(self._seed, self._calls)
-        return prompts, dataclasses.replace(params, max_tokens=max_tokens, seed=seed)
+        return [replace(job, params=replace(job.params, max_tokens=max_tokens, seed=seed))]
 
     def sampling_params(self, request: Common) -> SamplingParams:
         """Returns the run's settings, as the trainer's logprobs must be of that distribution."""
@@ -66,33 +67,38 @@ class EpisodeBackend(Backend):
         for name, value in fixed.items():
             if name in request.model_fields_set and getattr(request, name) != value:
                 raise ApiError(400, f"leave {name} out: the run samples with {value:g}", param=name)
-        return dataclasses.replace(request.sampling_params(), max_tokens=None, **fixed)
+        return replace(request.sampling_params(), max_tokens=None, **fixed)
 
     def encode(self, text: str, is_raw: bool) -> list[int]:
         """Tokenises a prompt. If it extends the last turn, it keeps that turn's exact tokens."""
-        ids, sequence = super().encode(text, is_raw), self._sequence
+        ids, sequence = super().encode(text, is_raw), self._last.unexpanded + self._reply
         if ids[: len(sequence)] == sequence:
             return ids
         before = self._decode(sequence)
-        for whole in text, self._decode(ids):  # Some tokenizers add a BOS, or spaces.
+        wholes = [text, self._decode(ids)]  # Some tokenizers add a BOS, or spaces.
+        if not is_raw and self._last.text and text.startswith(self._last.text):
+            # A template writes a reply from its parsed parts, with spacing of its own.
+            after = _after(text[len(self._last.text) :], self._decode(self._reply))
+            wholes += [] if after is None else [before + after]
+        for whole in wholes:
             if whole.startswith(before):
                 rest = self.tokenizer.encode(whole[len(before) :], add_special_tokens=False)
                 if self._decode(sequence + rest) == whole:
                     return sequence + rest
         return ids
 
-    async def stream(
-        self, prompt: list[int], params: SamplingParams, index: int, images: tuple[Image, ...] = ()
-    ) -> AsyncGenerator[Output, None]:
-        output = Output()
+    async def stream(self, job: Job, index: int) -> AsyncGenerator[Output, None]:
+        output, given = Output(), list[int]()  # The model reads `given` after the prompt.
         try:
-            async with contextlib.aclosing(self.generator.stream(prompt, params)) as pieces:
+            async with contextlib.aclosing(super().stream(job, index)) as pieces:
                 async for piece in pieces:
+                    if piece.forced:
+                        self._record(job, given, output)
+                        output, given = Output(), given + output.tokens + piece.forced
                     output.extend(piece)
                     yield piece
-        finally:
-            if output.tokens:  # The agent may have acted on a reply that it then cut off.
-                self._record(prompt, output)
+        finally:  # The agent may have acted on a reply that it then cut off.
+            self._record(job, given, output)
 
     def completion(self) -> Completion | None:
         if not self.turns:
@@ -100,16 +106,29 @@ class EpisodeBackend(Backend):
         reason = self.output.finish_reason or "stop"
         return Completion.of(self.output, self.output.text, (None, {}), reason, self.turns)
 
-    def _record(self, prompt: list[int], output: Output) -> None:
-        known = len(self._sequence) if prompt[: len(self._sequence)] == self._sequence else 0
+    def _record(self, job: Job, given: list[int], output: Output) -> None:
+        if not output.tokens:
+            return
+        prompt, sequence = job.prompt + given, self._last.prompt + self._reply
+        known = len(sequence) if prompt[: len(sequence)] == sequence else 0
         self.turns.append(Turn(np.array(prompt[known:], np.int32), len(output.tokens), known > 0))
-        self._sequence = prompt + output.tokens
-        if self.output.tokens:
+        if self.output.tokens and job is not self._last:
             self.output.text += "\n"
+        self._last, self._reply = job, given + output.tokens
         self.output.extend(output)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def _after(text: str, start: str) -> str | None:
+    """Returns what follows `start` in `text`, or None if they differ in more than white space."""
+    wanted = "".join(start.split())
+    if not "".join(text.split()).startswith(wanted):
+        return None
+    ends = (character.end() for character in re.finditer(r"\S", text))
+    end = next(itertools.islice(ends, len(wanted) - 1, None)) if wanted else 0
+    return text[end:].removeprefix(start[len(start.rstrip()) :])
 
 
 class EpisodeServer:

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import operator
 import random
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -37,10 +38,13 @@ class Output:
     experts: bytearray = field(default_factory=bytearray, repr=False)
     finish_reason: str | None = None
     """The last piece has `stop` or `length` here."""
+    forced: list[int] = field(default_factory=list, repr=False)
+    """These tokens were put into the reply for the model to read. It did not sample them."""
 
     def extend(self, piece: "Output") -> None:
         for name, value in vars(piece).items():
-            setattr(self, name, value if name == "finish_reason" else getattr(self, name) + value)
+            is_joined = name != "finish_reason"
+            setattr(self, name, operator.iadd(getattr(self, name), value) if is_joined else value)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,16 @@ class Generator:
         return wanted or limit - len(prompt)
 
     async def stream(
-        self, prompt: list[int], params: SamplingParams, images: tuple[Image, ...] = ()
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        images: tuple[Image, ...] = (),
+        until: Callable[[str], bool] | None = None,
     ) -> AsyncGenerator[Output, None]:
-        """Yields a completion's pieces as they come. Closing the stream cancels the sampling."""
+        """Yields a completion's pieces as they come. Closing the stream cancels the sampling.
+
+        `until` gets each token's text, and returns whether that token is to be the last.
+        """
         seed = random.getrandbits(63) if params.seed is None else params.seed % (1 << 64)
         temperature = params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0
         limit = self.max_tokens(prompt, params)
@@ -79,7 +90,7 @@ class Generator:
             await asyncio.to_thread(lambda: [image.rgb for image in images])
         has_news, seen = asyncio.Event(), 0
         text = Detokenizer(self.spec.tokenizer, prompt, self.stop_ids)
-        stop_checker = StopChecker(params.stop)
+        stop_checker = StopChecker(params.stop, until)
         wake = functools.partial(_wake, asyncio.get_running_loop(), has_news)
         future = self.runner.submit(request, self.oldest, wake)
         future.add_done_callback(wake)

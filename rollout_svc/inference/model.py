@@ -17,6 +17,7 @@ from paceline.images import ImageError, Source
 from paceline.models import chat, hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.spec import ModelSpec
+from paceline.models.template import TemplateKwargs, check_kwargs
 from paceline.torch_utils.devices import default_device
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig
@@ -50,6 +51,7 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
         max_length: int | None = None,
         max_batch: int | None = None,
         chat_template: str | Path | None = None,
+        chat_template_kwargs: TemplateKwargs | None = None,
         max_image_tokens: int = 1280,
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
@@ -60,6 +62,7 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
         """Blocks until the model has loaded."""
         given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
         given["chat_template"] = chat_template and str(chat_template)
+        given["chat_template_kwargs"] = chat_template_kwargs or {}
         given["max_image_tokens"] = max_image_tokens
         anchored = {key.partition(".")[2]: v for key, v in flattened({"model": given}).items()}
         model = validated(ModelConfig, anchored)
@@ -86,12 +89,18 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
         images: Iterable[Source] = (),
         raw: bool = False,
         tools: chat.Tools = None,
+        chat_template_kwargs: TemplateKwargs | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[Output, None]:
         """Yields pieces. Text becomes a user message unless `raw`. Takes the fields of Sampling."""
+        spec, as_chat = self.generator.spec, False if raw else None
+        check_kwargs(spec.tokenizer.chat_template, chat_template_kwargs or {})
+        if chat_template_kwargs and raw and isinstance(prompt, str):
+            raise PacelineError("chat_template_kwargs cannot apply to a raw prompt")
         try:
-            spec, as_chat = self.generator.spec, False if raw else None
-            ids, loaded_images = chat.encode_with_images(spec, prompt, images, as_chat, tools=tools)
+            ids, loaded_images = chat.encode_with_images(
+                spec, prompt, images, as_chat, tools=tools, kwargs=chat_template_kwargs
+            )
         except (ImageError, chat.ToolsError):
             raise
         except Exception as error:

@@ -6,7 +6,7 @@ Only those that frame a sequence are left out: its start, its padding and whatev
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from paceline.thinking import THINKING_TAGS, open_thinking_tag
@@ -56,16 +56,17 @@ class Detokenizer:
 
 
 class StopChecker:
-    """Passes text through, up to the first stop string."""
+    """Passes text through, up to the first stop string or the first text that `until` accepts."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.is_cut = stops, False
+    def __init__(self, stops: Sequence[str], until: Callable[[str], bool] | None = None) -> None:
+        self._stops, self._until, self.is_cut = stops, until, False
         self._held = ""  # Once cut, it begins with the stop string, so nothing more passes.
 
     def add(self, text: str, is_last: bool = False) -> str:
         self._held += text
         found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
-        self.is_cut = bool(found)
+        self.is_cut = bool(found) or bool(self._until and self._until(text))
+        is_last = is_last or self.is_cut
         whole = len(self._held) if is_last else unambiguous_length(self._held, self._stops)
         end = min(found, default=whole)
         passed, self._held = self._held[:end], self._held[end:]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hmac
-import json
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
@@ -32,6 +31,8 @@ from rollout_svc.openai.requests import (
     Common,
     CompletionRequest,
 )
+from rollout_svc.openai.response_events import ResponseReply
+from rollout_svc.openai.responses import parse_as_chat
 from rollout_svc.openai.sources import Allowed
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,9 @@ MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
 _BODY_SECONDS = 60
 _SEND_SECONDS = 120
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+Parse = Callable[[bytes], Common]
+AnyReply = Reply | ResponseReply
 
 
 class App:
@@ -58,12 +62,14 @@ class App:
         self._is_private = not (api_key or is_insecure())
         self.completions = 0
         """This counts the completions that are queued or being sampled."""
+        post = partial(Route, methods=["POST"])
         routes = [
             Route("/health", self._health, methods=()),  # No list means any method.
             Route("/v1/models", _models, methods=()),
             Route("/v1/models/{name:path}", _models, methods=()),
-            Route("/v1/completions", partial(self._post, CompletionRequest), methods=["POST"]),
-            Route("/v1/chat/completions", partial(self._post, ChatRequest), methods=["POST"]),
+            post("/v1/completions", partial(self._post, CompletionRequest.parse, Reply)),
+            post("/v1/chat/completions", partial(self._post, ChatRequest.parse, Reply)),
+            post("/v1/responses", partial(self._post, parse_as_chat, ResponseReply)),
         ]
         self._router = Router(routes, redirect_slashes=False)
 
@@ -88,13 +94,13 @@ class App:
     async def _health(self, _: Request) -> JSONResponse:
         return JSONResponse({"status": "ok", "completions": self.completions})
 
-    async def _post(self, kind: type[Common], http: Request) -> ASGIApp:
+    async def _post(self, parse: Parse, kind: type[AnyReply], http: Request) -> ASGIApp:
         backend = http.scope["backend"]
         limit = MAX_BODY_BYTES_WITH_IMAGES if backend.generator.spec.vision else MAX_BODY_BYTES
-        request = kind.parse(await _body(http, limit))
+        request = parse(await _body(http, limit))
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            work = asyncio.create_task(self._answer(backend, request, send))
+            work = asyncio.create_task(self._answer(backend, request, kind, send))
             gone = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
             try:
                 await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -113,7 +119,9 @@ class App:
         if self._api_key and not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
-    async def _answer(self, backend: Backend, request: Common, send: Send) -> Any:
+    async def _answer(
+        self, backend: Backend, request: Common, kind: type[AnyReply], send: Send
+    ) -> Any:
         """Returns the reply, or None if it has been streamed."""
         count = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
         if count > (most := min(MAX_CHOICES, self._max_queue)):
@@ -125,18 +133,16 @@ class App:
             images: tuple[Image, ...] = ()
             if isinstance(request, ChatRequest) and request.has_images:
                 images = await asyncio.to_thread(backend.load_images, request, self._allowed)
-            prompts, params = backend.prepare(request, images)
-            length, is_thinking = sum(map(len, prompts)), backend.is_thinking(request, prompts[0])
-            reply = Reply(request, backend.name, backend.tokenizer, length, is_thinking)
-            choices = range(request.n)
-            streams = [backend.stream(p, params, n, images) for p in prompts for n in choices]
+            jobs = backend.prepare(request, images)
+            reply = kind(request, backend.name, backend.tokenizer, jobs)
+            streams = [backend.stream(job, n) for job in jobs for n in range(request.n)]
             async with contextlib.aclosing(_merged(streams)) as pieces:
                 if request.stream:
-                    return await _send_events(pieces, reply, request, send)
+                    return await _send_events(pieces, reply, send)
                 outputs: dict[int, Output] = defaultdict(Output)
                 async for index, piece in pieces:
                     outputs[index].extend(piece)
-                return reply.message(outputs, with_usage=True)
+                return reply.whole(outputs)
         finally:
             self.completions -= count
 
@@ -168,24 +174,24 @@ async def _merged(streams: list[AsyncGenerator[Output, None]]) -> Pieces:
         await asyncio.gather(*(stream.aclose() for stream in streams))
 
 
-async def _send_events(pieces: Pieces, reply: Reply, request: Common, send: Send) -> None:
-    async def event(data: str, more: bool = True) -> None:
+async def _send_events(pieces: Pieces, reply: AnyReply, send: Send) -> None:
+    async def write(events: list[str], more: bool = True) -> None:
         async with asyncio.timeout(_SEND_SECONDS):  # A client that reads nothing keeps no slot.
-            body = f"data: {data}\n\n".encode()
+            body = "".join(events).encode()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     with contextlib.suppress(TimeoutError, OSError):
+        failure = None
         try:
+            await write(reply.first_events())
             async for index, piece in pieces:
-                await event(json.dumps(reply.message({index: piece}, with_usage=False)))
-            if request.stream_options.include_usage:
-                await event(json.dumps(reply.message({}, with_usage=True)))
+                await write(reply.events(index, piece))
         except (TimeoutError, OSError):
             raise
         except Exception as error:  # The status has left, so the error goes into the stream.
-            await event(json.dumps(_as_api_error(error).body))
-        await event("[DONE]", more=False)
+            failure = _as_api_error(error).body
+        await write(reply.last_events(failure), more=False)
 
 
 async def _body(http: Request, limit: int) -> bytes:

@@ -1,19 +1,20 @@
 """Connects the OpenAI front to an engine."""
 
-import dataclasses
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
-from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError, Message, separate
 from paceline.models import chat
-from paceline.thinking import after_thinking
+from paceline.thinking import open_thinking_tag, unclosed_thinking_tag
 from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
-from rollout_svc.inference.text import ends_in_thinking
-from rollout_svc.openai.call_format import check_call_format
+from rollout_svc.openai.parsing.detect import call_format_of
+from rollout_svc.openai.parsing.reply import ReplyRules
+from rollout_svc.openai.rendering import render
 from rollout_svc.openai.requests import ApiError, ChatRequest, Common, CompletionRequest
 from rollout_svc.openai.sources import Allowed
+from rollout_svc.openai.steering import Job, steered
 
 
 class Backend:
@@ -35,21 +36,16 @@ class Backend:
             )
         return tuple(Image.raw(image.height, image.width, image.rgb) for image in images)
 
-    def prepare(
-        self, request: Common, images: tuple[Image, ...] = ()
-    ) -> tuple[list[list[int]], SamplingParams]:
-        """Returns each prompt's ids and how to sample. Raises for whatever would fail later."""
+    def prepare(self, request: Common, images: tuple[Image, ...] = ()) -> list[Job]:
+        """Returns a job for each prompt. Raises for whatever would fail later."""
         params = self.sampling_params(request)
-        if isinstance(request, CompletionRequest):
-            prompts = [self.encode(p, True) if isinstance(p, str) else p for p in request.prompts]
-        else:
-            assert isinstance(request, ChatRequest)
-            prompts = [self.encode(self._render(request), False)]
-        if images and (vision := self.generator.spec.vision):
-            prompts = [vision.expand(prompts[0], images)]
+        if isinstance(request, ChatRequest):
+            return [self._chat_job(request, params, images)]
+        assert isinstance(request, CompletionRequest)
+        prompts = [self.encode(p, True) if isinstance(p, str) else p for p in request.prompts]
         for prompt in prompts:
             self.generator.max_tokens(prompt, params)
-        return prompts, params
+        return [Job(prompt, params, unexpanded=prompt) for prompt in prompts]
 
     def sampling_params(self, request: Common) -> SamplingParams:
         if request.model != self.name:
@@ -64,35 +60,36 @@ class Backend:
             return chat.encode(self.tokenizer, text, chat=False)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def stream(
-        self, prompt: list[int], params: SamplingParams, index: int, images: tuple[Image, ...] = ()
-    ) -> AsyncGenerator[Output, None]:
-        if index and params.seed is not None:
-            params = dataclasses.replace(params, seed=derived_seed(params.seed, index))
-        return self.generator.stream(prompt, params, images)
+    def stream(self, job: Job, index: int) -> AsyncGenerator[Output, None]:
+        if index and job.params.seed is not None:
+            params = replace(job.params, seed=derived_seed(job.params.seed, index))
+            job = replace(job, params=params)
+        return steered(self.generator, job)
 
-    def is_thinking(self, request: Common, prompt: list[int]) -> bool:
-        """Returns whether the reply to a chat begins inside the model's thinking."""
-        if not isinstance(request, ChatRequest):
-            return False
-        last = request.messages[-1]
-        if last.role == "assistant" and isinstance(last.content, str) and last.content:
-            return after_thinking(last.content) is None  # The reply continues this message.
-        return ends_in_thinking(self.tokenizer, prompt)
-
-    def _render(self, request: ChatRequest) -> str:
-        if not self.tokenizer.chat_template:
-            failure = chat.ToolsError if request.offered_tools else PacelineError
-            raise failure("this model has no chat template: use /v1/completions")
-        if request.offered_tools:
-            check_call_format(self.tokenizer)
+    def _chat_job(
+        self, request: ChatRequest, params: SamplingParams, images: tuple[Image, ...]
+    ) -> Job:
+        spec = self.generator.spec
         messages: Any = separate(_messages(request))[0]
-        try:
-            return chat.render(self.tokenizer, messages, request.offered_tools)
-        except chat.ToolsError:
-            raise
-        except Exception as error:
-            raise PacelineError(f"the chat template failed: {describe(error)[:500]}") from None
+        text = render(spec, request, messages)
+        rules, ids = self._rules(request, text), self.encode(text, False)
+        prompt = spec.vision.expand(ids, images) if images and spec.vision else ids
+        forced = self.tokenizer.encode(rules.forced, add_special_tokens=False)
+        self.generator.max_tokens(prompt + forced, params)
+        return Job(prompt, params, images, rules, text, ids)
+
+    def _rules(self, request: ChatRequest, text: str) -> ReplyRules:
+        last, open_tag = request.messages[-1], open_thinking_tag(text)
+        if last.role == "assistant" and isinstance(last.content, str) and last.content:
+            open_tag = unclosed_thinking_tag(last.content)  # The reply continues this message.
+        if not request.offered_tools:
+            return ReplyRules(open_tag)
+        form, forced = call_format_of(self.tokenizer), ""
+        if request.forces_a_call:
+            names = [request.forced_tool] if request.forced_tool else request.tool_names
+            forced = form.example.replace("NAME", names[0]) if len(names) == 1 else form.openings[0]
+        takes_one_call = not request.parallel_tool_calls or bool(request.forced_tool)
+        return ReplyRules(open_tag, form, request.tools, takes_one_call, forced)
 
 
 def _messages(request: ChatRequest) -> list[Message]:

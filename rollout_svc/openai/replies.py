@@ -1,5 +1,6 @@
 """Formats outputs as the OpenAI API's replies."""
 
+import json
 import math
 import time
 import uuid
@@ -8,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollout_svc.inference.generator import Output
+from rollout_svc.openai.parsing.reply import ReplyParser
 from rollout_svc.openai.requests import ChatRequest, Common
-from rollout_svc.openai.tools import ToolParser
+from rollout_svc.openai.steering import Job
 
 Json = dict[str, Any]
 
@@ -17,18 +19,10 @@ Json = dict[str, Any]
 class Reply:
     """Builds one request's reply. An unstreamed reply is a single piece for each choice."""
 
-    def __init__(
-        self,
-        request: Common,
-        model: str,
-        tokenizer: Any,
-        prompt_tokens: int,
-        is_thinking: bool = False,
-    ) -> None:
-        """`is_thinking` says that the prompt has opened the model's thinking."""
-        self._request, self._tokenizer, self._prompt_tokens = request, tokenizer, prompt_tokens
+    def __init__(self, request: Common, model: str, tokenizer: Any, jobs: list[Job]) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._prompt_tokens = sum(len(job.prompt) for job in jobs)
         self._is_chat = isinstance(request, ChatRequest)
-        self._has_tools = isinstance(request, ChatRequest) and bool(request.offered_tools)
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -36,12 +30,25 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._parsers: dict[int, ToolParser] = defaultdict(lambda: ToolParser(is_thinking))
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(jobs[0].rules))
         self._offsets: Counter[int] = Counter()
-        self._begun: set[int] = set()
         self._tokens, self._version = 0, 0
 
-    def message(self, pieces: dict[int, Output], *, with_usage: bool) -> Json:
+    def whole(self, outputs: dict[int, Output]) -> Json:
+        return self._message(outputs, with_usage=True)
+
+    def first_events(self) -> list[str]:
+        return []
+
+    def events(self, index: int, piece: Output) -> list[str]:
+        return [_event(self._message({index: piece}, with_usage=False))]
+
+    def last_events(self, error: Json | None) -> list[str]:
+        has_more = error or self._request.stream_options.include_usage
+        last = [_event(error or self._message({}, with_usage=True))] if has_more else []
+        return [*last, "data: [DONE]\n\n"]
+
+    def _message(self, pieces: dict[int, Output], *, with_usage: bool) -> Json:
         """Returns the JSON for `pieces`, which are keyed by the index of their choice."""
         choices = [self._choice(index, piece) for index, piece in sorted(pieces.items())]
         version = {"version": self._version, "system_fingerprint": f"version-{self._version}"}
@@ -55,7 +62,8 @@ class Reply:
 
     def _choice(self, index: int, piece: Output) -> Json:
         self._tokens += len(piece.tokens)
-        self._version = max(self._version, piece.versions[-1])
+        self._prompt_tokens += len(piece.forced)
+        self._version = max([self._version, *piece.versions[-1:]])
         choice: Json = {"index": index, "finish_reason": piece.finish_reason, "logprobs": None}
         if self._request.num_top_logprobs is not None:
             choice["logprobs"] = (
@@ -63,19 +71,18 @@ class Reply:
             )
         if not self._is_chat:
             return choice | {"text": piece.text}
-        message: Json = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        message["content"] = self._parsers[index].add(piece.text) if self._has_tools else piece.text
-        if self._has_tools and piece.finish_reason:
-            rest, calls = self._parsers[index].finish()
-            message["content"] += rest
-            if calls:
-                message["content"] = message["content"] or None
-                message["tool_calls"] = [
-                    call | {"index": n} if self._request.stream else call
-                    for n, call in enumerate(calls)
-                ]
-                choice["finish_reason"] = "tool_calls"
+        message: Json = {} if index in self._parsers else {"role": "assistant"}
+        parts = self._parsers[index].add(piece.text, bool(piece.finish_reason))
+        message["content"] = parts.content
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["content"] = parts.content or None
+            message["tool_calls"] = [
+                call | {"index": n} if self._request.stream else call
+                for n, call in enumerate(parts.calls)
+            ]
+            choice["finish_reason"] = "tool_calls"
         return choice | {"delta" if self._request.stream else "message": message}
 
     def _entries(self, piece: Output) -> Iterator[tuple[str, float, list[tuple[str, float]]]]:
@@ -103,3 +110,7 @@ class Reply:
             for column, value in zip(table.values(), row, strict=True):
                 column.append(value)
         return table
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"

@@ -31,7 +31,9 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
+    """A part of a request, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -45,7 +47,7 @@ class _Strict(BaseModel):
         return {k: v for k, v in given.items() if v is not None and (k in known or k == unknown)}
 
 
-class _StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: bool = False
 
@@ -53,7 +55,7 @@ class _StreamOptions(_Strict):
 Zero = Annotated[float, Field(ge=0, le=0)]
 
 
-class Common(_Strict):
+class Common(Strict):
     """Holds the settings that completions and chats share."""
 
     max_items: ClassVar[int] = MAX_VALUES
@@ -67,7 +69,7 @@ class Common(_Strict):
     seed: int | None = None
     stop: str | Items[str] = Field(default_factory=list)
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     # Taken only at the values that change nothing.
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
@@ -120,17 +122,17 @@ def _joined(content: Any) -> Any:
     return "".join(part["text"] for part in content) if is_text else content
 
 
-class _TextPart(_Strict):
+class _TextPart(Strict):
     type: Literal["text"]
     text: str
 
 
-class _ImageUrl(_Strict):
+class _ImageUrl(Strict):
     url: str
     detail: Literal["auto", "high"] = "auto"
 
 
-class _ImagePart(_Strict):
+class _ImagePart(Strict):
     type: Literal["image_url"]
     image_url: _ImageUrl
 
@@ -148,7 +150,7 @@ class _ToolCall(BaseModel):
     function: _Function
 
 
-class _Message(_Strict):
+class _Message(Strict):
     model_config = ConfigDict(extra="ignore")  # Clients send our own replies back whole.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -173,8 +175,17 @@ class _Message(_Strict):
         return message
 
 
-class _TextFormat(_Strict):
+class TextFormat(Strict):
     type: Literal["text"] = "text"
+
+
+class _Name(Strict):
+    name: str
+
+
+class _NamedChoice(Strict):
+    type: Literal["function"]
+    function: _Name
 
 
 class ChatRequest(Common):
@@ -183,18 +194,38 @@ class ChatRequest(Common):
     logprobs: bool = False
     top_logprobs: int = 0
     tools: Items[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: Literal[True] = True
-    response_format: _TextFormat = _TextFormat()
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    response_format: TextFormat = TextFormat()
     metadata: dict[str, Any] = Field(default_factory=dict)
     store: Literal[False] = False
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        request = super().parse(body)
-        calls = (call for message in request.messages for call in message.tool_calls or ())
+        return super().parse(body).checked()
+
+    def checked(self) -> Self:
+        calls = (call for message in self.messages for call in message.tool_calls or ())
         check_size(call.function.arguments.encode() for call in calls)  # They are JSON in strings.
-        return request
+        is_offered = self.forced_tool is None or self.forced_tool in self.tool_names
+        if self.forces_a_call and not (self.tools and is_offered):
+            raise ApiError(400, "tool_choice asks for a tool that tools lacks", param="tool_choice")
+        return self
+
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def forced_tool(self) -> str | None:
+        return None if isinstance(self.tool_choice, str) else self.tool_choice.function.name
+
+    @property
+    def tool_names(self) -> list[str]:
+        functions = (tool.get("function", tool) for tool in self.tools)
+        return [str(f["name"]) for f in functions if isinstance(f, dict) and "name" in f]
 
     @property
     def has_images(self) -> bool:
@@ -202,7 +233,7 @@ class ChatRequest(Common):
 
     @property
     def offered_tools(self) -> list[dict[str, Any]] | None:
-        return self.tools if self.tools and self.tool_choice == "auto" else None
+        return self.tools if self.tools and self.tool_choice != "none" else None
 
     @property
     def token_limit(self) -> int | None:

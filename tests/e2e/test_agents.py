@@ -113,7 +113,7 @@ def test_an_episode_ends_at_its_limits_and_a_failing_one_is_unscored(project):
 
 
 def test_calls_that_cannot_be_parsed_end_the_run_though_the_agent_catches_the_error(project):
-    (project.root / "chat.jinja").write_text(TEMPLATE.replace("<tool_call>", "[TOOL_CALLS]"))
+    (project.root / "chat.jinja").write_text(TEMPLATE.replace("<tool_call>", "[TOOL_USE]"))
     project.set({"agent.name": "agents.py:swallows"})
     assert "cannot be parsed" in project.train().finish(1).splitlines()[-1]
 

@@ -1,5 +1,7 @@
 """A byte tokenizer, and a real model that always gives one reply."""
 
+import itertools
+
 import tokenizers
 import torch
 import transformers
@@ -22,9 +24,14 @@ def byte_tokenizer(template=TURNS, words=(), special=()):
     )
 
 
-def save_scripted_model(folder, pieces, template=TURNS, special=()):
-    """Saves a Llama that follows `<go>` with `pieces`, which are one token each, and `<end>`."""
-    tokenizer = byte_tokenizer(template, pieces, special)
+def save_scripted_model(folder, pieces, template=TURNS, special=(), follows=None):
+    """Saves a Llama that follows `<go>` with `pieces`, which are one token each, and `<end>`.
+
+    `follows` maps other tokens to the one that comes after each.
+    """
+    chain = ["<go>", *pieces, "<end>"]
+    follows = dict(itertools.pairwise(chain)) | (follows or {})
+    tokenizer = byte_tokenizer(template, [w for w in follows.values() if w != "<end>"], special)
     size = 16 * (len(tokenizer) // 16 + 1)
     shape = {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
@@ -34,8 +41,8 @@ def save_scripted_model(folder, pieces, template=TURNS, special=()):
     for weight in model.parameters():
         weight.fill_(weight.ndim == 1)
     model.model.embed_tokens.weight.copy_(torch.eye(size))
-    chain = tokenizer.convert_tokens_to_ids(["<go>", *pieces, "<end>"])
-    model.lm_head.weight[chain[1:], chain[:-1]] = 3
+    before, after = map(tokenizer.convert_tokens_to_ids, (list(follows), list(follows.values())))
+    model.lm_head.weight[after, before] = 3
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

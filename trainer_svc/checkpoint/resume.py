@@ -102,6 +102,7 @@ def _changed_settings(stored: dict[str, Any], config: Config) -> list[str]:
         agent = settings["agent"]["name"]
         return {
             "reward": rewards,
+            "model.chat_template_kwargs": settings["model"].get("chat_template_kwargs", {}),
             "agent.name": agent and Path(agent).name,
             **{f"sampling.{name}": value for name, value in settings["sampling"].items()},
         }

@@ -61,3 +61,9 @@ def test_the_default_leaves_room_to_report_what_top_p_kept(tmp_path):
 def test_a_length_that_is_set_stays(tmp_path, given):
     files = {"chat_template.jinja": THINKS}
     assert length(tmp_path, files, sampling={"max_new_tokens": given}) == given
+
+
+@pytest.mark.parametrize(("is_enabled", "expected"), [(False, 4096), (True, 16_384)])
+def test_thinking_that_is_switched_off_needs_no_room(tmp_path, is_enabled, expected):
+    model = {"chat_template_kwargs": {"enable_thinking": is_enabled}}
+    assert length(tmp_path, {"chat_template.jinja": THINKS}, model=model) == expected

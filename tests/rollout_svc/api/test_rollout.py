@@ -35,6 +35,7 @@ class Served:
         config, self.spec = configure(folder, sampling={"max_new_tokens": 2})
         config = config.model_copy(update={"reward": (RewardConfig(name="math"),)} | sections)
         runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
+        runner.started.result()  # While an engine builds, no model's weights are initialised.
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
         self.service = RolloutService(
             runner, self.spec, config, RewardPool(config, environment_of(config).load().sha256)

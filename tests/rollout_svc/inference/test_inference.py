@@ -15,8 +15,7 @@ from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.envs.episodes import EpisodeBackend
 from rollout_svc.inference import AsyncModel, Model, Output
 from rollout_svc.inference.text import StopChecker, decode_completions
-from rollout_svc.openai.replies import Reply
-from rollout_svc.openai.requests import ChatRequest
+from rollout_svc.openai.steering import Job
 from tests.support.models import EOS, OTHER_EOS, VOCABULARY, random_model, tiny_tokenizer
 from tests.support.project import wait_until
 
@@ -101,7 +100,7 @@ def test_generate_with_vllm_prints_the_completion_and_nothing_else(models, model
 def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):
     a, b, ab = map(VOCABULARY.index, ["a", "b", "ab"])
     episode = EpisodeBackend(model._model.generator, SamplingParams(max_tokens=4), 0, 9)
-    episode._record([1], Output(tokens=[a, b]))
+    episode._record(Job([1], SamplingParams(), unexpanded=[1]), [], Output(tokens=[a, b]))
     assert episode.encode("<s>abab", False) == [1, a, b, ab]
     assert episode.encode("<s>bab", False) == [1, b, ab]
 
@@ -117,33 +116,6 @@ def test_an_episode_keeps_sampled_tokens_that_would_tokenise_otherwise(model):
 def test_text_that_may_begin_a_stop_string_is_held_back(pieces, passed):
     stop_checker = StopChecker(["abc"])
     assert [stop_checker.add(piece) for piece in pieces] == passed
-
-
-CALL = '{"name": "add", "arguments": {"a": 1}}'
-
-
-@pytest.mark.parametrize("is_streamed", [False, True])
-@pytest.mark.parametrize(
-    ("text", "content", "calls"),
-    [
-        (f"Sure.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Sure.", 2),
-        (CALL.replace("arguments", "parameters"), "", 1),
-        ('{"not": "a call"}', '{"not": "a call"}', 0),
-        ("a <tool_call>{oops</tool_call>", "a <tool_call>{oops</tool_call>", 0),
-        ("1 <tool", "1 <tool", 0),
-    ],
-)
-def test_tool_calls_are_taken_out_of_the_text(text, content, calls, is_streamed):
-    messages, tools = [{"role": "user", "content": ""}], [{"type": "function"}]
-    request = ChatRequest(model="m", messages=messages, tools=tools, stream=is_streamed)
-    pieces = [Output(part, [5], versions=[0]) for part in (text if is_streamed else [text])]
-    pieces[-1].finish_reason, reply = "stop", Reply(request, "m", None, 0)
-    choices = [reply.message({0: piece}, with_usage=False)["choices"][0] for piece in pieces]
-    parts = [choice["delta" if is_streamed else "message"] for choice in choices]
-    assert "".join(part["content"] or "" for part in parts) == content
-    found = [call["function"] for call in parts[-1].get("tool_calls", [])]
-    assert found == [{"name": "add", "arguments": '{"a": 1}'}] * calls
-    assert choices[-1]["finish_reason"] == ("tool_calls" if calls else "stop")
 
 
 def word_pieces():
