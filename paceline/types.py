@@ -9,11 +9,16 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.images import Image
+from paceline.images import MAX_PROMPT_PIXELS, Image
 from paceline.v1 import rollout_pb2
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
+ImageTable = dict[tuple[int, int, bytes], int]
+"""Numbers the distinct images of some episodes, by their height, width and pixels."""
+
+MAX_EPISODE_PIXELS = 4 * MAX_PROMPT_PIXELS
+"""The most pixels in the distinct images of one episode."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Prompt:
     row: dict[str, Any]
     """The row holds `prompt` as written, and the other columns."""
     images: tuple[Image, ...] = ()
+    row_with_images: dict[str, Any] | None = None
+    """If there are images, this row also holds the data URLs that `row` leaves out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +51,21 @@ class Turn:
     """These are the input tokens: if `extends`, only those that follow the previous turn."""
     length: int
     extends: bool
+    images: tuple[Image, ...] = ()
+    """These are the images in `context`."""
+
+    def to_proto(self, table: ImageTable) -> rollout_pb2.Turn:
+        numbers = [table.setdefault((i.height, i.width, i.rgb), len(table)) for i in self.images]
+        return rollout_pb2.Turn(
+            context=self.context.tobytes(), length=self.length, extends=self.extends, images=numbers
+        )
+
+    @classmethod
+    def from_proto(cls, message: rollout_pb2.Turn, images: Sequence[Image]) -> Self:
+        if any(number >= len(images) for number in message.images):
+            raise ValueError("a turn names an image that did not come")
+        own = tuple(images[number] for number in message.images)
+        return cls(np.frombuffer(message.context, np.int32), message.length, message.extends, own)
 
 
 class Generated(Protocol):
@@ -77,7 +99,8 @@ class Completion:
     turns: tuple[Turn, ...] = ()
     """Only an episode has turns, and they take the place of the group's prompt."""
     experts: bytes = b""
-    """Under router replay, this is uint8 [input tokens, layers, experts a token], prompt first."""
+    """Under router replay, these are ids as [input tokens, layers, experts a token], prompt first.
+    Each is one byte, or two in a model with over 256 experts."""
     is_vetoed: bool = False
     """Whether a reward gave it -inf. Its reward is then the lowest of its group, or None."""
     first_reward: str = ""
@@ -120,7 +143,22 @@ class Completion:
             tokens += itertools.islice(sampled, turn.length)
         return [(np.array(t[:-1], np.int32), np.array(p, np.int32)) for t, p in sequences]
 
-    def to_proto(self) -> rollout_pb2.Completion:
+    def prompts(self, prompt: Prompt) -> list[Prompt]:
+        """Returns for each sequence all that was read before its last turn, with its images."""
+        ends: list[tuple[int, tuple[Image, ...]]] = []
+        for turn in self.turns:
+            earlier = ends.pop()[1] if turn.extends else ()
+            ends.append((turn.length, earlier + turn.images))
+        if not ends:
+            return [prompt]
+        return [
+            Prompt(prompt.id, prompt.epoch, tokens[: len(tokens) + 1 - last], prompt.row, images)
+            for (tokens, _), (last, images) in zip(self.sequences(prompt), ends, strict=True)
+        ]
+
+    def to_proto(self, table: ImageTable | None = None) -> rollout_pb2.Completion:
+        """The images of its turns are added to `table`, which must travel beside the message."""
+        table = {} if table is None else table
         return rollout_pb2.Completion(
             tokens=self.tokens.tobytes(),
             logprobs=self.logprobs.tobytes(),
@@ -134,14 +172,11 @@ class Completion:
             experts=self.experts,
             is_vetoed=self.is_vetoed,
             first_reward=self.first_reward,
-            turns=[
-                rollout_pb2.Turn(context=t.context.tobytes(), length=t.length, extends=t.extends)
-                for t in self.turns
-            ],
+            turns=[turn.to_proto(table) for turn in self.turns],
         )
 
     @classmethod
-    def from_proto(cls, message: rollout_pb2.Completion) -> Self:
+    def from_proto(cls, message: rollout_pb2.Completion, images: Sequence[Image] = ()) -> Self:
         return cls(
             tokens=np.frombuffer(message.tokens, np.int32),
             logprobs=np.frombuffer(message.logprobs, np.float32),
@@ -155,9 +190,7 @@ class Completion:
             experts=message.experts,
             is_vetoed=message.is_vetoed,
             first_reward=message.first_reward,
-            turns=tuple(
-                Turn(np.frombuffer(t.context, np.int32), t.length, t.extends) for t in message.turns
-            ),
+            turns=tuple(Turn.from_proto(turn, images) for turn in message.turns),
         )
 
 

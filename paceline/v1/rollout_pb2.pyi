@@ -122,19 +122,25 @@ class RolloutResponse(google.protobuf.message.Message):
 
     PROGRESS_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
     @property
     def progress(self) -> global___Progress: ...
     @property
     def group(self) -> global___Group: ...
+    @property
+    def image(self) -> global___Image:
+        """Each travels once and alone, as a group's images need not fit into one message."""
+
     def __init__(
         self,
         *,
         progress: global___Progress | None = ...,
         group: global___Group | None = ...,
+        image: global___Image | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["group", b"group", "message", b"message", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["group", b"group", "message", b"message", "progress", b"progress"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["progress", "group"] | None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group", "image", b"image", "message", b"message", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "image", b"image", "message", b"message", "progress", b"progress"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["progress", "group", "image"] | None: ...
 
 global___RolloutResponse = RolloutResponse
 
@@ -263,8 +269,9 @@ class Completion(google.protobuf.message.Message):
     kept_ids: builtins.bytes
     """int32: those ids, token after token. The logprobs are normalised over them."""
     experts: builtins.bytes
-    """uint8 [tokens read, layers, experts a token], only under router replay: the experts chosen for
-    the prompt, and for each token but the last.
+    """Ids as [tokens read, layers, experts a token], only under router replay: the experts chosen for
+    the prompt, and for each token but the last. Each is one byte, or two in a model with over 256
+    experts. A layer without experts lists the first ones.
     """
     is_vetoed: builtins.bool
     """A reward gave it -inf. Its reward is then below all the others of its group, or absent if the
@@ -307,26 +314,32 @@ global___Completion = Completion
 
 @typing.final
 class Turn(google.protobuf.message.Message):
-    """One call of an agent to the model."""
+    """One call of an agent to the model. A forced tool call that follows thinking is a turn of its own."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CONTEXT_FIELD_NUMBER: builtins.int
     LENGTH_FIELD_NUMBER: builtins.int
     EXTENDS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     context: builtins.bytes
     """int32: what the model read before it sampled, after the turn before if this extends that."""
     length: builtins.int
     """How many tokens it then sampled."""
     extends: builtins.bool
     """False if it starts a new sequence, as the first turn does."""
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The images in context, in order, by their indices among those that came before the group."""
+
     def __init__(
         self,
         *,
         context: builtins.bytes = ...,
         length: builtins.int = ...,
         extends: builtins.bool = ...,
+        images: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "extends", b"extends", "length", b"length"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "extends", b"extends", "images", b"images", "length", b"length"]) -> None: ...
 
 global___Turn = Turn

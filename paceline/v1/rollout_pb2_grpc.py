@@ -52,7 +52,8 @@ class RolloutServiceServicer(object):
     """
 
     def Rollout(self, request, context):
-        """Samples and scores one group. Progress messages come first, and the group last.
+        """Samples and scores one group. Progress messages come first, then any images of an agent's
+        episodes, and the group last.
         Cancelling the call cancels the sampling.
         INVALID_ARGUMENT: the request could never run on this model.
         FAILED_PRECONDITION: the replica does not hold a version that the request accepts.

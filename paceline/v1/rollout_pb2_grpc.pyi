@@ -25,7 +25,8 @@ class RolloutServiceStub:
         paceline.v1.rollout_pb2.RolloutRequest,
         paceline.v1.rollout_pb2.RolloutResponse,
     ]
-    """Samples and scores one group. Progress messages come first, and the group last.
+    """Samples and scores one group. Progress messages come first, then any images of an agent's
+    episodes, and the group last.
     Cancelling the call cancels the sampling.
     INVALID_ARGUMENT: the request could never run on this model.
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
@@ -48,7 +49,8 @@ class RolloutServiceAsyncStub:
         paceline.v1.rollout_pb2.RolloutRequest,
         paceline.v1.rollout_pb2.RolloutResponse,
     ]
-    """Samples and scores one group. Progress messages come first, and the group last.
+    """Samples and scores one group. Progress messages come first, then any images of an agent's
+    episodes, and the group last.
     Cancelling the call cancels the sampling.
     INVALID_ARGUMENT: the request could never run on this model.
     FAILED_PRECONDITION: the replica does not hold a version that the request accepts.
@@ -73,7 +75,8 @@ class RolloutServiceServicer(metaclass=abc.ABCMeta):
         request: paceline.v1.rollout_pb2.RolloutRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[paceline.v1.rollout_pb2.RolloutResponse], collections.abc.AsyncIterator[paceline.v1.rollout_pb2.RolloutResponse]]:
-        """Samples and scores one group. Progress messages come first, and the group last.
+        """Samples and scores one group. Progress messages come first, then any images of an agent's
+        episodes, and the group last.
         Cancelling the call cancels the sampling.
         INVALID_ARGUMENT: the request could never run on this model.
         FAILED_PRECONDITION: the replica does not hold a version that the request accepts.

@@ -17,7 +17,7 @@ from paceline.models.spec import ModelSpec
 from paceline.net.server import MAX_GROUPS, Limit
 from paceline.rewards.errors import FatalRewardError
 from paceline.rewards.veto import VETO, with_vetoes_last
-from paceline.types import Version
+from paceline.types import ImageTable, Version
 from paceline.v1 import rollout_pb2 as pb
 from rollout_svc import metrics
 from rollout_svc.engines.base import Request
@@ -69,7 +69,8 @@ class RolloutService:
         oldest = Version(message.incarnation, message.min_version)
         generator = Generator(self.runner, self.spec, request.stop_ids, oldest)
         policy = EnginePolicy(generator, request, self._episodes)
-        work = asyncio.create_task(self._group(row, policy))
+        table: ImageTable = {}
+        work = asyncio.create_task(self._group(row, policy, table))
         try:
             mark = 0
             while not (await asyncio.wait([work], timeout=self._progress_seconds))[0]:
@@ -78,6 +79,9 @@ class RolloutService:
                 if mark != before or not policy.is_sampling:
                     progress = pb.Progress(tokens=request.num_tokens)
                     await context.write(pb.RolloutResponse(progress=progress))
+            for height, width, rgb in table:
+                image = pb.Image(height=height, width=width, rgb=rgb)
+                await context.write(pb.RolloutResponse(image=image))
             await context.write(pb.RolloutResponse(group=work.result()))
         except WrongVersionError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -115,7 +119,7 @@ class RolloutService:
         seeds, stop_ids = list(message.seeds), frozenset(message.stop_token_ids)
         return Request(prompt.tolist(), seeds, params, stop_ids, bool(params.top_k), images), row
 
-    async def _group(self, row: Row, policy: EnginePolicy) -> pb.Group:
+    async def _group(self, row: Row, policy: EnginePolicy, table: ImageTable) -> pb.Group:
         began, pool = time.monotonic(), self.reward_pool
         try:
             completions, error = await pool.environment.run_group(row, policy, pool.call)
@@ -127,7 +131,7 @@ class RolloutService:
         rewards = with_vetoes_last([completion.reward for completion in completions])
         return pb.Group(
             completions=[
-                dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO).to_proto()
+                dataclasses.replace(c, reward=reward, is_vetoed=c.reward == VETO).to_proto(table)
                 for c, reward in zip(completions, rewards, strict=True)
             ],
             reward_error=str(error or ""),

@@ -12,16 +12,16 @@ import numpy as np
 from paceline.config import Config
 from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError, describe
-from paceline.images import ImageError
+from paceline.images import Image, ImageError
 from paceline.models.spec import ModelSpec
 from paceline.net import rpc
-from paceline.types import Completion, Group, Prompt
+from paceline.types import MAX_EPISODE_PIXELS, Completion, Group, Prompt
 from paceline.v1 import rollout_pb2 as pb
 from trainer_svc.fleet.colocation import GpuLock
 from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.reward_outage import RewardRetrier
-from trainer_svc.rollouts.validation import CompletionValidator
+from trainer_svc.rollouts.validation import CompletionValidator, check_images
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class RolloutClient:
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
         request = self._request(prompt, min_version, held_out)
-        if prompt.images:
+        if prompt.images and self._environment.uses_prompt:
             request.images.extend(await asyncio.to_thread(_decoded, prompt, held_out))
         group = await self._retrier.scored(lambda: self._attempt(request, prompt, held_out))
         if not group.completions:
@@ -85,7 +85,9 @@ class RolloutClient:
 
     def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
         config = self._config
-        tokens = prompt.tokens if self._environment.uses_prompt else prompt.tokens[:1]
+        tokens, row = prompt.tokens, prompt.row
+        if not self._environment.uses_prompt:  # It shows the model the row's images itself.
+            tokens, row = tokens[:1], prompt.row_with_images or row
         samples = config.eval.samples if held_out else config.grpo.group_size
         seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
         return pb.RolloutRequest(
@@ -94,7 +96,7 @@ class RolloutClient:
             max_new_tokens=min(config.sampling.max_new_tokens, self._spec.max_length - len(tokens)),
             temperature=config.sampling.temperature,
             stop_token_ids=self._stop_ids,
-            row_json=json.dumps(prompt.row),
+            row_json=json.dumps(row),
             incarnation=self._incarnation,
             min_version=min_version,
             top_k=config.sampling.effective_top_k,
@@ -106,20 +108,29 @@ class RolloutClient:
     ) -> Group:
         # Waiting for the connection gives a dead replica time to be evicted, and not tried again.
         call = replica.stub.Rollout(request, wait_for_ready=True)
+        images, room = list[Image](), len(request.seeds) * MAX_EPISODE_PIXELS
         try:
             while True:
                 async with rpc.deadline(self._config.rollout.stall_timeout, "progress"):
                     response = await rpc.read(call)
                 if response.HasField("group"):
                     break
+                if response.HasField("image"):
+                    image = response.image
+                    images.append(Image.raw(image.height, image.width, image.rgb))
+                    room -= image.height * image.width
+                    if room < 0 or not image.height * image.width:
+                        raise PacelineError("a group's images are too large, or one is empty")
         finally:
             call.cancel()
-        completions = [Completion.from_proto(message) for message in response.group.completions]
+        completions = [Completion.from_proto(c, images) for c in response.group.completions]
         least = len(request.seeds) if self._environment.completes_every_seed else 0
         if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
             self._validator.check(completion, request, self._newest_version())
+            if any(turn.images for turn in completion.turns):
+                check_images(completion.prompts(prompt), self._spec.vision)
         work = response.group.decoding
         decoding = work.steps, work.tokens, work.microseconds / 1e6
         error, is_fatal = response.group.reward_error, response.group.reward_error_is_fatal

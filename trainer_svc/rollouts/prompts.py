@@ -76,5 +76,7 @@ class Prompts:
         )
         if not 0 < len(tokens) < self.spec.max_length:
             return None
-        columns = without_inline_images(columns) if loaded_images else columns
-        return Prompt(row, epoch, np.array(tokens, np.int32), columns, loaded_images)
+        ids = np.array(tokens, np.int32)
+        if not loaded_images:
+            return Prompt(row, epoch, ids, columns)
+        return Prompt(row, epoch, ids, without_inline_images(columns), loaded_images, columns)

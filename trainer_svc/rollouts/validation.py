@@ -6,7 +6,8 @@ import numpy as np
 
 from paceline.errors import PacelineError
 from paceline.models.dims import ModelDims
-from paceline.types import Completion
+from paceline.models.vision import Vision
+from paceline.types import Completion, Prompt
 from paceline.v1 import rollout_pb2 as pb
 
 MIN_LOGPROB = -80.0  # Nothing so unlikely is ever drawn, and its ratio could overflow float32.
@@ -86,3 +87,12 @@ class CompletionValidator:
 
     def _are_known(self, ids: np.ndarray) -> bool:
         return ids.min(initial=0) >= 0 and ids.max(initial=0) < self.vocab_size
+
+
+def check_images(prompts: list[Prompt], vision: Vision | None) -> None:
+    """Raises unless the images of an episode's sequences match their tokens."""
+    if not vision:
+        raise PacelineError("an episode has images, and the model takes none")
+    for prompt in prompts:
+        if prompt.images:
+            vision.check(prompt.tokens, prompt.images)
