@@ -34,40 +34,55 @@ class Job:
 
 async def steered(generator: Generator, job: Job) -> AsyncGenerator[Output, None]:
     """Yields a completion's pieces. Forced text is a piece of its own, with no sampled token."""
-    prompt, params, rules, tokenizer = job.prompt, job.params, job.rules, generator.spec.tokenizer
-    parser = ReplyParser(replace(rules, open_tag="") if rules.forced else rules)
-    if text := rules.forced:
-        thinking, held, thought = _Thinking(rules.open_tag), Output(), list[int]()
-        pieces = generator.stream(prompt, params, job.images, thinking.ends_with)
-        async with contextlib.aclosing(pieces):
+    prompt, params, parser = job.prompt, job.params, ReplyParser(job.rules)
+    if job.rules.forced:
+        begun = Output()
+        async with contextlib.aclosing(_up_to_the_call(generator, job)) as pieces:
             async for piece in pieces:
-                held.extend(piece)
-                if thinking.tag:  # Without it, what was sampled is thrown away.
-                    thought += held.tokens
-                    if thinking.is_closed:
-                        break
-                    yield held
-                    held = Output()
-        if thinking.tag:
-            if not thinking.is_closed:
-                return
-            text = space_before_call(tokenizer, str(tokenizer.chat_template)) + text
-        forced = tokenizer.encode(text, add_special_tokens=False)
-        left = generator.max_tokens(prompt, params) - len(thought)
-        prompt = prompt + thought + forced
-        left = min(left, generator.spec.max_length - len(prompt))
-        if thinking.tag:
-            yield replace(held, finish_reason=None if left > 0 else "length")
-            if left <= 0:
-                return
-        yield Output(text, forced=forced)
-        parser.add(text)
+                begun.extend(piece)
+                yield piece
+        if begun.finish_reason:
+            return
+        parser.add(begun.text)
+        prompt = prompt + begun.tokens + begun.forced
+        room = _room(generator, job, len(begun.tokens), len(begun.forced))
         seed = None if params.seed is None else derived_seed(params.seed, 0)
-        params = replace(params, max_tokens=left, seed=seed)
-    until = parser.ends_a_call if rules.takes_one_call else None
+        params = replace(params, max_tokens=room, seed=seed)
+    until = parser.ends_a_call if job.rules.takes_one_call else None
     async with contextlib.aclosing(generator.stream(prompt, params, job.images, until)) as pieces:
         async for piece in pieces:
             yield piece
+
+
+async def _up_to_the_call(generator: Generator, job: Job) -> AsyncGenerator[Output, None]:
+    """Yields the model's thinking, and then the forced text unless the reply has ended."""
+    thinking, held, sampled = _Thinking(job.rules.open_tag), Output(), 0
+    pieces = generator.stream(job.prompt, job.params, job.images, thinking.ends_with)
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            held.extend(piece)
+            sampled += len(piece.tokens)
+            if thinking.tag and not thinking.is_closed:
+                yield held
+                held = Output()
+    if thinking.tag and not thinking.is_closed:
+        return
+    tokenizer, text = generator.spec.tokenizer, job.rules.forced
+    if thinking.tag:
+        text = space_before_call(tokenizer, str(tokenizer.chat_template)) + text
+    forced = tokenizer.encode(text, add_special_tokens=False)
+    if thinking.tag:  # Otherwise the token that showed there is no thinking is thrown away.
+        if _room(generator, job, sampled, len(forced)) < 1:
+            yield replace(held, finish_reason="length")
+            return
+        yield replace(held, finish_reason=None)
+    yield Output(text, forced=forced)
+
+
+def _room(generator: Generator, job: Job, sampled: int, forced: int) -> int:
+    """Returns how many more tokens may be sampled."""
+    in_context = generator.spec.max_length - len(job.prompt) - forced
+    return min(generator.max_tokens(job.prompt, job.params), in_context) - sampled
 
 
 class _Thinking:
@@ -81,8 +96,7 @@ class _Thinking:
         start = self._recent.lstrip()
         self.tag = self.tag or next(filter(start.startswith, THINKING_TAGS), "")
         if not self.tag:
-            return len(self._recent) > _WINDOW or not any(
-                t.startswith(start) for t in THINKING_TAGS
-            )
+            may_open = any(tag.startswith(start) for tag in THINKING_TAGS)
+            return not may_open or len(self._recent) > _WINDOW
         self.is_closed = CLOSING_TAGS[self.tag] in self._recent
         return self.is_closed
