@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 
 from paceline.errors import PacelineError, first_line
 
@@ -48,4 +49,15 @@ def _variables_in(source: str) -> frozenset[str]:
         names = jinja2.meta.find_undeclared_variables(tree)
     except jinja2.TemplateError as error:
         raise PacelineError(f"the chat template is not valid: {first_line(error)}") from None
-    return frozenset(name for name in names if not _RESERVED.fullmatch(name))
+    # Jinja also counts a name that the template sets in a branch before it ever reads it.
+    first_use = {use.name: use.ctx for use in reversed(list(_names_in(tree)))}
+    return frozenset(n for n in names if first_use.get(n) == "load" and not _RESERVED.fullmatch(n))
+
+
+def _names_in(node: nodes.Node) -> Iterator[nodes.Name]:
+    """Yields each use of a name, in the order of evaluation, but not what macros set."""
+    if isinstance(node, nodes.Name):
+        yield node
+    is_assignment, is_macro = isinstance(node, nodes.Assign), isinstance(node, nodes.Macro)
+    for child in list(node.iter_child_nodes())[:: -1 if is_assignment else 1]:
+        yield from (use for use in _names_in(child) if use.ctx == "load" or not is_macro)

@@ -9,6 +9,7 @@ from paceline.models import chat
 from paceline.models.spec import ModelSpec
 from paceline.models.template import check_kwargs, variables_of
 from paceline.thinking import THINKING_TAGS
+from rollout_svc.openai.parsing.detect import call_format_of
 from rollout_svc.openai.requests import ApiError, ChatRequest
 
 
@@ -22,6 +23,8 @@ def render(spec: ModelSpec, request: ChatRequest, messages: list[Message]) -> st
     kwargs = {**spec.chat_template_kwargs, **effort, **request.chat_template_kwargs}
     if not chat.reasoning_fields_in(str(tokenizer.chat_template)):
         messages = _with_thinking_in_content(tokenizer, messages)
+    if request.offered_tools and "tool_calls" not in str(tokenizer.chat_template):
+        messages = [_with_calls_in_content(tokenizer, message) for message in messages]
     # Some templates reject an earlier call in the shape in which we returned it.
     for reshape in dict, _with_arguments_as_text, _with_content_as_reasoning:
         try:
@@ -59,6 +62,16 @@ def _with_thinking_in_content(tokenizer: Any, messages: list[Message]) -> list[M
         else message
         for message in messages
     ]
+
+
+def _with_calls_in_content(tokenizer: Any, message: Message) -> Message:
+    """Puts calls back where the model wrote them, for a template that has no field for them."""
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    is_plain = isinstance(message["content"], str) and all(
+        isinstance(function["arguments"], dict) for function in functions
+    )
+    write = functions and is_plain and call_format_of(tokenizer).write
+    return message | {"content": message["content"] + write(functions)} if write else message
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -1,8 +1,16 @@
 """Lists the formats in which models write tool calls."""
 
+import functools
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rollout_svc.openai.parsing.arguments import Reader, read_json, read_keywords, read_tagged
+
+Functions = list[dict[str, Any]]
+
+_dumps = functools.partial(json.dumps, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,21 @@ class CallFormat:
     sign: str = ""
     """This text, in a template's instructions or in a vocabulary, points to the format."""
     has_short_ids: bool = False
+    write: Callable[[Functions], str] | None = None
+    """Spells earlier calls, in a format whose templates may leave that to the client."""
+
+
+def _write_tagged_json(functions: Functions) -> str:
+    return "\n".join(f"<tool_call>\n{_dumps(function)}\n</tool_call>" for function in functions)
+
+
+def _write_python_list(functions: Functions) -> str:
+    def call(name: str, arguments: dict[str, Any]) -> str:
+        keywords = (f"{key}={_dumps(value)}" for key, value in arguments.items())
+        return f"{name}({', '.join(keywords)})"
+
+    calls = (call(**function) for function in functions)
+    return f"<|tool_call_start|>[{', '.join(calls)}]<|tool_call_end|>"
 
 
 _NAME = r"(?P<name>[\w.-]++)"
@@ -35,6 +58,7 @@ TAGGED_JSON = CallFormat(  # Hermes, Qwen2.5, Qwen3 and SmolLM3.
     arguments=read_json,
     tail=r"\s*+(?:</tool_call>|\Z)",
     end="</tool_call>",
+    write=_write_tagged_json,
 )
 BARE_JSON = CallFormat(  # Llama 3. The call is the whole reply.
     example='{"name": "NAME",',
@@ -134,6 +158,7 @@ FORMATS = (
         tail=r"[\s,]*+]?\s*+(?:<\|tool_call_end\|>|\Z)",
         end=")",
         sign="<|tool_call_start|>",
+        write=_write_python_list,
     ),
     CallFormat(  # OLMo 3.
         example="<function_calls>NAME(",

@@ -11,9 +11,11 @@ from paceline.models.template import check_kwargs, variables_of
 
 def test_a_template_reads_the_variables_that_it_does_not_make_itself():
     template = (
+        "{% macro f() %}{% set style = 1 %}{% endmacro %}"
         "{% set effort = effort | default('low') %}{% set own = 1 %}{# noted #}written"
         "{% for m in messages %}{% generation %}{{ m.thinking ~ own ~ style }}{% endgeneration %}"
         "{% break %}{% endfor %}{{ bos_token }}"
+        "{% if tools %}{% set thinking = 1 %}{% endif %}{{ thinking }}"
     )
     assert variables_of(template) == {"effort", "style"}
     assert variables_of({"default": "{{ a }}", "tool_use": "{{ b }}"}) == {"a", "b"}

@@ -21,7 +21,7 @@ from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.rendering import render
 from rollout_svc.openai.requests import ChatRequest
 from tests.support.scripted import TURNS, byte_tokenizer
-from tests.support.templates import USER, calling, writing
+from tests.support.templates import SHOWS_TOOLS, USER, calling, writing
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
 
@@ -41,9 +41,11 @@ def test_earlier_reasoning_reaches_the_template_under_its_own_name(given, read):
         assert "Left.(A light.)" in chat.render(tokenizer, shown)
 
 
-def rendered(template, message):
-    spec = SimpleNamespace(tokenizer=byte_tokenizer(template), chat_template_kwargs={})
-    request = ChatRequest(model="m", messages=[USER, message, USER])
+def rendered(template, message, special=()):
+    spec = SimpleNamespace(
+        tokenizer=byte_tokenizer(template, special=special), chat_template_kwargs={}
+    )
+    request = ChatRequest(model="m", messages=[USER, message, USER], tools=TOOLS)
     return render(spec, request, [message.for_template() for message in request.messages])
 
 
@@ -52,6 +54,18 @@ def test_a_call_is_reshaped_for_a_template_that_rejects_it():
     assert 'is {"a": 1}' in rendered(writing("{{ 'is ' + c.function.arguments }}"), message)
     takes_one = "{{ raise_exception('not both') if m.content and m.reasoning_content }}"
     assert "<think>\nHm.\nWait.\n</think>" in rendered(writing(takes_one), message)
+
+
+@pytest.mark.parametrize(
+    ("tag", "rest"),
+    [
+        ("<tool_call>", '\n{"name": "look", "arguments": {"a": "b"}}\n</tool_call>'),
+        ("<|tool_call_start|>", '[look(a="b")]<|tool_call_end|>'),
+    ],
+)
+def test_a_template_with_no_field_for_calls_gets_them_in_the_content(tag, rest):
+    message = calling(("look", '{"a": "b"}'), content="Wait.")
+    assert f"Wait.{tag}{rest}<end>" in rendered(SHOWS_TOOLS + TURNS, message, [tag])
 
 
 async def test_a_calls_variables_replace_those_of_the_model(model):

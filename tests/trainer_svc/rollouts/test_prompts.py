@@ -73,6 +73,15 @@ def test_chats_without_a_template_name_the_key_that_supplies_one(models, tmp_pat
     assert source.spec.tokenizer.decode(source.get(0, 0).tokens) == "?12:"
 
 
+def test_the_templates_variables_shape_every_prompt(models, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}{{ style }}")
+    model = {"chat_template": tmp_path / "chat.jinja", "chat_template_kwargs": {"style": "?"}}
+    source = prompts(models(), ["1", CHAT], model=model)
+    assert [source.spec.tokenizer.decode(prompt.tokens) for prompt in source] == ["1?", "12?"]
+    with pytest.raises(PacelineError, match="'stile' is not read"):
+        prompts(models(), ["1"], model=model | {"chat_template_kwargs": {"stile": "?"}})
+
+
 def offering_tools(folder, chat=None):
     rows = [{"prompt": "1"}, {"prompt": "2", "tools": [{"function": {"name": "add"}}]}]
     data = DataConfig(train="unused", chat=chat)
