@@ -64,14 +64,13 @@ def check_replica(rollout: RolloutConfig, dims: ModelDims, length: int, value_si
 def _indivisible(
     section: str, parallel: ParallelConfig, dims: ModelDims, is_megatron: bool
 ) -> dict[str, bool]:
-    # vLLM repeats KV heads where there are too few, and takes uneven stages.
+    # vLLM repeats KV heads where there are too few. Pipeline stages may be uneven.
     repeats_heads = not is_megatron and parallel.tensor % max(dims.kv_heads, 1) == 0
-    takes_uneven_stages = not is_megatron and parallel.pipeline <= dims.layers
     counts = [
         ("tensor", dims.heads, "attention heads"),
         ("tensor", 0 if repeats_heads else dims.kv_heads, "KV heads"),
         ("tensor", 0 if is_megatron and dims.experts else dims.ffn, "MLP units"),
-        ("pipeline", 0 if takes_uneven_stages else dims.layers, "layers"),
+        ("pipeline", 0 if parallel.pipeline <= dims.layers else dims.layers, "layers"),
         ("expert", dims.experts, "experts"),
     ]
     problems = {}

@@ -44,7 +44,7 @@ SPARSE |= {"num_experts_per_tok": 8, "moe_intermediate_size": 768}
     [
         (SMALL, "trainer.tensor_parallel=8", "12 attention heads"),
         (SMALL, "trainer.tensor_parallel=4", "2 KV heads"),
-        (SMALL, "trainer.pipeline_parallel=3", "28 layers"),
+        (SMALL, "trainer.pipeline_parallel=29", "28 layers"),
         (SMALL, "trainer.expert_parallel=2", "needs a model with experts"),
         (SMALL, "trainer.tensor_parallel=2 trainer.ranks=3", "a multiple of 2"),
         (SMALL, "trainer.router_replay=true", "needs a model with experts"),
