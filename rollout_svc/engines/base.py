@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from paceline.config.rollout import RolloutConfig
+from paceline.errors import PacelineError
 from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -16,6 +17,10 @@ from paceline.types import Ids
 from rollout_svc.engines.sampling_params import SamplingParams
 
 TopLogprobs = list[tuple[int, float]]
+
+
+class UnsupportedModelError(PacelineError):
+    """An engine failed to start with this model, and has freed what it took for another."""
 
 
 @dataclass(eq=False)

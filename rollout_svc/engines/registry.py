@@ -1,5 +1,6 @@
 """Chooses an engine, and starts it on as many ranks as it needs."""
 
+import gc
 import logging
 import pkgutil
 import tempfile
@@ -17,7 +18,7 @@ from paceline.extras import is_installed, require_installed
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_replica
 from paceline.torch_utils.devices import default_device
-from rollout_svc.engines.base import Engine, EngineConfig
+from rollout_svc.engines.base import Engine, EngineConfig, UnsupportedModelError
 from rollout_svc.engines.lockstep import Follower, Leader
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,18 @@ _BLACKWELL_CAPABILITY = 10
 
 def make_engine(config: EngineConfig, workers: WorkerGroup) -> Engine:
     """Returns an engine whose weights are not set yet. `workers` starts its other ranks."""
-    name, reason = _choose(config)
+    try:
+        return _start(config, workers, *_choose(config))
+    except UnsupportedModelError as error:
+        if config.settings.engine != "auto" or config.settings.ranks > 1:
+            raise PacelineError(f"{error}. Try rollout.engine=transformers") from None
+        log.warning("%s. The embedded engine takes its place", error)
+    gc.collect()  # Until now, the error's traceback held the other engine.
+    torch.cuda.empty_cache()
+    return _start(config, workers, "transformers", "no other can serve the model")
+
+
+def _start(config: EngineConfig, workers: WorkerGroup, name: str, reason: str) -> Engine:
     settings, spec = config.settings.model_copy(update={"engine": name}), config.spec
     config = replace(config, settings=settings)
     _check(config)
@@ -83,7 +95,7 @@ def _build(config: EngineConfig) -> Engine:
 
 def _choose(config: EngineConfig) -> tuple[str, str]:
     """Returns the name of the engine to use, and the reason for it."""
-    settings, spec = config.settings, config.spec
+    settings = config.settings
     if settings.engine != "auto":
         return settings.engine, "configured"
     if settings.ranks > 1:
@@ -92,8 +104,6 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "transformers", "there is no GPU"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
-    if not spec.family.vllm_refit_tested:
-        return "transformers", f"refitting {spec.config.model_type} into vLLM is untested"
     return "vllm", "it is installed and there is a GPU"
 
 

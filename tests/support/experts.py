@@ -21,8 +21,10 @@ MIXTURES = {
     "glm4_moe": _DENSE_FIRST,
     "glm4_moe_lite": _LATENT,
     "deepseek_v2": _LATENT | {"topk_method": "group_limited_greedy"},
-    "deepseek_v3": _LATENT,
-    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 32},
+    "deepseek_v3": _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 32}
+    | {"rotary_dim": 16, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid"}
+    | {"use_routing_bias": True},
     "nemotron_h": _GROUPED,
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
@@ -34,6 +36,7 @@ MIXTURES = {
     "phimoe": {"router_jitter_noise": 0.2},
     "jamba": {},
 }
+"""Some keys are for vLLM alone, and are in the published configs."""
 
 
 def random_mixture(kind, seed=0, **shape):

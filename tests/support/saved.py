@@ -10,6 +10,7 @@ from tests.support.models import DEVICE, configure, rewrite_config, rewrite_tens
 
 BLOCK = 64  # The MLP is 96 wide, so its last block is partial.
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
 @torch.no_grad()
@@ -45,6 +46,24 @@ def to_fp8(folder):
                 tensors[name][at] = (meant[name][at] / scales[row, column]).to(torch.float8_e4m3fn)
                 meant[name][at] = tensors[name][at].float() * scales[row, column]
             tensors[f"{name}_scale_inv"] = scales
+
+    rewrite_tensors(folder, quantize)
+    return meant
+
+
+def to_mxfp4(folder):
+    """Replaces the experts by random 4-bit ones. Returns what the files then stand for."""
+    meant = tensors_in(folder)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+            exponents = torch.randint(118, 123, codes.shape[:-1])
+            tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+            tensors[f"{name}_scales"] = exponents.byte()
+            values = torch.tensor(FP4_VALUES)[codes] * 2.0 ** (exponents[..., None] - 127)
+            meant[name] = values.flatten(2).mT
 
     rewrite_tensors(folder, quantize)
     return meant

@@ -9,8 +9,7 @@ from vllm import EngineArgs
 from paceline.errors import PacelineError, first_line
 from paceline.images import MAX_IMAGES
 from rollout_svc.engines.base import EngineConfig
-from rollout_svc.engines.kv_budget import kv_cache_bytes
-from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION
+from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION, config_overrides
 
 
 def vllm_config(config: EngineConfig, max_running: int) -> Any:
@@ -19,13 +18,14 @@ def vllm_config(config: EngineConfig, max_running: int) -> Any:
         return EngineArgs(**arguments).create_engine_config()
     except (TypeError, ValueError) as error:
         cause = " ".join(str(error).splitlines()[:3]) or first_line(error)
-        raise PacelineError(f"vLLM refuses its settings: {cause}") from None
+        raise PacelineError(f"it refuses its settings: {cause}") from None
 
 
 def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
     settings, spec = config.settings, config.spec
     arguments = {
         "model": str(spec.folder),
+        "hf_overrides": config_overrides(spec),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
@@ -34,11 +34,9 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         "max_model_len": spec.max_length,
         "max_num_seqs": max_running,
         "max_num_batched_tokens": settings.max_batch_tokens or max(8192, max_running),
-        "enable_prefix_caching": True,
         "enable_return_routed_experts": config.reports_experts,
         "logprobs_mode": "processed_logprobs",  # The raw ones ignore the temperature.
-        "kv_cache_memory_bytes": kv_cache_bytes(config, max_running),
-        "gpu_memory_utilization": 0.01,  # With the size above, only a check of free memory.
+        "gpu_memory_utilization": 0.01,  # Only a check of free memory: `core.py` sizes the cache.
         "tensor_parallel_size": settings.tensor_parallel,
         "pipeline_parallel_size": settings.pipeline_parallel,
         # Every rank has a core of its own, so ranks on other nodes need nothing more.

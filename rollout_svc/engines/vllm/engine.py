@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import os
+import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,14 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from paceline.errors import PacelineError
-from paceline.models.moe import unfused
-from paceline.models.naming import FileNaming
+from paceline.errors import PacelineError, first_line
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
-from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.base import (
+    EngineConfig,
+    Request,
+    Sample,
+    StepOutput,
+    UnsupportedModelError,
+)
+from rollout_svc.engines.vllm.core import restoring_globals, start_core
+from rollout_svc.engines.vllm.loader import Loader
+from rollout_svc.engines.vllm.probe import verify
+
+log = logging.getLogger(__name__)
 
 _ROOM_FOR_TIES = 64
 
@@ -32,18 +40,29 @@ class VllmEngine:
     def __init__(self, config: EngineConfig) -> None:
         self.max_running, self._config = config.settings.max_running or 512, config
         spec = config.spec
-        self._naming = None if spec.family.keeps_file_names else FileNaming.usual(spec)
-        # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
-        self._folder = tempfile.TemporaryDirectory()
-        spec.save_without_weights(self._folder.name)
-        staged = replace(config, spec=replace(spec, folder=Path(self._folder.name)))
-        self._core = _start_core(staged, self.max_running)
-        self._dummies = {name: _corner(p) for name, p in self.model.named_parameters()}
         self._vocab_size, self._expert_id_type = spec.vocab_size, f"<u{spec.dims.expert_id_bytes}"
         self._ids = map(str, itertools.count())
         self._samples: dict[str, Sample] = {}
         self._id_of: dict[Sample, str] = {}
         self._cache_salt = 0
+        # In the model's own folder vLLM would obey a quantization_config, or Mistral's params.json.
+        self._folder = tempfile.TemporaryDirectory()
+        spec.save_without_weights(self._folder.name)
+        staged = replace(config, spec=replace(spec, folder=Path(self._folder.name)))
+        on_failure = contextlib.ExitStack()
+        try:
+            with restoring_globals():
+                self._core = start_core(staged, self.max_running, on_failure)
+            self._loader = Loader(spec, self.model, self._core.vllm_config)
+            verify(self, self._loader, config)
+        except Exception as error:
+            log.debug("vLLM failed to start", exc_info=True)
+            if config.settings.ranks == 1:  # No other engine would take the place of several.
+                on_failure.close()
+            kind = "" if isinstance(error, PacelineError) else f"{type(error).__name__}: "
+            cause = kind + first_line(error).rstrip(".")
+            reason = f"vLLM cannot serve this {spec.config.model_type} model: {cause}"
+            raise UnsupportedModelError(reason) from None
 
     @property
     def model(self) -> Any:
@@ -67,28 +86,9 @@ class VllmEngine:
             yield self.step()
         self._core.resume_scheduler()
 
-    @torch.no_grad()
     def update_weights(self, weights: Weights) -> None:
-        from rollout_svc.engines.vllm.compat import reloading
-
-        spec, model = self._config.spec, self.model
-        is_quantized = self._core.vllm_config.model_config.quantization is not None
-        # Kernels keep quantised weights, experts and latent attention in layouts of their own.
-        is_plain = spec.family.vllm_loads_in_place and not is_quantized
-        # vLLM's loaders take a checkpoint's names. `unfused` gives them without a copy.
-        named = self._naming.translate(weights) if self._naming else unfused(spec.config, weights)
-        with contextlib.nullcontext() if is_plain else reloading(model, self._core.vllm_config):
-            loaded = model.load_weights(named)
+        self._loader.load(weights)
         synchronize(self._config.device)
-        expected = {name for name, _ in model.named_parameters()}
-        expected -= {name for name in expected if is_quantized and name.endswith("_scale")}
-        missed = set(map(_reported_name, expected)) - set(map(_reported_name, loaded))
-        if missed := missed or expected & self._still_dummies():
-            raise PacelineError(
-                f"vLLM got no weights for {min(missed)}, so it cannot be refitted with this "
-                f"{spec.config.model_type} model: use rollout.engine=transformers"
-            )
-        self._dummies = {}
         # A new salt hides every cached prefix. Samples that have not begun take it too.
         self._cache_salt += 1
         unstarted = [sample for sample in self._id_of if not sample.tokens]
@@ -101,19 +101,6 @@ class VllmEngine:
 
     def wake(self) -> None:
         self._core.wake_up()
-
-    def _still_dummies(self) -> set[str]:
-        """Returns the parameters that keep the random numbers which vLLM started with.
-
-        Some of its loaders, such as GPT-OSS's, report weights that a reload then discards. What
-        starts as a constant, such as a norm's ones, proves nothing: a model may hold the same.
-        """
-        now = dict(self.model.named_parameters())
-        return {
-            name
-            for name, dummy in self._dummies.items()
-            if len(dummy.unique()) > 1 and torch.equal(dummy, _corner(now[name]))
-        }
 
     def _submit_all(self, samples: list[Sample]) -> None:
         from rollout_svc.engines.vllm.images import mm_features
@@ -185,17 +172,6 @@ class VllmEngine:
         return request_id
 
 
-def _corner(parameter: torch.Tensor) -> torch.Tensor:
-    """Returns a few of a parameter's numbers, or none if it holds indices."""
-    corner = parameter.detach()[(slice(4),) * parameter.ndim].to("cpu", copy=True)
-    return corner.float() if parameter.is_floating_point() else torch.empty(0)
-
-
-def _reported_name(name: str) -> str:
-    """Returns the name under which vLLM reports a parameter as loaded."""
-    return name.replace(".routed_experts.", ".")
-
-
 def _read_report(report: Any, sample: Sample, step: StepOutput) -> float:
     """Returns the token's logprob, the report's first. Adds what else is asked for to `step`."""
     if count := sample.request.params.top_logprobs:
@@ -209,27 +185,3 @@ def _read_report(report: Any, sample: Sample, step: StepOutput) -> float:
     step.top_k_ids[sample] = [ids[in_top_k].astype(np.int32)]
     # The sum is 1 unless ties overflowed the report. Then both sides normalise over the same ids.
     return float(logprobs[0] - np.logaddexp.reduce(logprobs[in_top_k]))
-
-
-def _start_core(config: EngineConfig, max_running: int) -> Any:
-    if config.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm.distributed import destroy_model_parallel
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.executor import Executor
-
-    from rollout_svc.engines.vllm import arguments, compat, patches
-
-    if module := config.spec.family.vllm_router_module:
-        patches.route_in_float32(module)
-        destroy_model_parallel()  # An earlier, dense model's groups lack the one for experts.
-    vllm_config = arguments.vllm_config(config, max_running)
-    core = EngineCore(vllm_config, Executor.get_class(vllm_config), False)  # No statistics.
-    if compat.CAN_PATCH_KV_MANAGER:
-        patches.skip_kv_manager_within_blocks(core.scheduler.kv_cache_manager)
-    if config.settings.time_shared:
-        patches.allow_sleep_on_shared_gpu(core.model_executor.driver_worker)
-    return core

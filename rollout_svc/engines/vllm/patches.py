@@ -1,28 +1,63 @@
 """Every patch to vLLM. Each names the releases that it is for, and what would let it go."""
 
-import importlib
+import functools
+import re
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.model_loader.reload import meta
 
 
-class _Float32Router(ReplicatedLinear):
-    def __init__(self, *sizes: int, **options: Any) -> None:
-        super().__init__(*sizes, **options | {"quant_config": None})
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return F.linear(hidden.float(), self.weight.float()), None
-
-
-def route_in_float32(module: str) -> None:
-    """Keeps a model's router in float32. It must precede the build, which captures CUDA graphs.
+@functools.cache
+def route_in_float32() -> None:
+    """Keeps routers unquantised, and their scores in float32. It must precede the build.
 
     For 0.26 and 0.35, until vLLM can be told neither to round nor to quantise a router.
     """
-    model: Any = importlib.import_module(f"vllm.model_executor.models.{module}")
-    model.ReplicatedLinear = _Float32Router
+    build = ReplicatedLinear.__init__
+
+    def __init__(layer: Any, *args: Any, **options: Any) -> None:
+        is_router = re.search(r"\.(gate|router|router\.proj)$", options.get("prefix", ""))
+        build(layer, *args, **options | ({"quant_config": None} if is_router else {}))
+        if is_router:
+            layer.forward = functools.partial(_score, layer)
+
+    ReplicatedLinear.__init__ = __init__  # type: ignore[method-assign]
+
+
+def _score(router: Any, hidden: Tensor) -> Any:
+    bias = None if router.bias is None else router.bias.float()
+    scores = F.linear(hidden.float(), router.weight.float(), bias)
+    return (scores, None) if router.return_bias else scores
+
+
+def leave_transformers_classes_alone() -> None:
+    """Keeps vLLM from decorating a class of Transformers', which then works only inside vLLM.
+
+    For 0.26 and 0.35, until it decorates a subclass. Nothing is compiled here in any case.
+    """
+    from vllm.model_executor.models.transformers.base import Base
+
+    Base._decorate_cls_for_torch_compile = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def mend_reload(model: Any) -> None:
+    """Lets a reload take any loader, and leave zeros in the parts of a tensor that nothing fills.
+
+    For 0.26 and 0.35, until it no longer reads loaders' names, nor quantises leftover memory.
+    """
+    for parameter in model.parameters():
+        if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
+            vars(loader)["__name__"] = "partial"
+    meta.materialize_meta_tensor = _zeroed
+
+
+def _zeroed(like: Tensor, materialize: Any = meta.materialize_meta_tensor) -> Tensor:
+    tensor = materialize(like)
+    tensor.data.zero_()
+    return tensor
 
 
 def skip_kv_manager_within_blocks(manager: Any) -> None:

@@ -15,10 +15,9 @@ from tests.support.models import (
     save_tiny_model,
     tensors_in,
 )
-from tests.support.saved import FP8, declare, to_fp8
+from tests.support.saved import FP8, declare, to_fp8, to_mxfp4
 from trainer_svc.learners.registry import make_learner
 
-FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 MEGATRON = pytest.mark.slow
 
 
@@ -55,19 +54,7 @@ def test_fp8_under_text_config_is_dequantised_with_the_parts_that_are_not_traine
 
 
 def test_mxfp4_experts_are_dequantised(tmp_path):
-    meant = tensors_in(save_tiny_model(tmp_path, "gpt_oss"))
-
-    def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
-            exponents = torch.randint(118, 123, codes.shape[:-1])
-            tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
-            tensors[f"{name}_scales"] = exponents.byte()
-            values = torch.tensor(FP4_VALUES)[codes] * 2.0 ** (exponents[..., None] - 127)
-            meant[name] = values.flatten(2).mT
-
-    rewrite_tensors(tmp_path, quantize)
+    meant = to_mxfp4(save_tiny_model(tmp_path, "gpt_oss"))
     declare(tmp_path, {"quant_method": "mxfp4"})
     torch.testing.assert_close(loaded_and_saved(tmp_path), meant, rtol=0, atol=0)
 

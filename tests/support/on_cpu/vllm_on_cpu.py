@@ -7,6 +7,7 @@ import functools
 import itertools
 
 import torch
+from vllm_on_cpu_recurrent import KERNELS as DELTA_NET
 from vllm_on_cpu_runner import KERNELS
 
 
@@ -71,21 +72,34 @@ def install_kernels():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     ops.init_cpu_memory_env = ops.get_scheduler_metadata = ops.silu_and_mul = lambda *_: None
+    # With either of these, vLLM would want more kernels.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     ops.gelu_new = ops.gelu_tanh_and_mul = None  # Looked up, and never called.
-    for name, kernel in KERNELS.items():
+    for name, kernel in (KERNELS | DELTA_NET).items():
         setattr(ops, name, kernel)
 
 
 @functools.cache
-def report_experts():
-    """The CPU's MoE kernel routes by itself, past the hook through which a GPU's reports."""
+def route_as_on_a_gpu():
+    """The CPU's MoE kernel routes by itself, past the hook through which a GPU's reports.
+
+    It takes sigmoid scores and a bias only for grouped experts, so all are put in one group.
+    """
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
     from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
-    apply = MoERunner._apply_quant_method
+    apply, select, chosen = MoERunner._apply_quant_method, cpu_fused_moe.select_experts, []
 
-    def reporting(self, hidden_states, router_logits, *arguments, **options):
+    def selecting(**options):
+        if options["scoring_func"] == "sigmoid" and not options["use_grouped_topk"]:
+            options |= {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
+        chosen[:] = select(**options)
+        return chosen
+
+    def reporting(self, *arguments, **options):
+        output = apply(self, *arguments, **options)
         if self.router.capture_fn:
-            self.router.capture_fn(router_logits.topk(self.router.top_k).indices.int())
-        return apply(self, hidden_states, router_logits, *arguments, **options)
+            self.router.capture_fn(chosen[1].int())
+        return output
 
-    MoERunner._apply_quant_method = reporting
+    cpu_fused_moe.select_experts, MoERunner._apply_quant_method = selecting, reporting

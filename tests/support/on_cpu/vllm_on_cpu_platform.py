@@ -2,7 +2,10 @@
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
-from vllm_on_cpu import install_kernels, report_experts
+from vllm_on_cpu import install_kernels, route_as_on_a_gpu
+from vllm_on_cpu_recurrent import install_mamba
+
+IS_NEW = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 
 
 class Platform(CpuPlatform):
@@ -17,8 +20,11 @@ class Platform(CpuPlatform):
         config.compilation_config.custom_ops = ["none"]
         config.compilation_config.mode = 0  # No compiler.
         install_kernels()
-        if getattr(config.model_config, "enable_return_routed_experts", False):
-            report_experts()
+        if config.model_config and not IS_NEW:
+            if config.model_config.is_moe:
+                route_as_on_a_gpu()
+            if config.model_config.is_hybrid:
+                install_mamba()
 
     @classmethod
     def pre_register_and_update(cls, parser=None):
@@ -27,6 +33,6 @@ class Platform(CpuPlatform):
         # vLLM would import itself once more, in a new process, to look at the model's class.
         registry._run_in_subprocess = lambda function: function()
 
-    if hasattr(CpuPlatform, "uses_standalone_cpu_model_runner"):
+    if IS_NEW:
         # On x86, vLLM 0.35 wants a Triton for the CPU.
         get_cpu_architecture = staticmethod(lambda: CpuArchEnum.OTHER)

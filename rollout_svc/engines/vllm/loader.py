@@ -1,0 +1,43 @@
+"""Loads each version of the weights into vLLM's model."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from paceline.errors import PacelineError
+from paceline.models.hf import weight_shapes
+from paceline.models.moe import unfused
+from paceline.models.naming import FileNaming
+from paceline.models.spec import ModelSpec
+from paceline.models.weights import Weights
+
+
+class Loader:
+    """Gives vLLM's own loaders the tensors under the names that a checkpoint has for them."""
+
+    def __init__(self, spec: ModelSpec, model: Any, vllm_config: Any) -> None:
+        self.model, self._spec, self._vllm_config = model, spec, vllm_config
+        self.in_place = False
+        """Whether to skip vLLM's reload, which lays weights out anew for kernels that want it."""
+        self._naming = None if spec.family.keeps_file_names else FileNaming.usual(spec)
+        self._names = set(weight_shapes(spec))
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        from rollout_svc.engines.vllm.compat import reloading
+
+        whole, config = self._whole(weights), self._spec.config
+        named = self._naming.translate(whole) if self._naming else unfused(config, whole)
+        reload = reloading(self.model, self._vllm_config)
+        with contextlib.nullcontext() if self.in_place else reload:
+            self.model.load_weights(named)
+
+    def _whole(self, weights: Weights) -> Weights:
+        """Passes the weights on. vLLM would not notice that one is missing."""
+        missing = set(self._names)
+        for name, tensor in weights:
+            missing.discard(name)
+            yield name, tensor
+        if missing:
+            raise PacelineError(f"vLLM got no weights for {min(missing)}")
