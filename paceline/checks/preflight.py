@@ -13,6 +13,8 @@ from paceline.extras import is_installed, require_installed
 from paceline.losses import load_loss
 from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
+from paceline.models.length import chat_template_of
+from paceline.models.template import check_kwargs
 from paceline.models.validate import check_fit
 from paceline.net.auth import check_exposure
 from paceline.plugins.kept_code import Code
@@ -71,6 +73,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
     model = check_model(config.model.name)
+    check_kwargs(chat_template_of(config), config.model.chat_template_kwargs)
     check_fit(config, model)
     check_rows = check_images if family_of(str(model["model_type"])).vision else refuse_images
     for rows in filter(None, [train, held_out]):

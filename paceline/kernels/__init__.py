@@ -1,1 +1,1 @@
-"""Attention kernels, each with a plain torch reference."""
+"""Kernels that mix the tokens of a flat batch, each with a plain torch reference."""

@@ -5,83 +5,100 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paceline.kernels.attention import AttentionOptions
+
 _PROGRAMS = 512
-"""A small batch splits each sequence's pages until about this many programs fill the GPU."""
+"""A small batch splits each sequence's blocks until about this many programs fill the GPU."""
 _MAX_SPLITS = 32
+_BLOCK_BYTES = 1 << 15
+"""Wide heads read a page in several blocks of keys of this size, to fit into shared memory."""
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cache: Tensor,
+    pages: tuple[Tensor, Tensor],
     block_tables: Tensor,
     lengths: Tensor,
-    scale: float,
-    window: int | None,
+    options: AttentionOptions,
 ) -> Tensor:
-    """Takes one layer's cache: [2, pages, page size, KV heads, head size]."""
     q, k, v = (t if t.stride(2) == 1 else t.contiguous() for t in (q, k, v))
-    (batch, heads, size), (_, _, page_size, kv_heads, _) = q.shape, cache.shape
-    group, width = heads // kv_heads, max(16, triton.next_power_of_2(size))
+    (batch, heads, size), (_, page_size, kv_heads, v_size) = q.shape, pages[1].shape
+    group = heads // kv_heads
+    # tl.dot needs 16 of everything.
+    rows, width, v_width = (max(16, triton.next_power_of_2(n)) for n in (group, size, v_size))
+    key_bytes = width * q.element_size()
+    block = min(page_size, max(16, _BLOCK_BYTES // key_bytes))
     splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, batch * kv_heads)))
-    out = q.new_empty(batch, heads, size)
-    parts = out if splits == 1 else q.new_empty(batch, heads, splits, size, dtype=torch.float32)
+    out = q.new_empty(batch, heads, v_size)
+    parts = out if splits == 1 else q.new_empty(batch, heads, splits, v_size, dtype=torch.float32)
     log_sums = q.new_empty(batch, heads, splits, dtype=torch.float32)
     _attend_split[batch, kv_heads, splits](
-        q, k, v, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], cache[0], cache[1],
-        block_tables, block_tables.stride(0), lengths, parts, log_sums, scale,
-        window or 0, kv_heads, group, size, page_size, splits,
-        max(16, triton.next_power_of_2(group)), width,  # tl.dot needs 16 rows.
-        num_stages=2 if width * q.element_size() <= 256 else 1,  # Wide heads fill shared memory.
+        q, k, v, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], *pages,
+        block_tables, block_tables.stride(0), lengths, parts, log_sums,
+        options.scale, q if options.sinks is None else options.sinks,
+        options.window or 0, float(options.soft_cap or 0), options.sinks is not None,
+        kv_heads, group, size, v_size, page_size, block, splits, rows, width, v_width,
+        num_stages=2 if key_bytes <= 256 else 1,
     )  # fmt: skip
     if splits > 1:
-        _merge_splits[(batch * heads,)](parts, log_sums, out, splits, size, width)
+        _merge_splits[(batch * heads,)](parts, log_sums, out, splits, v_size, v_width)
     return out
 
 
 @triton.jit
 def _attend_split(  # type: ignore[no-untyped-def]
     q, k, v, q_row, q_head, k_row, k_head, v_row, v_head, key_cache, value_cache,
-    block_tables, table_width, lengths, parts, log_sums, scale,
-    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    block_tables, table_width, lengths, parts, log_sums, scale, sinks,
+    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, HAS_SINKS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Attends the query heads of one KV head to every SPLITS-th page of one sequence."""
+    """Attends the query heads of one KV head to every SPLITS-th block of one sequence."""
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    rows, columns, in_page = tl.arange(0, ROWS), tl.arange(0, WIDTH), tl.arange(0, PAGE)
+    rows, in_block = tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    columns, v_columns = tl.arange(0, WIDTH), tl.arange(0, V_WIDTH)
+    fits, v_fits = columns < SIZE, v_columns < V_SIZE
     length = tl.load(lengths + sequence).to(tl.int32)
     oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
     table = block_tables + sequence * table_width
-    first_page, num_pages = oldest // PAGE, tl.cdiv(length, PAGE)
+    first_block, num_blocks = oldest // BLOCK, tl.cdiv(length, BLOCK)
 
-    # Only the program that reads the last page needs the new token, so that one stores it.
-    if (length > 0) & ((num_pages - 1 - first_page) % SPLITS == split):
-        slot = tl.load(table + num_pages - 1).to(tl.int64) * PAGE + (length - 1) % PAGE
-        new, fits = (slot * KV_HEADS + kv_head) * SIZE + columns, columns < SIZE
+    # Only the program that reads the last block needs the new token, so that one stores it.
+    if (length > 0) & ((num_blocks - 1 - first_block) % SPLITS == split):
+        slot = tl.load(table + (length - 1) // PAGE).to(tl.int64) * PAGE + (length - 1) % PAGE
+        new = slot * KV_HEADS + kv_head
         key = tl.load(k + sequence * k_row + kv_head * k_head + columns, fits)
-        value = tl.load(v + sequence * v_row + kv_head * v_head + columns, fits)
-        tl.store(key_cache + new, key, fits)
-        tl.store(value_cache + new, value, fits)
+        value = tl.load(v + sequence * v_row + kv_head * v_head + v_columns, v_fits)
+        tl.store(key_cache + new * SIZE + columns, key, fits)
+        tl.store(value_cache + new * V_SIZE + v_columns, value, v_fits)
     tl.debug_barrier()
 
-    heads = kv_head * GROUP + rows
-    is_real = (rows < GROUP)[:, None] & (columns < SIZE)[None, :]
-    queries = tl.load(
-        q + sequence * q_row + heads[:, None] * q_head + columns[None, :], is_real, 0.0
-    )
+    heads, is_head = kv_head * GROUP + rows, rows < GROUP
+    own_queries = q + sequence * q_row + heads[:, None] * q_head + columns[None, :]
+    queries = tl.load(own_queries, is_head[:, None] & fits[None, :], 0.0)
     row_max = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, WIDTH], tl.float32)
-    for index in range(first_page + split, num_pages, SPLITS):
-        slots = tl.load(table + index).to(tl.int64) * PAGE + in_page
-        cached = (slots * KV_HEADS + kv_head)[:, None] * SIZE + columns[None, :]
-        positions = index * PAGE + in_page
+    if HAS_SINKS:  # The first split starts as if it had seen one key, with a value of zero.
+        has_sink = is_head & (split == 0)
+        row_max = tl.where(has_sink, tl.load(sinks + heads, is_head, 0.0).to(tl.float32), row_max)
+        total = tl.where(has_sink, 1.0, total)
+    acc = tl.zeros([ROWS, V_WIDTH], tl.float32)
+    for index in range(first_block + split, num_blocks, SPLITS):
+        page = tl.load(table + index // (PAGE // BLOCK)).to(tl.int64)
+        slots = page * PAGE + index % (PAGE // BLOCK) * BLOCK + in_block
+        cached = (slots * KV_HEADS + kv_head)[:, None]
+        positions = index * BLOCK + in_block
         is_visible = (positions >= oldest) & (positions < length)
-        is_cached = is_visible[:, None] & (columns < SIZE)[None, :]
-        keys = tl.load(key_cache + cached, is_cached, 0.0)
-        values = tl.load(value_cache + cached, is_cached, 0.0)
+        has_key = is_visible[:, None] & fits[None, :]
+        has_value = is_visible[:, None] & v_fits[None, :]
+        keys = tl.load(key_cache + cached * SIZE + columns[None, :], has_key, 0.0)
+        values = tl.load(value_cache + cached * V_SIZE + v_columns[None, :], has_value, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if SOFT_CAP > 0:
+            scores = SOFT_CAP * (2 * tl.sigmoid(2 * scores / SOFT_CAP) - 1)  # That is tanh.
         scores = tl.where(is_visible[None, :], scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
@@ -92,9 +109,10 @@ def _attend_split(  # type: ignore[no-untyped-def]
     total = tl.maximum(total, 1e-30)
     part = (sequence * KV_HEADS * GROUP + heads) * SPLITS + split
     result = (acc / total[:, None]).to(parts.dtype.element_ty)
-    tl.store(parts + part[:, None] * SIZE + columns[None, :], result, is_real)
+    own_parts = parts + part[:, None] * V_SIZE + v_columns[None, :]
+    tl.store(own_parts, result, is_head[:, None] & v_fits[None, :])
     if SPLITS > 1:
-        tl.store(log_sums + part, row_max + tl.log(total), rows < GROUP)
+        tl.store(log_sums + part, row_max + tl.log(total), is_head)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.varlen_attention import attend_one
+from paceline.kernels.attention import AttentionOptions, attend_one
 
 
 def in_torch(
@@ -21,7 +21,7 @@ def in_torch(
         if start < stop and length:
             own = pages[: -(-length // k.shape[1])]
             keys, values = (cache[own].flatten(0, 1)[:length] for cache in (k, v))
-            out[start:stop] = attend_one(q[start:stop], keys, values, scale, None)
+            out[start:stop] = attend_one(q[start:stop], keys, values, AttentionOptions(scale))
     return out
 
 

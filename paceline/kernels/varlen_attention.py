@@ -1,12 +1,13 @@
-"""Attention over a flat batch of tokens, in which sequences that begin alike hold that part once.
+"""Mixes the tokens of a flat batch, in which sequences that begin alike hold that part once.
 
 Each sequence adds a segment: the tokens that no earlier one had. A segment gathers the keys and
 values of its whole sequence, so it sees exactly what it would have seen alone. One variable-length
-causal call does the rest.
+causal call does the rest. Recurrent layers gather their inputs in the same way.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.kernels.attention import AttentionOptions, attend_block, attend_one
+from paceline.kernels.convolution import convolve
+from paceline.kernels.flash_attention import flash_attention, flash_takes
+from paceline.kernels.scan import ScanInputs, scan
 from paceline.torch_utils.devices import to_device
 
 
@@ -57,40 +62,55 @@ class AttentionMetadata:
             cu_seqlens_k=to_device(np.cumsum([0, *key_lengths]), device).int(),
         )
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """Returns [tokens, heads, head size], as q is. k and v have KV heads in place of heads."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Returns [tokens, heads, value size]. k and v have KV heads in place of heads."""
         k, v = gather(k, self.key_index), gather(v, self.key_index)
-        if _flash_takes(q):
-            # Where a segment has more keys than queries, flash aligns the mask to the last key.
-            return torch.ops.aten._flash_attention_forward(
-                q, k, v, self.cu_seqlens_q, self.cu_seqlens_k,
-                max(self.query_lengths), max(self.key_lengths),
-                dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
-                window_size_left=window - 1 if window else None,
-                window_size_right=0 if window else None,
-            )[0]  # fmt: skip
-        segments = q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths)
-        return torch.cat([attend_one(*qkv, scale, window) for qkv in zip(*segments, strict=True)])
+        keys, values = k.split(self.key_lengths), v.split(self.key_lengths)
+        if flash_takes(q, v, options):
+            longest = max(self.query_lengths), max(self.key_lengths)
+            lengths = self.cu_seqlens_q, self.cu_seqlens_k, *longest
+            out = flash_attention(q, k, v, lengths, options)
+        else:
+            segments = zip(q.split(self.query_lengths), keys, values, strict=True)
+            out = torch.cat([attend_one(*qkv, options) for qkv in segments])
+        if options.bidirectional_spans:
+            out, ends = out.clone(), np.cumsum(self.query_lengths)
+            for start, stop in options.bidirectional_spans:
+                segment = int(ends.searchsorted(stop))
+                seen = self.key_lengths[segment] - (int(ends[segment]) - stop)
+                past = keys[segment][:seen], values[segment][:seen]
+                out[start:stop] = attend_block(q[start:stop], *past, options, is_bidirectional=True)
+        return out
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Convolves [tokens, channels] with [channels, width], each sequence on its own."""
+        history, in_keys = weight.shape[1] - 1, np.cumsum([0, *self.key_lengths])
+        # Each segment's tokens follow `history` earlier ones. Index -1 reads a row of zeros.
+        windows, outputs, size = [], [], 0
+        for first, queries, keys in zip(
+            in_keys, self.query_lengths, self.key_lengths, strict=False
+        ):
+            positions = np.arange(keys - queries - history, keys)
+            windows.append(np.where(positions < 0, -1, first + positions))
+            outputs.append(size + np.arange(queries))
+            size += len(positions)
+        index = F.pad(self.key_index, (0, 1), value=len(x))[self._join(windows)]
+        return convolve(gather(F.pad(x, (0, 0, 0, 1)), index), weight)[self._join(outputs)]
+
+    def scan(self, inputs: ScanInputs) -> Tensor:
+        """Runs a recurrence over each whole sequence, and returns [tokens, heads, value size]."""
+        whole = ScanInputs(*(gather(tensor, self.key_index) for tensor in inputs.tensors))
+        return scan(whole, self.key_lengths)[0].index_select(0, self._queries_among_keys)
+
+    @cached_property
+    def _queries_among_keys(self) -> Tensor:
+        ends = zip(np.cumsum(self.key_lengths), self.query_lengths, strict=True)
+        return self._join([np.arange(end - queries, end) for end, queries in ends])
+
+    def _join(self, indices: list[np.ndarray]) -> Tensor:
+        return to_device(np.concatenate(indices), self.positions.device)
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:
     """Selects rows in float32: bfloat16 could not sum the gradients of hundreds of uses of one."""
     return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)
-
-
-def _flash_takes(q: Tensor) -> bool:
-    fits = q.is_cuda and q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-    return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
-
-
-def attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-    """Attends the last queries of one sequence to its keys, all as [tokens, heads, head size]."""
-    past = len(k) - len(q)
-    mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(past)
-    if window:
-        mask = mask.triu(past - window + 1)
-    q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1)

@@ -1,8 +1,8 @@
-"""Builds and runs Transformers models, with Paceline's attention where a family allows it."""
+"""Builds and loads Transformers models, and names their weights."""
 
 import threading
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import transformers
@@ -12,38 +12,10 @@ from transformers.initialization import no_init_weights
 from paceline.errors import PacelineError, first_line
 from paceline.models.loading import InitialWeights
 from paceline.models.spec import ModelSpec
-from paceline.models.vision import MultiModalInputs
 from paceline.models.weights import Weights
 
 # While Transformers builds a model, it turns tying off and changes the dtype for the whole process.
 _BUILDING = threading.Lock()
-
-
-class Attention(Protocol):
-    """Knows which tokens of a flat batch may see which."""
-
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor: ...
-
-
-@torch.compiler.disable  # Compiled code would be specialised for each layer's index.
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, batch: Attention, **options: Any
-) -> tuple[Tensor, None]:
-    q, k, v = (t[0].transpose(0, 1) for t in (q, k, v))
-    # Qwen2-MoE does not pass its window on: it leaves that to a mask, and there is none here.
-    window = options.get("sliding_window", getattr(module, "sliding_window", None))
-    return batch.attend(module.layer_idx, q, k, v, options.get("scaling"), window)[None], None
-
-
-transformers.AttentionInterface.register("paceline", _attention)
-
-
-def is_packable(spec: ModelSpec) -> bool:
-    """Returns whether sequences can share a flat batch. Two kinds of RoPE depend on its longest."""
-    rope = (getattr(spec.config, "rope_parameters", None) or {}).get("rope_type")
-    return spec.family.packed_attention and rope not in ("dynamic", "longrope")
 
 
 @dataclass(frozen=True)
@@ -60,7 +32,8 @@ class _LazyTensor:
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
     """Loads the initial weights, dequantised. Raises if any is missing."""
     initial, empty = InitialWeights(spec), empty_model(spec, torch.device("meta"))
-    options = _options(spec) | {"config": empty.config, "output_loading_info": True}
+    options = {"config": empty.config, "dtype": spec.dtype, "output_loading_info": True}
+    options["attn_implementation"] = _attention(spec)
     if initial.is_quantized:
         options["state_dict"] = {name: _LazyTensor(initial, name) for name in initial.names}
     try:
@@ -79,48 +52,42 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """Returns a model with uninitialised weights."""
-    config = spec.config.get_text_config() if is_text_part(spec) else spec.config
-    config = type(config).from_dict(config.to_dict())
+    return build_model(spec, model_config(spec), device, spec.dtype, _attention(spec))
+
+
+def build_model(
+    spec: ModelSpec, config: Any, device: torch.device, dtype: torch.dtype, attention: str | None
+) -> Any:
+    """Returns an uninitialised model of the spec's class, from a config that it then owns."""
     with _BUILDING:
         with device, no_init_weights():
-            model = _auto_class(spec).from_config(config, **_options(spec))
+            model = auto_class(spec).from_config(config, dtype=dtype, attn_implementation=attention)
         model.tie_weights()
     return model.eval().requires_grad_(False)
 
 
+def model_config(spec: ModelSpec) -> Any:
+    """Returns a copy of the config of the part that is loaded."""
+    config = spec.config.get_text_config() if is_text_part(spec) else spec.config
+    return type(config).from_dict(config.to_dict())
+
+
 def is_text_part(spec: ModelSpec) -> bool:
     """Returns whether only the language model of a larger one is loaded, as with Qwen3.5."""
-    loaded = _auto_class(spec)._model_mapping[type(spec.config)]
+    loaded = auto_class(spec)._model_mapping[type(spec.config)]
     return loaded.config_class is spec.config.sub_configs.get("text_config")
 
 
-def _auto_class(spec: ModelSpec) -> Any:
+def auto_class(spec: ModelSpec) -> Any:
     if spec.vision:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
-def _options(spec: ModelSpec) -> dict[str, Any]:
-    attention: Any = "paceline" if is_packable(spec) else None
-    if getattr(spec.config.get_text_config(), "attn_logit_softcapping", None):
-        attention = "eager"  # Transformers 5.17 would choose SDPA, which drops the cap unannounced.
-    if spec.vision:
-        attention = {"": "sdpa", "vision_config": "sdpa", "text_config": attention}
-    return {"dtype": spec.dtype, "attn_implementation": attention}
-
-
-def hidden_states(
-    model: Any,
-    tokens: Tensor,
-    positions: Tensor,
-    batch: Attention,
-    multimodal_inputs: MultiModalInputs | None = None,
-) -> Tensor:
-    """Runs a packable model on a flat batch, and returns [tokens, hidden]."""
-    decoder = getattr(model.base_model, "language_model", model.base_model)
-    inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-    inputs = multimodal_inputs.inputs(model, tokens, positions) if multimodal_inputs else inputs
-    return decoder(**inputs, use_cache=False, batch=batch).last_hidden_state[0]
+def _attention(spec: ModelSpec) -> str | None:
+    """Names the attention of the slow path. Transformers 5.17's SDPA drops a cap unannounced."""
+    is_capped = getattr(spec.config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if is_capped else None
 
 
 def named_weights(model: Any) -> Weights:

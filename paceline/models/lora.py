@@ -14,7 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from paceline.config.schema import LoraConfig
 from paceline.errors import PacelineError
 from paceline.models.families.registry import family_of
-from paceline.models.hf import is_packable, named_weights
+from paceline.models.head import decoder_of
+from paceline.models.hf import named_weights
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 
@@ -80,10 +81,11 @@ def _adaptable(model: Any, spec: ModelSpec) -> list[str]:
         if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
     }
     layers = {name: one for name, one in layers.items() if name.rpartition(".")[2] not in excluded}
-    if is_packable(spec):  # These are known to call each of their layers.
-        return list(layers)
     trace = _Trace(layers)
     trace.run(model)
+    if spec.vision:  # Text alone does not reach the tower.
+        of_text = set(decoder_of(model).modules())
+        trace.called |= {name for name, layer in layers.items() if layer not in of_text}
     # So few tokens reach only some of the experts.
     reached = [name for name in layers if name in trace.called or ".experts." in name]
     return [name for name in reached if name not in trace.bypassed]

@@ -10,6 +10,7 @@ from paceline.errors import PacelineError
 from paceline.models import hf
 from paceline.models.dims import BYTE_VALUES, ModelDims
 from paceline.models.families.registry import family_of
+from paceline.models.probe import probe
 from paceline.models.routing import Routing, can_take_over, router_of
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -89,7 +90,7 @@ class Routers:
 def check_replay(spec: ModelSpec) -> None:
     """Raises unless a model's routers can be replayed. It needs no weights."""
     Routers(hf.empty_model(spec, torch.device("meta"))).check_replay()
-    if not hf.is_packable(spec):
+    if not probe(spec).is_packed:
         raise PacelineError(
             f"trainer.router_replay needs packed batches, which this {spec.config.model_type} "
             "model cannot take: turn it off"

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,25 +19,35 @@ Replacements = dict[tuple[nn.Module, str], Any]
 """New values, by the module and the name of the attribute that each replaces."""
 
 _SIBLING_PROJECTIONS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_WRAPPING = threading.Lock()
+_wrapped: set[tuple[str, str]] = set()
 
 
-def replace_router(router: Any, forward: Callable[..., Any]) -> None:
-    """Overrides a router's `forward`. It can go once routers can score in float32 and replay."""
-    router.forward = functools.partial(forward, router)
-
-
-def recompute_activations(layer: Any) -> None:
+def recompute_activations(layer: Any, contexts: Callable[[], tuple[Any, Any]]) -> None:
     """Checkpoints a layer. It can go once Transformers' own switch works outside training mode,
     which would turn dropout on."""
-    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    options = {"use_reentrant": False, "context_fn": contexts}
+    layer.forward = functools.partial(checkpoint, layer.forward, **options)
 
 
-def skip_padding_check(model: Any) -> None:
+def wrap_function(model: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wraps a function in each modeling file that a model uses, once for the whole process.
+
+    It can go once recurrent layers have a registry of implementations, as attention has.
+    """
+    with _WRAPPING:
+        for file in {type(module).__module__ for module in model.modules()}:
+            if (file, name) not in _wrapped and (original := vars(sys.modules[file]).get(name)):
+                setattr(sys.modules[file], name, wrap(original))
+                _wrapped.add((file, name))
+
+
+def skip_padding_check(decoder: Any) -> None:
     """Keeps GPT-2 and its like from reading input ids on the host, which no CUDA graph can hold.
 
     It can go once they no longer look for padding there. A flat batch has none.
     """
-    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    decoder.warn_if_padding_and_no_attention_mask = lambda *_: None
 
 
 @contextlib.contextmanager
@@ -72,7 +84,7 @@ def merged_projections(model: Any) -> Replacements:
 
 
 def _are_alike(linears: list[Any]) -> bool:
-    return len({(linear.weight.dtype, linear.bias is None) for linear in linears}) == 1
+    return len({(one.weight.dtype, one.in_features, one.bias is None) for one in linears}) == 1
 
 
 class _MergedLinear(nn.Module):

@@ -10,11 +10,14 @@ from rollout_svc.engines.base import EngineConfig
 log = logging.getLogger(__name__)
 
 
-def kv_cache_bytes(config: EngineConfig, max_running: int, token_bytes: int = 0) -> int:
-    """Returns the size of the KV cache on each GPU. `token_bytes` defaults to the config's."""
+def kv_cache_bytes(
+    config: EngineConfig, max_running: int, token_bytes: int = 0, state_bytes: int = 0
+) -> int:
+    """Returns the size of the cache on each GPU. `token_bytes` defaults to the config's, and
+    `state_bytes` is what a sequence takes at any length."""
     settings, spec, total = config.settings, config.spec, total_memory(config.device)
     token_bytes = token_bytes or spec.dims.kv_values(settings.parallel) * spec.dtype.itemsize
-    longest = token_bytes * (spec.max_length + SPARE_KV_TOKENS)
+    longest = token_bytes * (spec.max_length + SPARE_KV_TOKENS) + 2 * state_bytes
     if config.shares_gpu or config.device.type == "cpu":
         room = total // 10
     else:

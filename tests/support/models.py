@@ -105,7 +105,21 @@ KINDS = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
 }
-PACKABLE = [kind for kind, one in families().items() if one.packed_attention and not one.vision]
+PACKABLE = [
+    "gemma",
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "nemotron_h",
+    "falcon_h1",
+    "gemma3",
+]
 ON_MEGATRON = [kind for kind, one in families().items() if one.megatron_weights]
 """The contract tests run over these two lists, so a new family needs no edit here."""
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from paceline.types import Completion, Floats, Ids, Prompt
+from paceline.images import Image
+from paceline.types import Completion, Floats, Ids, ImageTable, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc.batching.prefix_tree import Branch, PrefixTree
 
@@ -32,23 +33,29 @@ class MicroBatch:
 
     def to_wire(self) -> dict[str, Any]:
         """Returns the sendable values from which another rank rebuilds it."""
+        table: ImageTable = {}
         parts = [
             {
                 "tokens": prompt.tokens,
                 "images": prompt.images,
-                "completions": [c.to_proto().SerializeToString() for c in completions],
+                "completions": [c.to_proto(table).SerializeToString() for c in completions],
             }
             for prompt, completions in self.parts.items()
         ]
-        return {f.name: getattr(self, f.name) for f in fields(self)} | {"parts": parts}
+        rest = {f.name: getattr(self, f.name) for f in fields(self)}
+        return rest | {"parts": parts, "turn_images": [Image.raw(*image) for image in table]}
 
     @classmethod
     def from_wire(cls, message: dict[str, Any]) -> Self:
         parts, parse = {}, rollout_pb2.Completion.FromString
+        rest = dict(message)
+        images = rest.pop("turn_images")
         for part in message["parts"]:
             prompt = Prompt(0, 0, part["tokens"], {}, tuple(part["images"]))
-            parts[prompt] = [Completion.from_proto(parse(bytes(c))) for c in part["completions"]]
-        return replace(cls(**message), parts=parts)
+            parts[prompt] = [
+                Completion.from_proto(parse(bytes(c)), images) for c in part["completions"]
+            ]
+        return replace(cls(**rest), parts=parts)
 
     @property
     def completions(self) -> list[Completion]:
@@ -67,12 +74,14 @@ class MicroBatch:
 
     def branches(self) -> list[Branch]:
         """Returns the sequences that the model reads, in the order of their targets."""
-        return [
-            Branch(*sequence, prompt, c.experts, owner if prompt.images or c.experts else 0)
-            for owner, (prompt, completions) in enumerate(self.parts.items(), 1)
-            for c in completions
-            for sequence in c.sequences(prompt)
-        ]
+        branches, owners = [], dict[Prompt, int]()
+        for prompt, completions in self.parts.items():
+            for c in completions:
+                for sequence, own in zip(c.sequences(prompt), c.prompts(prompt), strict=True):
+                    is_apart = own.images or c.experts
+                    owner = owners.setdefault(own, len(owners) + 1) if is_apart else 0
+                    branches.append(Branch(*sequence, own, c.experts, owner))
+        return branches
 
     @cached_property
     def tree(self) -> PrefixTree:

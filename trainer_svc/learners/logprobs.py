@@ -1,5 +1,6 @@
 """Computes logprobs from hidden states, and the loss from logprobs, for both learners."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -91,18 +92,29 @@ class Objective:
         micro_batch: MicroBatch,
         shard: VocabularyShard | None = None,
     ) -> TargetLogprobs:
-        """Projects `hidden`, [inputs, hidden], by `head`, [vocabulary or a shard of it, hidden].
+        """Projects `hidden`, [inputs, hidden], by `head`, [vocabulary or a shard of it, hidden]."""
+        hidden = gather(hidden, to_device(micro_batch.tree.logit_indices, hidden.device))
+        project = functools.partial(F.linear, weight=head)
+        return self.logprobs_in_chunks(hidden, project, len(head), micro_batch, shard)
+
+    def logprobs_in_chunks(
+        self,
+        hidden: Tensor,
+        project: Callable[[Tensor], Tensor],
+        width: int,
+        micro_batch: MicroBatch,
+        shard: VocabularyShard | None = None,
+    ) -> TargetLogprobs:
+        """Takes the hidden state before each target, which `project` turns into `width` logits.
 
         Logits exist for one chunk at a time, and are computed again in the backward pass.
         """
-        hidden = gather(hidden, to_device(micro_batch.tree.logit_indices, hidden.device))
-        chunks = math.ceil(len(hidden) * len(head) / LOGITS_PER_CHUNK[hidden.device.type])
+        chunks = math.ceil(len(hidden) * width / LOGITS_PER_CHUNK[hidden.device.type])
 
         def reduce(hidden: Tensor, *labels: Tensor) -> Any:
-            logits = F.linear(hidden, head)
             if shard:
-                return self._summarise_shard(logits, shard, *labels)
-            return self.logprobs_from_logits(logits, *labels)
+                return self._summarise_shard(project(hidden), shard, *labels)
+            return self.logprobs_from_logits(project(hidden), *labels)
 
         labels = self.labels(micro_batch, hidden.device)
         if chunks == 1:

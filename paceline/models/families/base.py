@@ -21,9 +21,6 @@ class ModelFamily:
 
     model_types: tuple[str, ...] = ()
     """The values of `model_type` in config.json that this family covers."""
-    packed_attention = False
-    """Whether tokens mix through plain softmax attention alone, and logits are one matrix product.
-    If not, the model runs one sequence at a time, as its authors wrote it."""
     vision: type[Vision] | None = None
     """The class that prepares images, if the model takes them."""
     lora_excluded: tuple[str, ...] = ()

@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class Gemma(ModelFamily):
     model_types = ("gemma",)
-    packed_attention = True

@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class Gpt2(ModelFamily):
     model_types = ("gpt2",)
-    packed_attention = True

@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class GptNeoX(ModelFamily):
     model_types = ("gpt_neox",)
-    packed_attention = True

@@ -22,7 +22,6 @@ WEIGHTS = {
 
 class Llama(ModelFamily):
     model_types = ("llama",)
-    packed_attention = True
     keeps_file_names = True
     vllm_refit_tested = True
     vllm_loads_in_place = True

@@ -5,7 +5,6 @@ from paceline.models.families.base import ModelFamily
 
 class Mistral(ModelFamily):
     model_types = ("mistral",)
-    packed_attention = True
     keeps_file_names = True
     vllm_refit_tested = True
     vllm_loads_in_place = True

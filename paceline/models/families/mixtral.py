@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class Mixtral(ModelFamily):
     model_types = ("mixtral",)
-    packed_attention = True

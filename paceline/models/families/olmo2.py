@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class Olmo2(ModelFamily):
     model_types = ("olmo2",)
-    packed_attention = True

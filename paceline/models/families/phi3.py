@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class Phi3(ModelFamily):
     model_types = ("phi3",)
-    packed_attention = True

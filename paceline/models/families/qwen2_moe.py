@@ -5,6 +5,5 @@ from paceline.models.families.base import ModelFamily
 
 class Qwen2Moe(ModelFamily):
     model_types = ("qwen2_moe",)
-    packed_attention = True
     keeps_file_names = True
     fuses_experts = True

@@ -100,7 +100,6 @@ class _Inputs:
 
 class QwenVl(ModelFamily):
     model_types = ("qwen2_5_vl", "qwen3_vl")
-    packed_attention = True
     vision = QwenVision
     keeps_file_names = True
     vllm_refit_tested = True

@@ -5,4 +5,3 @@ from paceline.models.families.base import ModelFamily
 
 class SmolLm3(ModelFamily):
     model_types = ("smollm3",)
-    packed_attention = True

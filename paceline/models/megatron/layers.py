@@ -11,6 +11,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from paceline.kernels.attention import AttentionOptions
 from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models.moe import route
 from paceline.torch_utils.devices import fused_on_gpu
@@ -66,13 +67,14 @@ def _rotate(
 class CoreAttention(torch.nn.Module):
     """Attends over packed sequences, which Megatron's own core attention refuses."""
 
-    def __init__(self, *, layer_number: int, softmax_scale: float | None, **_: Any) -> None:
+    def __init__(self, *, softmax_scale: float | None, **_: Any) -> None:
         super().__init__()
-        self.layer, self.scale = layer_number, softmax_scale
+        self.scale = softmax_scale
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         if packed := options["packed_seq_params"]:
-            return packed.metadata.attend(self.layer, q, k, v, self.scale, None)
+            scale = self.scale or q.shape[-1] ** -0.5
+            return packed.metadata.attend(q, k, v, AttentionOptions(scale))
         # A static batch: [positions, batch, heads, head size], with no padding in it.
         is_causal = options["attn_mask_type"] == AttnMaskType.causal
         q, k, v = (t.permute(1, 2, 0, 3) for t in (q, k, v))

@@ -1,28 +1,36 @@
 """Launches bursts of decode steps, and reads their results while the next burst runs."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from paceline.models import hf, patches
+from paceline.models import hf
 from paceline.models.moe import Routers
+from paceline.models.packed.forward import pack
+from paceline.models.probe import probe
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
+from rollout_svc.engines.embedded.cache_size import empty_cache
 from rollout_svc.engines.embedded.model_runner import Burst, ModelRunner
+from rollout_svc.engines.embedded.padded import PaddedEngine
 from rollout_svc.engines.embedded.pages import PageAllocator
 from rollout_svc.engines.embedded.scheduler import Scheduler, Sequence
-from rollout_svc.engines.embedded.sequential import SequentialEngine
+
+log = logging.getLogger(__name__)
 
 BURST_STEPS = {"cuda": 4, "cpu": 1}
 """The steps that are launched together. With more than one, a second burst is queued behind."""
 
 
 def embedded_engine(config: EngineConfig) -> Engine:
-    return TransformersEngine(config) if hf.is_packable(config.spec) else SequentialEngine(config)
+    path = probe(config.spec)
+    log.log(logging.INFO if path.is_packed else logging.WARNING, "The engine takes %s", path)
+    return TransformersEngine(config) if path.is_packed else PaddedEngine(config, path)
 
 
 class TransformersEngine:
@@ -30,11 +38,10 @@ class TransformersEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         is_gpu, settings = config.device.type == "cuda", config.settings
-        self.max_running = settings.max_running or (512 if is_gpu else 64)
         self._prefill_tokens = settings.max_batch_tokens or (8192 if is_gpu else 2048)
         self._config, self._burst_steps = config, BURST_STEPS[config.device.type]
         self.model = hf.empty_model(config.spec, config.device)
-        patches.skip_padding_check(self.model)
+        pack(self.model)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
         self._in_flight: deque[Burst] = deque()
         self._allocate()
@@ -85,12 +92,14 @@ class TransformersEngine:
 
     @torch.no_grad()
     def _allocate(self) -> None:
+        cache, self.max_running = empty_cache(self._config, self.model)
         self._runner = ModelRunner(
-            self._config, self.model, self._routers, self.max_running, self._burst_steps
+            self._config, self.model, self._routers, cache, self.max_running, self._burst_steps
         )
-        pages = PageAllocator(self._runner.num_pages, self._runner.page_size)
-        # A cached prefix would come without the experts of its tokens.
-        self.scheduler = Scheduler(pages, self.max_running, not self._config.reports_experts)
+        # A cached prefix would come without the experts of its tokens, or its recurrent state.
+        caches_prefixes = not (self._config.reports_experts or cache.states)
+        pages = PageAllocator(cache.num_pages, cache.page_size)
+        self.scheduler = Scheduler(pages, self.max_running, caches_prefixes)
 
     def _addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self.model.parameters()]

@@ -3,56 +3,55 @@
 import pytest
 import torch
 
+from paceline.kernels.attention import AttentionOptions, attend_one
 from paceline.kernels.decode_attention import DecodeAttention
-from paceline.kernels.varlen_attention import attend_one
 from tests.support.models import DEVICE
 
-PAGE, LENGTHS, SCALE = 16, [1, 16, 0, 17, 70], 0.2
+PAGE, LENGTHS = 32, [1, 32, 0, 33, 70]
+PLAIN = AttentionOptions(scale=0.2)
+WINDOW = PLAIN._replace(window=20)
+EVERYTHING = WINDOW._replace(soft_cap=1.5, sinks=torch.linspace(-2, 3, 12, device=DEVICE))
 
 
-def batch(window):
-    """Returns a step's inputs, and plain attention's output for each live row."""
+def batch(options):
+    """Returns a step's attention and inputs, and plain attention's output for each live row."""
     torch.manual_seed(0)
-    with DEVICE:  # Six heads to a KV head, and a head size that is no power of two.
-        q, table = torch.randn(5, 12, 24), 1 + torch.randperm(25).view(5, 5)
-        keys_values, cache = (
-            torch.randn(2, 5, 80, 2, 24),
-            torch.full([1, 2, 26, PAGE, 2, 24], torch.nan),
-        )
-        attention, expected = DecodeAttention(cache, table, torch.tensor(LENGTHS)), {}
+    with DEVICE:  # Six heads to a KV head, and head sizes that differ and are no powers of two.
+        q, table = torch.randn(5, 12, 24), 1 + torch.randperm(15).view(5, 3)
+        k, v = torch.randn(5, 80, 2, 24), torch.randn(5, 80, 2, 12)
+        pages = [torch.full([16, PAGE, 2, size], torch.nan) for size in (24, 12)]
+        attention, expected = DecodeAttention(PAGE, table, torch.tensor(LENGTHS)), {}
     for row, length in enumerate(LENGTHS):
         for position in range(length - 1):
-            cache[0, :, table[row, position // PAGE], position % PAGE] = keys_values[
-                :, row, position
-            ]
+            for cache, new in zip(pages, (k, v), strict=True):
+                cache[table[row, position // PAGE], position % PAGE] = new[row, position]
         if length:
-            expected[row] = attend_one(q[row, None], *keys_values[:, row, :length], SCALE, window)[
-                0
-            ]
-    return attention, (q, *keys_values[:, range(5), [n - 1 for n in LENGTHS]]), expected
+            expected[row] = attend_one(q[row, None], k[row, :length], v[row, :length], options)[0]
+    last = range(5), [length - 1 for length in LENGTHS]
+    return attention, (q, k[last], v[last], pages), expected
 
 
 def error(out, expected):
-    return float(
-        torch.stack([(out[row] - plain).abs().max() for row, plain in expected.items()]).max()
-    )
+    return float(torch.stack([out[row] - plain for row, plain in expected.items()]).abs().max())
 
 
-@pytest.mark.parametrize("window", [None, 20])
-def test_the_reference_matches_plain_attention(window):
-    attention, qkv, expected = batch(window)
-    assert error(attention.in_torch(0, *qkv, SCALE, window), expected) < 1e-5
+@pytest.mark.parametrize("options", [PLAIN, WINDOW, EVERYTHING])
+def test_the_reference_matches_plain_attention(options):
+    attention, inputs, expected = batch(options)
+    assert error(attention.in_torch(*inputs, options), expected) < 1e-5
 
 
 def kernel_errors():
     from paceline.kernels import decode_attention_triton as kernel
 
-    errors = []
-    for window, kernel._MAX_SPLITS in (None, 1), (None, 4), (20, 2):
-        (found, qkv, expected), (reference, *_) = batch(window), batch(window)
-        out = kernel.attend(*qkv, found.cache[0], found.block_tables, found.lengths, SCALE, window)
-        reference.in_torch(0, *qkv, SCALE, window)
-        assert torch.equal(*(one.cache[:, :, 1:].nan_to_num() for one in (found, reference)))
+    errors, half_a_page = [], PAGE // 2 * 32 * 4
+    cases = (PLAIN, 1, 1 << 15), (PLAIN, 4, half_a_page), (WINDOW, 2, 1 << 15), (EVERYTHING, 4, 1)
+    for options, kernel._MAX_SPLITS, kernel._BLOCK_BYTES in cases:
+        (attention, inputs, expected), (_, same, _) = batch(options), batch(options)
+        out = kernel.attend(*inputs, attention.block_tables, attention.lengths, options)
+        attention.in_torch(*same, options)
+        for found, stored in zip(inputs[3], same[3], strict=True):
+            assert torch.equal(found[1:].nan_to_num(), stored[1:].nan_to_num())
         errors.append(error(out, expected))
     return errors
 
@@ -60,4 +59,4 @@ def kernel_errors():
 @pytest.mark.slow
 def test_the_kernel_stores_and_attends_as_the_reference_does(project):
     env = {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}  # It is read at import.
-    assert project.call(kernel_errors, env=env, cold=True) == pytest.approx([0] * 3, abs=1e-5)
+    assert project.call(kernel_errors, env=env, cold=True) == pytest.approx([0] * 4, abs=1e-5)

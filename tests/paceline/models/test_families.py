@@ -71,7 +71,7 @@ class New(Llama):
 """)
     code = """
 from paceline.models.families.registry import family_of
-assert family_of("new").packed_attention and family_of("new").megatron_weights
+assert family_of("new").megatron_weights
 """
     run_python(code, tmp_path)
 
@@ -83,7 +83,7 @@ def test_every_listed_model_type_is_known_to_transformers():
 def test_an_unlisted_model_gets_the_default_family():
     family, config = family_of("bloom"), transformers.BloomConfig()
     assert type(family) is ModelFamily
-    assert not (family.packed_attention or family.vllm_refit_tested or family.vision)
+    assert not (family.vllm_refit_tested or family.vision)
     assert not family.supports_router_replay(config)
     assert family.megatron_lacks(config) == "the bloom architecture"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,10 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from paceline.config import Config
-from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models import hf, patches
 from paceline.models.lora import Adapters, target_layers
 from paceline.models.moe import Routers
+from paceline.models.packed.forward import pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Read, Weights
 from paceline.torch_utils.devices import to_device
@@ -24,7 +25,10 @@ from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import SLOTS, AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.hf import fsdp
-from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
+from trainer_svc.learners.hf.forward import Forward
+from trainer_svc.learners.logprobs import TargetLogprobs, as_forward_output
+
+log = logging.getLogger(__name__)
 
 
 class TransformersLearner:
@@ -32,11 +36,13 @@ class TransformersLearner:
 
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
-        self._objective, self._ranks = Objective(config), config.trainer.ranks
+        self._ranks = config.trainer.ranks
         self.dp_rank = dist.get_rank() if self._ranks > 1 else 0
         # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
         self.is_sharded = self._ranks > 1 and not config.lora.rank
-        self._run = self._run_packed if hf.is_packable(spec) else self._run_one_by_one
+        self._run = Forward(config, spec, device, self.is_sharded)
+        path = self._run.path
+        log.log(logging.INFO if path.is_packed else logging.WARNING, "The learner takes %s", path)
         self._root = self._load()
         self._model = self._root.model
         self._adapters: Adapters | None = None
@@ -44,6 +50,9 @@ class TransformersLearner:
             layers = target_layers(self._model, spec, config.lora.targets)
             self._adapters = Adapters(self._model, config.lora, layers)
         self._reference = self._load() if config.algorithm.kl and not self._adapters else None
+        if path.is_packed:  # Only now, as choosing LoRA's layers takes a plain forward pass.
+            for root in filter(None, [self._root, self._reference]):
+                pack(root.model)
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         master = _shard_as_master if self.is_sharded else _master
         self._masters = {name: master(p) for name, p in self._parameters.items()}
@@ -55,7 +64,7 @@ class TransformersLearner:
         for micro_batch in micro_batches:
             reference = self._reference_forward(micro_batch) if self._config.algorithm.kl else None
             policy = self._forward(self._root, micro_batch)
-            loss, output = self._objective.loss(micro_batch, policy, reference)
+            loss, output = self._run.objective.loss(micro_batch, policy, reference)
             loss.backward()
             outputs.append(as_forward_output(output))
         return outputs
@@ -115,7 +124,7 @@ class TransformersLearner:
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
-                patches.recompute_activations(layer)
+                patches.recompute_activations(layer, recomputation_contexts)
         if self.is_sharded:
             fsdp.shard(root, self._spec.dtype, self._device)
         return root
@@ -136,36 +145,7 @@ class TransformersLearner:
     def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:
         experts = micro_batch.tree.experts()
         root.routers.replay = None if experts is None else to_device(experts, self._device)
-        return root(lambda model: self._run(model, micro_batch))
-
-    def _run_packed(self, model: Any, micro_batch: MicroBatch) -> TargetLogprobs:
-        metadata = AttentionMetadata.of(micro_batch.tree.paths, self._device)
-        inputs = to_device(micro_batch.tree.inputs, self._device)
-        multimodal_inputs, vision = None, self._spec.vision
-        if vision and (self.is_sharded or any(prompt.images for prompt in micro_batch.parts)):
-            multimodal_inputs = vision.multimodal_inputs([
-                (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
-                for branch, shared in micro_batch.tree.segments
-            ])  # fmt: skip
-        hidden = hf.hidden_states(model, inputs, metadata.positions, metadata, multimodal_inputs)
-        head = model.get_output_embeddings().weight
-        return self._objective.logprobs_from_hidden(hidden, head, micro_batch)
-
-    def _run_one_by_one(self, model: Any, micro_batch: MicroBatch) -> TargetLogprobs:
-        branches, parts = micro_batch.branches(), []
-        counts = [len(branch.target_positions) for branch in branches]
-        labels = (part.split(counts) for part in self._objective.labels(micro_batch, self._device))
-        passes = torch.tensor(len(branches), device=self._device)
-        if self.is_sharded:  # Each pass holds collectives, so every rank must make as many.
-            dist.all_reduce(passes, dist.ReduceOp.MAX)
-        for branch, *own_labels in zip(branches, *labels, strict=True):
-            logits = model(to_device(branch.tokens, self._device)[None], use_cache=False).logits[0]
-            chosen = logits[to_device(branch.target_positions, self._device)]
-            parts.append(self._objective.logprobs_from_logits(chosen, *own_labels))
-        blank = passes.new_zeros(1, 1)
-        spare = [model(blank, use_cache=False).logits.sum() for _ in range(len(parts), int(passes))]
-        logprobs, entropy = TargetLogprobs.cat(parts)
-        return TargetLogprobs(logprobs + 0 * sum(spare), entropy)
+        return root(functools.partial(self._run, micro_batch))
 
 
 def _master(parameter: Tensor) -> Any:

@@ -1,0 +1,7 @@
+"""DeepSeek-V3 and GLM-4.7-Flash, which have latent attention."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class DeepseekV3(ModelFamily):
+    model_types = ("deepseek_v3", "glm4_moe_lite")

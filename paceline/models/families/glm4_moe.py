@@ -1,0 +1,7 @@
+"""GLM-4.5 to GLM-4.7."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class Glm4Moe(ModelFamily):
+    model_types = ("glm4_moe",)

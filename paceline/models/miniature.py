@@ -1,0 +1,86 @@
+"""Builds a miniature of a model: the same architecture and depth, but narrow and random.
+
+Each feature that only long sequences reach, such as a sliding window, is brought within a few
+tokens, so that a short probe meets it too.
+"""
+
+import copy
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+VOCABULARY = 128
+THRESHOLD = 7
+"""The length at which a miniature's windows end and its long-context features begin."""
+
+_LIMITS = {
+    r"vocab_size": VOCABULARY,
+    r"token_id$": VOCABULARY - 1,
+    r"intermediate_size|ffn_dim|ffn_hidden|n_inner|d_ff$|block_ff_dim": 32,
+    r"^(num|num_local|n_routed|moe_num)_experts$": 16,  # Two for each of up to eight groups.
+    r"num_experts_per_tok|moe_topk|moe_k$|top_k_experts": 2,
+    r"linear_(key|value)_head_dim|state_size$|mamba_d_state|mamba_head_dim": 8,
+    r"^(mamba_)?chunk_size": 8,
+    r"linear_num_value_heads": 4,
+    r"linear_num_key_heads": 2,
+    r"softcap": 1,
+}
+"""The most that a setting may be, by a pattern of its name."""
+_LENGTHS = r"window(_size)?$|attention_chunk_size|index(er)?_top_?k|floor_scale|original_max_pos"
+
+
+def miniature_configs(config: Any, max_length: int) -> Iterator[Any]:
+    """Yields ever larger configs, as some architectures tie together sizes that are cut here."""
+    for narrows in True, False:
+        small = copy.deepcopy(config)
+        _shrink(small, max_length, narrows)
+        yield small
+
+
+def _shrink(config: Any, max_length: int, narrows: bool) -> None:
+    for key, value in list(vars(config).items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            _shrink(value, max_length, narrows)
+        elif (new := _shrunken(key, value, max_length)) != value:
+            setattr(config, key, new)
+    heads, hidden = (getattr(config, key, None) for key in ("num_attention_heads", "hidden_size"))
+    if narrows and isinstance(heads, int) and isinstance(hidden, int) and heads > 4:
+        # Heads keep their size, on which rotary settings depend.
+        kv_heads = getattr(config, "num_key_value_heads", None)
+        config.num_attention_heads, config.hidden_size = 4, 4 * (hidden // heads)
+        if isinstance(kv_heads, int):
+            config.num_key_value_heads = 4 if kv_heads == heads else min(kv_heads, 2)
+        if hasattr(config, "mamba_d_head"):  # Its heads must make up the mixer's width.
+            width = getattr(config, "mamba_d_ssm", None) or config.mamba_expand * config.hidden_size
+            config.mamba_n_heads, config.mamba_d_head = 4, int(width) // 4
+
+
+def _shrunken(key: str, value: Any, max_length: int) -> Any:
+    if isinstance(value, dict):
+        return {k: _shrunken(str(k), v, max_length) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_shrunken(key, item, max_length) for item in value]
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        return value
+    limits = [limit for pattern, limit in _LIMITS.items() if re.search(pattern, key)]
+    if re.search(_LENGTHS, key) and value < max_length:
+        limits.append(THRESHOLD)
+    return type(value)(min([value, *limits]))
+
+
+@torch.no_grad()
+def randomize(model: Any, rng: torch.Generator) -> None:
+    """Gives a model random weights. Layers share theirs, so depth costs no memory."""
+
+    @functools.cache
+    def random(name: str, shape: torch.Size) -> torch.Tensor:
+        scale = 0.5 if len(shape) < 2 else shape[-1] ** -0.5
+        return torch.randn(shape, generator=rng) * scale
+
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            parameter.data = random(re.sub(r"\d+", "", name), parameter.shape)

@@ -1,0 +1,1 @@
+"""Runs Transformers' own models on flat batches without padding, and over a paged cache."""
