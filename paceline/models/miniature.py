@@ -17,8 +17,9 @@ VOCABULARY = 128
 THRESHOLD = 7
 """The length at which a miniature's windows end and its long-context features begin."""
 
+_LARGEST_TENSOR = 1 << 26
 _LIMITS = {
-    r"vocab_size": VOCABULARY,
+    r"vocab(_size|$)": VOCABULARY,
     r"token_id$": VOCABULARY - 1,
     r"intermediate_size|ffn_dim|ffn_hidden|n_inner|d_ff$|block_ff_dim": 32,
     r"^(num|num_local|n_routed|moe_num)_experts$": 16,  # Two for each of up to eight groups.
@@ -78,6 +79,8 @@ def randomize(model: Any, rng: torch.Generator) -> None:
 
     @functools.cache
     def random(name: str, shape: torch.Size) -> torch.Tensor:
+        if shape.numel() > _LARGEST_TENSOR:
+            raise ValueError(f"{name} is still too large")
         scale = 0.5 if len(shape) < 2 else shape[-1] ** -0.5
         return torch.randn(shape, generator=rng) * scale
 

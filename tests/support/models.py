@@ -54,12 +54,17 @@ DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+GEMMA3 = {"head_dim": 32, "sliding_window": 4}
+GEMMA4 = GEMMA3 | {"global_head_dim": 64, "final_logit_softcapping": 2.0, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+GEMMA4 |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(VOCABULARY)}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIGLIP |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 QWEN_TOWER |= {"out_hidden_size": 128, "num_position_embeddings": 16}
 TOWERS = {
     "gemma3": {"vision_config": SIGLIP, "mm_tokens_per_image": 4},
+    "gemma4": {},
     "qwen3_5": {"vision_config": QWEN_TOWER},
     "qwen3_5_moe": {"vision_config": QWEN_TOWER},
 }
@@ -86,7 +91,7 @@ KINDS = {
         "moe_intermediate_size": 32,
         "head_dim": 32,
     },
-    "gemma3": {"head_dim": 32, "sliding_window": 4},
+    "gemma3": GEMMA3,
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
     "nemotron_h": {
@@ -102,26 +107,21 @@ KINDS = {
         "moe_shared_expert_intermediate_size": 32,
     },
     "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "mamba2": {"num_heads": 8, "head_dim": 32, "state_size": 8, "n_groups": 2, "chunk_size": 16},
+    "olmo3": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "cohere2": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 0.5, "attention_multiplier": 0.1, "residual_multiplier": 0.7},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.08},
+    "gemma3_text": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
 }
-PACKABLE = [
-    "gemma",
-    "gpt2",
-    "gpt_neox",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-    "nemotron_h",
-    "falcon_h1",
-    "gemma3",
-]
 ON_MEGATRON = [kind for kind, one in families().items() if one.megatron_weights]
-"""The contract tests run over these two lists, so a new family needs no edit here."""
+"""The contract tests run over this list, so a new family needs no edit here."""
 
 
 def tiny_tokenizer(vocabulary=VOCABULARY):

@@ -9,30 +9,8 @@ import torch
 from paceline.models import patches
 from paceline.models.hf import assign_weights, empty_model, load_model, named_weights
 from rollout_svc.engines.sampling import sample_inverse_cdf
-from tests.support.models import DEVICE, PACKABLE, configure, random_model
-from tests.support.rig import PROMPT, Rig
-
-
-@pytest.mark.parametrize(
-    "kind", [*sorted(PACKABLE), "gemma2", "vaultgemma", "gpt_oss", "lfm2", "bloom"]
-)
-def test_the_embedded_engine_runs_other_architectures(models, kind):
-    rig = Rig(models(kind), kind, "transformers")
-    rig.swap(0)
-    futures = [rig.submit(PROMPT[:length], seeds=[1, 2], length=6)[1] for length in (2, 9)]
-    for sample in futures[0].result(60) + futures[1].result(60):
-        assert rig.agrees(rig.gaps(sample, 0))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", sorted(PACKABLE))
-def test_every_packed_family_decodes_in_a_graph_in_bf16(models, kind):
-    rig = Rig(models(kind), kind, "transformers", bf16=True)
-    assert rig.engine.uses_graphs
-    for seed in 0, 1:
-        rig.swap(seed)
-        gaps = torch.cat([rig.gaps(sample, seed) for sample in rig.sample()])
-        assert gaps.median() < 0.05  # Rounding may send a token or two to another expert.
+from tests.support.models import DEVICE, configure, random_model
+from tests.support.rig import PROMPT
 
 
 def draw(logits, uniforms, temperature=1.0):
@@ -70,7 +48,7 @@ def test_a_head_is_tied_even_while_another_thread_loads_a_model(models):
     assert all(f.result().lm_head.weight is f.result().model.embed_tokens.weight for f in built)
 
 
-@pytest.mark.parametrize("kind", sorted(PACKABLE))
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_moe"])
 @torch.no_grad()
 def test_merged_projections_compute_the_same_and_follow_a_refit(kind):
     model, refitted, tokens = random_model(kind), random_model(kind, 1), torch.tensor([PROMPT])

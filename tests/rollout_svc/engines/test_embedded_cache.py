@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
+from paceline.errors import PacelineError
 from rollout_svc.engines.embedded import engine
 from rollout_svc.engines.embedded.model_runner import ModelRunner
 from rollout_svc.engines.embedded.scheduler import Scheduler
@@ -47,7 +48,7 @@ def test_a_group_is_prefilled_once_and_leaks_no_page(make_rig, prefilled):
     assert used_kv_pages(rig.engine) == 0
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "mistral"])
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "nemotron_h"])
 def test_a_long_prompt_is_prefilled_in_chunks(make_rig, prefilled, kind):
     rig = make_rig(kind, max_batch_tokens=30)
     samples = rig.sample(length=5)
@@ -94,6 +95,27 @@ def test_a_full_cache_preempts_and_changes_no_token(make_rig, monkeypatch, top_k
     for sample, roomy in zip(samples, expected, strict=True):
         assert sample.tokens == roomy.tokens
         assert sample.logprobs == pytest.approx(roomy.logprobs, abs=2e-4)
+
+
+def test_a_recurrent_state_starts_afresh_after_preemption_and_in_a_next_turn(make_rig, monkeypatch):
+    preempted = spy(monkeypatch, Scheduler, "preempt")
+    rig = make_rig("qwen3_5_text", kv_cache_gib=ONE_SEQUENCE_GIB / 4 + 2**-15, max_running=8)
+    samples = rig.sample(PROMPT[:5], seeds=range(8), length=140)
+    assert preempted
+    (turn,) = rig.sample(seeds=[1], length=2)
+    samples += rig.sample([*PROMPT, *turn.tokens, 5], seeds=[1], length=3)
+    samples += rig.sample(PROMPT[:1], length=3)
+    assert all(rig.agrees(rig.gaps(sample, 0)) for sample in samples)
+
+
+def test_recurrent_states_limit_how_many_sequences_run(models):
+    folder, gib = models("mamba2"), 2**-10  # Each sequence's states take 23,296 bytes.
+    assert (
+        Rig(folder, "mamba2", "transformers", max_running=None, kv_cache_gib=gib).engine.max_running
+        == 22
+    )
+    with pytest.raises(PacelineError, match=r"states of 50 sequences.*lower rollout\.max_running"):
+        Rig(folder, "mamba2", "transformers", max_running=50, kv_cache_gib=gib)
 
 
 def test_experts_are_reported_once_for_each_token_despite_preemption(make_rig, monkeypatch):

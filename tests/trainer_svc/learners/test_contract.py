@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,10 +12,10 @@ from paceline.errors import PacelineError
 from paceline.models.hf import named_weights
 from paceline.models.saving import host_copy, save_model
 from tests.support.groups import completion, group, micro_batches, uneven_groups
+from tests.support.learning import build, reference, train
 from tests.support.models import (
     DEVICE,
     ON_MEGATRON,
-    PACKABLE,
     configure,
     plain_logprobs,
     random_model,
@@ -25,63 +24,13 @@ from tests.support.models import (
 )
 from tests.support.steps import TEMPERATURE, distance, slot
 from trainer_svc.learners import logprobs as objective
-from trainer_svc.learners.registry import make_learner
 
 MEGATRON = pytest.param("megatron", marks=pytest.mark.slow)
-UNPACKED = ["gemma2", "vaultgemma", "gpt_oss", "lfm2", "bloom"]
-"""The first two cap their attention scores, and the third has attention sinks."""
 
 
 @pytest.fixture(params=["transformers", MEGATRON])
 def backend(request):
     return request.param
-
-
-def build(folder, backend, dtype="float32", kl=0.0, **trainer):
-    """With beta1 = 0, Adam's first moment is the last gradient."""
-    trainer = {"backend": backend, "lr": 1e-3, "betas": (0, 0.999), "max_grad_norm": 1e9} | trainer
-    config, spec = configure(
-        folder,
-        model={"dtype": dtype},
-        algorithm={"kl": kl, "clip_high": 0.28},
-        sampling={"temperature": TEMPERATURE},
-        trainer=trainer,
-    )
-    return make_learner(config, spec, DEVICE)
-
-
-def train(learner, groups, budget=10_000):
-    """Returns the loss, the gradient's norm and the gradient."""
-    losses = [found.losses for found in learner.accumulate(micro_batches(groups, budget))]
-    norm = learner.step(sum(map(len, losses)))
-    return np.concatenate(losses).mean(), norm, slot(learner, "exp_avg")
-
-
-def reference(model, groups, kl=0.0, initial=None):
-    terms = []
-    for one in groups:
-        scored = [c for c in one.completions if c.reward is not None]
-        rewards = torch.tensor([c.reward for c in scored])
-        for c, a in zip(scored, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-            logprobs = plain_logprobs(model, one.prompt.tokens, c.tokens, TEMPERATURE)
-            r = (logprobs - torch.tensor(c.logprobs)).exp()
-            term = -torch.minimum(r * a, r.clamp(0.8, 1.28) * a)
-            if a < 0:
-                term = term.clamp(max=-3 * float(a))
-            if kl:
-                d = (
-                    plain_logprobs(initial, one.prompt.tokens, c.tokens, TEMPERATURE).detach()
-                    - logprobs
-                )
-                term = term + kl * (d.exp() - d - 1)
-            terms.append(term)
-    loss = torch.cat(terms).mean()
-    model.zero_grad()
-    loss.backward()
-    gradients = {
-        n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()
-    }
-    return loss.item(), gradients
 
 
 @pytest.mark.parametrize("kind", ON_MEGATRON)
@@ -102,15 +51,6 @@ def test_sequences_that_begin_alike_get_the_gradients_that_they_would_have_apart
     assert len(micro_batches(groups)[0].tree.inputs) == 18
     _, _, gradients = train(build(models(), backend), groups)
     assert distance(gradients, reference(random_model("qwen3"), groups)[1]) < 1e-4
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [*sorted({*PACKABLE} - {*ON_MEGATRON}), *UNPACKED],
-)
-def test_other_architectures_match_the_reference(models, kind):
-    _, _, gradients = train(build(models(kind), "transformers"), uneven_groups())
-    assert distance(gradients, reference(random_model(kind), uneven_groups())[1]) < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -145,6 +85,24 @@ def test_micro_batches_and_logit_chunks_do_not_change_the_gradient(
     assert len(micro_batches(uneven_groups(), budget)) == count
     _, _, gradients = train(build(models(), backend), uneven_groups(), budget)
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "phimoe", "bloom"])
+def test_capped_biased_and_unpacked_logits_come_in_chunks_too(models, monkeypatch, kind):
+    monkeypatch.setitem(objective.LOGITS_PER_CHUNK, DEVICE.type, 64 * 5)
+    learner, sizes = build(models(kind), "transformers"), []
+    head = learner._model.get_output_embeddings()
+    head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel()))
+    _, _, gradients = train(learner, uneven_groups())
+    assert max(sizes) <= 64 * 5
+    assert distance(gradients, reference(random_model(kind), uneven_groups())[1]) < 2e-4
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "nemotron_h"])
+def test_recomputed_layers_see_the_batch_of_their_forward_pass(models, kind):
+    learner = build(models(kind), "transformers", recompute=True)
+    _, _, gradients = train(learner, uneven_groups(), budget=20)
+    assert distance(gradients, reference(random_model(kind), uneven_groups())[1]) < 2e-4
 
 
 def test_the_kl_penalty_pulls_towards_the_initial_model(models, backend):

@@ -1,0 +1,85 @@
+"""The recurrence of Mamba-2 and Gated DeltaNet, against a loop over tokens."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from paceline.kernels import scan, scan_step
+from paceline.kernels.scan import ScanInputs
+from tests.support.models import DEVICE
+
+LENGTHS, SHAPE = [3, 130, 1, 64, 65], (2, 6, 40)
+
+
+def random_inputs(tokens, has_beta):
+    torch.manual_seed(0)
+    with DEVICE:
+        q, k = F.normalize(torch.randn(2, tokens, *SHAPE[:2]), dim=-1)
+        v, log_decay, beta = torch.randn(tokens, 2, 40), *torch.rand(2, tokens, 2)
+    inputs = ScanInputs(q, k, v, -log_decay / 10, beta if has_beta else None)
+    return ScanInputs(*(tensor.clone().requires_grad_() for tensor in inputs.tensors))
+
+
+def token_by_token(inputs, lengths, states):
+    tokens, outs, last = zip(*inputs.tensors, strict=True), [], []
+    for length, state in zip(lengths, states, strict=True):
+        for _ in range(length):
+            q, k, v, log_decay, *beta = next(tokens)
+            state = state * log_decay.exp()[:, None, None]
+            if beta:
+                v = beta[0][:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
+            state = state + torch.einsum("hk,hv->hkv", k, v)
+            outs.append(torch.einsum("hk,hkv->hv", q, state))
+        last.append(state)
+    return torch.stack(outs), torch.stack(last)
+
+
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_outputs_states_and_gradients_match_the_loop(has_beta):
+    inputs, results = random_inputs(sum(LENGTHS), has_beta), []
+    states = torch.randn(len(LENGTHS), *SHAPE, device=DEVICE)
+    for run in scan.scan, token_by_token:
+        out, last = run(inputs, LENGTHS, states)
+        results.append([out, last, *torch.autograd.grad(out.square().sum(), inputs.tensors)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_decay_that_underflows_gives_finite_gradients():
+    inputs = random_inputs(100, True)
+    out, _ = scan.scan(inputs._replace(log_decay=inputs.log_decay * 1e4), [100])
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), inputs.tensors))
+
+
+@torch.no_grad()
+def step_error(step, has_beta):
+    inputs, slots = random_inputs(3, has_beta), torch.tensor([3, 0, 2], device=DEVICE)
+    states = torch.randn(5, *SHAPE, device=DEVICE)
+    expected_states = states.clone()
+    expected, expected_states[slots] = token_by_token(inputs, [1] * 3, states[slots])
+    out = step(inputs, states, slots)
+    return float(max((out - expected).abs().max(), (states - expected_states).abs().max()))
+
+
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_a_step_changes_the_states_of_its_slots_alone(has_beta):
+    assert step_error(scan_step.in_torch, has_beta) < 1e-5
+
+
+def kernel_errors():
+    from paceline.kernels.scan_step_triton import step
+
+    return [step_error(step, has_beta) for has_beta in (False, True)]
+
+
+@pytest.mark.slow
+def test_the_step_kernel_matches_the_loop(project):
+    env = {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}  # It is read at import.
+    assert project.call(kernel_errors, env=env, cold=True) == pytest.approx([0, 0], abs=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_fla_computes_the_same(has_beta):
+    pytest.importorskip("fla", reason="needs the hybrids extra")
+    assert scan.fla_error((4, 128, 64), has_beta, torch.bfloat16, DEVICE.index) < 0.02
