@@ -15,6 +15,7 @@ from paceline.config.schema import MAX_IMAGE_TOKENS, ModelConfig
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.megatron.support import check_engine
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_replica
 from paceline.torch_utils.devices import default_device
@@ -110,10 +111,8 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
 def _check(config: EngineConfig) -> None:
     settings, spec = config.settings, config.spec
     check_replica(settings, spec.dims, spec.max_length, spec.dtype.itemsize)
-    if settings.engine == "megatron" and (lacking := spec.family.megatron_lacks(spec.config)):
-        raise PacelineError(
-            f"Megatron's engine does not support {lacking}: use rollout.engine=vllm or transformers"
-        )
+    if settings.engine == "megatron":
+        check_engine(spec, settings)
     if settings.quantization == "mxfp8" and (
         config.device.type != "cuda"
         or torch.cuda.get_device_capability()[0] < _BLACKWELL_CAPABILITY

@@ -7,6 +7,7 @@ import torch
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.megatron.support import check_shards, megatron_lacks
 from paceline.models.moe import check_replay
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
@@ -32,7 +33,7 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     check_trainer(config, spec.dims, spec.max_length)
     if config.trainer.router_replay:
         check_replay(spec)
-    lacking = spec.family.megatron_lacks(spec.config)
+    lacking = megatron_lacks(spec)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
     lacking = "LoRA" if config.lora.rank else lacking
@@ -40,6 +41,7 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
         raise PacelineError(
             f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"
         )
+    check_shards(spec, "trainer", config.trainer.parallel)
     if config.trainer.backend != "auto":
         return config.trainer.backend, "configured"
     if config.trainer.splits_model:
@@ -51,4 +53,6 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
         return "transformers", "Megatron-Core is not installed"
     if lacking:
         return "transformers", f"the Megatron learner does not support {lacking}"
+    if not spec.family.megatron_weights:
+        return "transformers", f"Megatron has yet to train {spec.config.model_type} on a GPU"
     return "megatron", "it is installed and there is a GPU"

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 from paceline.models.vision import Vision
 
+HEADS = "num_attention_heads", "num_key_value_heads"
+
 
 class Weight(NamedTuple):
     """The Transformers tensors that make up one Megatron parameter, and how ranks shard it."""
 
-    sharding: Literal[
-        "replicated", "vocabulary", "qkv", "attention_out", "gate_up", "down", "expert"
-    ]
+    sharding: Literal["replicated", "qkv", "attention_out", "gate_up", "down"]
     name: str
     """In a layer, it follows `model.layers.N.`. `{}` stands for each of q, k, v or gate, up."""
 
@@ -29,23 +29,23 @@ class ModelFamily:
     """Whether Transformers is known to rename no tensor as it loads, but for fusing experts."""
     fuses_experts = False
     """Whether the files hold a tensor for each expert, where a loaded model has one for all."""
-    vllm_refit_tested = False
-    """Whether `rollout.engine=auto` may choose vLLM."""
-    vllm_loads_in_place = False
-    """Whether vLLM uses the weights just as it loads them, unless it quantises them."""
-    vllm_router_module: str | None = None
-    """The module of `vllm.model_executor.models` whose router is patched to score in float32."""
     megatron_weights: Mapping[str, Weight] = {}
-    """Every Megatron parameter, by its name without `decoder.layers.N.` or an expert's index."""
+    """If Megatron's own layers express the architecture, each of their parameters, by its name
+    without `decoder.layers.N.`."""
+    tensor_parallel_sizes: tuple[str, ...] = ()
+    """If Megatron runs Transformers' layers instead, the config's sizes that its ranks divide."""
 
     def megatron_config(self, config: Any) -> dict[str, Any]:
-        """Returns the architecture's arguments to `TransformerConfig`, other than its sizes."""
-        raise NotImplementedError
+        """Returns the arguments to `TransformerConfig` for Megatron's own layers, but for sizes."""
+        return {}
 
     def megatron_lacks(self, config: Any) -> str | None:
         """Names the feature of this Transformers config that Megatron cannot run, if any."""
-        return f"the {config.model_type} architecture"
+        return None if self.tensor_parallel_sizes else f"the {config.model_type} architecture"
 
-    def supports_router_replay(self, config: Any) -> bool:
-        """Returns whether every layer has a router that `paceline.models.moe` can take over."""
-        return False
+    def joined_tensors(self, config: Any) -> dict[str, list[int]]:
+        """Returns the sizes of the parts of each tensor that joins several, by part of its name.
+
+        Under tensor parallelism a rank has a share of each part.
+        """
+        return {}

@@ -1,30 +1,23 @@
-"""Llama, from which the other families that Megatron runs derive."""
+"""Llama, from which the other families with Megatron's own layers derive."""
 
 from typing import Any
 
 from paceline.models.families.base import ModelFamily, Weight
 
 WEIGHTS = {
-    "embedding.word_embeddings.weight": Weight("vocabulary", "model.embed_tokens.weight"),
     "decoder.final_layernorm.weight": Weight("replicated", "model.norm.weight"),
-    "output_layer.weight": Weight("vocabulary", "lm_head.weight"),
     "input_layernorm.weight": Weight("replicated", "input_layernorm.weight"),
     "self_attention.linear_qkv.weight": Weight("qkv", "self_attn.{}_proj.weight"),
     "self_attention.linear_proj.weight": Weight("attention_out", "self_attn.o_proj.weight"),
     "pre_mlp_layernorm.weight": Weight("replicated", "post_attention_layernorm.weight"),
     "mlp.linear_fc1.weight": Weight("gate_up", "mlp.{}_proj.weight"),
     "mlp.linear_fc2.weight": Weight("down", "mlp.down_proj.weight"),
-    # TransformerEngine folds two norms into the layers that follow them.
-    "self_attention.linear_qkv.layer_norm_weight": Weight("replicated", "input_layernorm.weight"),
-    "mlp.linear_fc1.layer_norm_weight": Weight("replicated", "post_attention_layernorm.weight"),
 }
 
 
 class Llama(ModelFamily):
     model_types = ("llama",)
     keeps_file_names = True
-    vllm_refit_tested = True
-    vllm_loads_in_place = True
     megatron_weights = WEIGHTS
 
     def megatron_config(self, config: Any) -> dict[str, Any]:

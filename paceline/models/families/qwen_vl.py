@@ -102,5 +102,3 @@ class QwenVl(ModelFamily):
     model_types = ("qwen2_5_vl", "qwen3_vl")
     vision = QwenVision
     keeps_file_names = True
-    vllm_refit_tested = True
-    vllm_loads_in_place = True

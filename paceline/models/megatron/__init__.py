@@ -1,1 +1,1 @@
-"""Megatron-Core's GPTModel for Transformers' weights. Only `weight_map` needs no Megatron."""
+"""Builds Megatron-Core's model for Transformers' weights. Start at `build.py`."""

@@ -11,9 +11,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from paceline.config.parallel import ParallelConfig
-from paceline.extras import is_installed
+from paceline.models import hf
 from paceline.models.megatron import layers, patches
-from paceline.models.megatron.weight_map import padded_vocabulary
+from paceline.models.megatron.stage import Stage
+from paceline.models.megatron.weight_map import padded_vocabulary, stage_layers
 from paceline.models.spec import ModelSpec
 
 
@@ -23,27 +24,30 @@ def build_model(
     """Returns a model whose weights are zero. `options` go to the TransformerConfig."""
     _init_process_groups(device, parallel)
     patches.provide_gradient_kernel()
-    uses_te = device.type == "cuda" and is_installed("transformer_engine")
-    config = TransformerConfig(**_settings(spec, device, parallel, uses_te) | options)
-    count = config.num_layers // parallel.pipeline
+    config = TransformerConfig(**_settings(spec, device, parallel) | options)
+    stages = stage_layers(spec.dims.layers, parallel.pipeline)
+    own = stages[parallel_state.get_pipeline_model_parallel_rank()]
+    is_native = bool(spec.family.megatron_weights)
+    specs = [_layer_spec(config)] * len(own) if is_native else []
     model = GPTModel(
         config,
-        TransformerBlockSubmodules([_layer_spec(config, uses_te)] * count, layers.rms_norm),
+        TransformerBlockSubmodules(specs, layers.rms_norm),
         vocab_size=padded_vocabulary(spec.vocab_size, parallel.tensor),
         max_sequence_length=spec.max_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=spec.config.tie_word_embeddings,
+        share_embeddings_and_output_weights=hf.model_config(spec).tie_word_embeddings,
         position_embedding_type="none",
     )
+    if is_native:
+        positions = torch.arange(spec.max_length + 1, device=device)
+        cos, sin = LlamaRotaryEmbedding(spec.config).to(device)(positions.float(), positions[None])
+        for layer in model.decoder.layers:
+            layer.self_attention.rope = cos[0], sin[0]
+    else:
+        model.decoder = Stage(spec, config, own, device)
     for parameter in model.parameters():  # Norms are born in fp32 on the CPU, whatever is asked.
         parameter.data = parameter.data.to(device, spec.dtype).zero_()
-    positions = torch.arange(spec.max_length + 1, device=device)
-    cos, sin = LlamaRotaryEmbedding(spec.config).to(device)(positions.float(), positions[None])
-    for layer in model.decoder.layers:
-        layer.self_attention.rope = cos[0], sin[0]
-        if config.num_moe_experts:
-            layer.mlp.router.hf_config = spec.config
     return model
 
 
@@ -64,21 +68,14 @@ def _init_process_groups(device: torch.device, parallel: ParallelConfig) -> None
         tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
 
 
-def _settings(
-    spec: ModelSpec, device: torch.device, parallel: ParallelConfig, uses_te: bool
-) -> dict[str, Any]:
-    dims = spec.dims
-    experts = {
-        "num_moe_experts": dims.experts,
-        "moe_ffn_hidden_size": dims.ffn,
-        "moe_router_topk": dims.num_experts_per_tok,
-        "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32",
-        "moe_grouped_gemm": uses_te,
-        "inference_moe_token_dispatcher_type": "nccl",  # The other wants NVLink's multicast.
-    }
-    architecture = spec.family.megatron_config(spec.config) | (experts if dims.experts else {})
-    return architecture | {
+def _settings(spec: ModelSpec, device: torch.device, parallel: ParallelConfig) -> dict[str, Any]:
+    dims, settings = spec.dims, spec.family.megatron_config(spec.config)
+    if dims.layers % parallel.pipeline:
+        stages = "|".join("t" * len(one) for one in stage_layers(dims.layers, parallel.pipeline))
+        settings |= {"pipeline_model_parallel_layout": f"E{stages}L"}
+    if dims.experts:
+        settings |= {"num_moe_experts": dims.experts, "moe_ffn_hidden_size": dims.ffn}
+    return settings | {
         "num_layers": dims.layers,
         "hidden_size": dims.hidden,
         "ffn_hidden_size": dims.ffn,
@@ -91,7 +88,7 @@ def _settings(
         "params_dtype": spec.dtype,
         "pipeline_dtype": spec.dtype,
         "bf16": spec.dtype == torch.bfloat16,
-        "transformer_impl": "transformer_engine" if uses_te else "local",
+        "transformer_impl": "local",
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
         "tensor_model_parallel_size": parallel.tensor,
@@ -100,21 +97,19 @@ def _settings(
         "expert_tensor_parallel_size": 1,
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",
+        "moe_router_dtype": "fp32",
+        "inference_moe_token_dispatcher_type": "nccl",  # The other wants NVLink's multicast.
     }
 
 
-def _layer_spec(config: Any, uses_te: bool) -> Any:
-    """Returns a layer's spec. TransformerEngine brings linear layers, norms and grouped experts."""
-    options = config.num_moe_experts, config.moe_grouped_gemm, config.qk_layernorm
-    if uses_te:
-        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(*options)
-    else:
-        layer = gpt_layer_specs.get_gpt_layer_local_spec(*options, normalization="RMSNorm")
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = layers.rms_norm
-    attention, mlp = layer.submodules.self_attention, layer.submodules.mlp
+def _layer_spec(config: Any) -> Any:
+    """Returns the spec of a dense layer, which is the same with and without TransformerEngine."""
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(
+        qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
+    )
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = layers.rms_norm
+    attention = layer.submodules.self_attention
     attention.module, attention.submodules.core_attention = layers.Attention, layers.CoreAttention
-    if config.qk_layernorm and not uses_te:
+    if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = layers.rms_norm
-    if config.num_moe_experts:
-        mlp.keywords["submodules"].router = layers.Router
     return layer

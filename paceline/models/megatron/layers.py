@@ -1,4 +1,4 @@
-"""Defines the modules that stand in for Megatron's own."""
+"""Defines the modules that stand in for Megatron's own in its dense layers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,20 +8,19 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from paceline.kernels.attention import AttentionOptions
-from paceline.kernels.varlen_attention import AttentionMetadata
-from paceline.models.moe import route
 from paceline.torch_utils.devices import fused_on_gpu
 
 
 @dataclass
 class PackedParams(PackedSeqParams):
-    """Megatron hands this object down to each layer's attention and router."""
+    """Describes a flat batch. Megatron hands this object down to the layers."""
 
-    metadata: AttentionMetadata | None = None
+    batch: Any = None
+    """A `Batch`, which knows the tokens that may mix."""
+    positions: Any = None
     replay: Tensor | None = None
     """The experts to replay for this rank's tokens."""
 
@@ -46,7 +45,7 @@ class Attention(SelfAttention):
 
     def forward_pre_attn_and_core_attn(self, *arguments: Any, **options: Any) -> Any:
         if packed := options.get("packed_seq_params"):
-            self.positions = packed.metadata.positions
+            self.positions = packed.positions
         return super().forward_pre_attn_and_core_attn(*arguments, **options)
 
 
@@ -74,7 +73,7 @@ class CoreAttention(torch.nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         if packed := options["packed_seq_params"]:
             scale = self.scale or q.shape[-1] ** -0.5
-            return packed.metadata.attend(q, k, v, AttentionOptions(scale))
+            return packed.batch.attend(q, k, v, AttentionOptions(scale))
         # A static batch: [positions, batch, heads, head size], with no padding in it.
         is_causal = options["attn_mask_type"] == AttnMaskType.causal
         q, k, v = (t.permute(1, 2, 0, 3) for t in (q, k, v))
@@ -82,20 +81,6 @@ class CoreAttention(torch.nn.Module):
             q, k, v, is_causal=is_causal, scale=self.scale, enable_gqa=True
         )
         return out.permute(2, 0, 1, 3).flatten(2)
-
-
-class Router(TopKRouter):
-    """Routes exactly as the Transformers models here do, and can replay."""
-
-    hf_config: Any
-
-    def routing(
-        self, logits: Tensor, *, packed_seq_params: PackedParams | None, **_: Any
-    ) -> tuple[Tensor, Tensor]:
-        scores, replay = logits.flatten(0, -2), getattr(packed_seq_params, "replay", None)
-        weights, ids = route(scores, self.hf_config, replay, self.layer_number - 1)
-        dense = torch.zeros_like(scores).scatter(1, ids, weights.to(scores.dtype))
-        return dense, torch.zeros_like(scores, dtype=torch.bool).scatter(1, ids, True)
 
 
 def rms_norm(*, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:

@@ -1,8 +1,8 @@
 """Copies Transformers' tensors into one rank's Megatron parameters, and gathers them back."""
 
-import functools
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,10 +11,17 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.models.hf import weight_shapes
-from paceline.models.megatron.weight_map import Piece, Split, pieces
+from paceline.models import hf
+from paceline.models.loading import InitialWeights
+from paceline.models.megatron import weight_map
+from paceline.models.megatron.weight_map import Piece, Split
+from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Read, Weights
+
+_IN_STAGE = "decoder.model."
+"""In a `Stage`, a tensor's name in Transformers follows this."""
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class WeightLoader:
@@ -22,23 +29,15 @@ class WeightLoader:
 
     def __init__(self, model: Any, spec: ModelSpec) -> None:
         self._model, self._spec = model, spec
-        self._parameters = dict(model.named_parameters())
-        first, dims = model.decoder.layers[0], spec.dims
-        split = Split(
-            tp_rank=parallel_state.get_tensor_model_parallel_rank(),
-            tp_size=model.config.tensor_model_parallel_size,
-            first_layer=first.layer_number - 1,
-            first_expert=first.mlp.local_expert_indices[0] if dims.experts else 0,
-        )
-        self._pieces = {name: pieces(name, spec.family, dims, split) for name in self._parameters}
+        self._skeleton = hf.empty_model(spec, torch.device("meta"))
+        self._wholes = dict(hf.named_weights(self._skeleton))
+        # Megatron's linear layers each list an extra state, which is None.
+        self._tensors = {n: t for n, t in hf.named_weights(model) if t is not None}
+        self._pieces = {name: self._locate(name) for name in self._tensors}
         self._by_hf_name: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
-        for name in self._parameters:
-            for piece in self._pieces[name]:
+        for name, pieces in self._pieces.items():
+            for piece in pieces:
                 self._by_hf_name[piece.tensor].append((name, piece))
-
-    @functools.cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return weight_shapes(self._spec)
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -47,56 +46,114 @@ class WeightLoader:
         for hf_name, tensor in weights:
             missed.discard(hf_name)
             for name, piece in self._by_hf_name.get(hf_name, ()):
-                piece.load(self._parameters[name], tensor)
+                piece.load(self._tensors[name], tensor)
         if missed:
             raise PacelineError(f"Megatron got no weights for {min(missed)}")
 
-    def read(self, name: str, into: Tensor, read: Read, prefix: str = "") -> None:
-        """Fills a tensor that is laid out as the parameter `name`, reading only what it needs."""
+    @torch.no_grad()
+    def load_initial(self) -> None:
+        """Reads this rank's share of the model's files, whose names may be other ones."""
+        initial, file_names = InitialWeights(self._spec), defaultdict[str, list[str]](list)
+        for file_name, sources in FileNaming(self._spec, initial.names).sources.items():
+            for source in sources:
+                file_names[source].append(file_name)
+        for hf_name, held in self._by_hf_name.items():
+            names = file_names[hf_name] or [hf_name]
+            for name, piece in held:
+                if _ONE_EXPERT.search(names[0]):
+                    _stack_experts(self._tensors[name], hf_name, names, initial.read)
+                else:
+                    self._fill(self._tensors[name], piece, initial.read(names[-1]))
 
-        def checked(hf_name: str) -> Tensor:
-            tensor = read(prefix + hf_name)
-            if tensor.shape != self._shapes.get(hf_name, tensor.shape):
-                raise PacelineError(f"{hf_name} does not have the shape that the config gives it")
-            return tensor
-
+    def read(self, name: str, into: Tensor, read: Read, prefix: str) -> None:
+        """Fills a tensor that is laid out as the parameter `name`, from a checkpoint."""
         for piece in self._pieces[name]:
-            piece.read(into, checked)
+            self._fill(into, piece, read(prefix + piece.tensor))
 
-    def gather(
-        self, local: Callable[[str], Tensor], dtype: torch.dtype, *, is_dp_sharded: bool = False
-    ) -> Weights:
-        """Yields Transformers' tensors. It is a collective, unless this rank has all the numbers.
+    def weights(self) -> Weights:
+        """Yields Transformers' tensors. It is a collective, unless this rank has all of them."""
+        parameters = dict(self._skeleton.named_parameters())
+        for hf_name in self._wholes:
+            dtype = self._spec.dtype if hf_name in parameters else torch.float32
+            yield hf_name, self._gather(hf_name, lambda n: self._tensors[n].detach(), dtype, False)
 
-        `local` gives a tensor that is laid out as the named parameter. If `is_dp_sharded`, that is
-        zero wherever another data-parallel rank has the numbers.
+    def optimizer_state(self, local: Callable[[str], Tensor]) -> Weights:
+        """Yields a float32 tensor for each of Transformers' parameters. It is a collective.
+
+        `local` gives one that is laid out as the named parameter, with zeros wherever another
+        data-parallel rank has the numbers.
         """
+        for hf_name, _ in self._skeleton.named_parameters():
+            yield hf_name, self._gather(hf_name, local, torch.float32, is_dp_sharded=True)
+
+    def _fill(self, into: Tensor, piece: Piece, stored: Tensor) -> None:
+        piece.load(into, _checked(piece.tensor, stored, self._wholes[piece.tensor]))
+
+    def _locate(self, name: str) -> list[Piece]:
+        spec, model = self._spec, self._model
+        tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        split = Split(tp_rank, model.config.tensor_model_parallel_size)
+        if name.startswith(_IN_STAGE):
+            hf_name, shape = name.removeprefix(_IN_STAGE), self._tensors[name].shape
+            rank = parallel_state.get_expert_model_parallel_rank() if _is_expert(name) else tp_rank
+            joined = spec.family.joined_tensors(spec.config.get_text_config())
+            sections = next((sizes for part, sizes in joined.items() if part in name), ())
+            whole = self._wholes[hf_name].shape
+            return weight_map.shard_pieces(hf_name, shape, whole, rank, sections)
+        if name.startswith("decoder."):
+            split = Split(tp_rank, split.tp_size, model.decoder.layers[0].layer_number - 1)
+            return weight_map.pieces(name, spec.family, spec.dims, split)
+        ends = self._skeleton.get_input_embeddings(), self._skeleton.get_output_embeddings()
+        weight = ends[name.startswith("output_layer.")].weight
+        hf_name = next(hf_name for hf_name, one in self._wholes.items() if one is weight)
+        return [weight_map.vocabulary_piece(hf_name, spec.vocab_size, split)]
+
+    def _gather(
+        self, hf_name: str, local: Callable[[str], Tensor], dtype: torch.dtype, is_dp_sharded: bool
+    ) -> Tensor:
         complete_ranks = 1 if is_dp_sharded else parallel_state.get_data_parallel_world_size()
         needs_others = dist.get_world_size() > complete_ranks
         needs_others |= self._model.config.expert_model_parallel_size > 1
-        device = next(self._model.parameters()).device
-        for hf_name, shape in self._shapes.items():
-            held = [one for one in self._by_hf_name.get(hf_name, ()) if not self._is_copy(*one)]
-            if not needs_others and len(held) == 1:
-                name, piece = held[0]
-                yield hf_name, piece.view(local(name)).reshape(shape)
-                continue
-            whole = torch.zeros(shape, dtype=dtype, device=device)
-            for name, piece in held:
-                if is_dp_sharded or not needs_others or _dp_rank(name) == 0:
-                    piece.store(local(name), whole)
-            if needs_others:  # Each byte comes from one rank, so this sum is exact, even for -0.
-                dist.all_reduce(whole.view(torch.uint8))
-            yield hf_name, whole
+        shape = self._wholes[hf_name].shape
+        held = [one for one in self._by_hf_name.get(hf_name, ()) if not self._is_copy(*one)]
+        if not needs_others and len(held) == 1:
+            name, piece = held[0]
+            return piece.view(local(name)).reshape(shape)
+        whole = torch.zeros(shape, dtype=dtype, device=next(self._model.parameters()).device)
+        for name, piece in held:
+            if is_dp_sharded or not needs_others or _dp_rank(name) == 0:
+                piece.store(local(name), whole)
+        if needs_others:  # Each byte comes from one rank, so this sum is exact, even for -0.
+            dist.all_reduce(whole.view(torch.uint8))
+        return whole
 
     def _is_copy(self, name: str, piece: Piece) -> bool:
         """Returns whether another pipeline- or tensor-parallel rank's equal copy counts instead."""
-        if name == "output_layer.weight" and self._spec.config.tie_word_embeddings:
+        if name == "output_layer.weight" and self._model.share_embeddings_and_output_weights:
             return True
-        return not piece.where and parallel_state.get_tensor_model_parallel_rank() > 0
+        is_shard = piece.where or _is_expert(name)
+        return not is_shard and parallel_state.get_tensor_model_parallel_rank() > 0
+
+
+def _stack_experts(into: Tensor, hf_name: str, file_names: Iterable[str], read: Read) -> None:
+    """Reads this rank's experts from files that hold each apart, gate before up."""
+    first = parallel_state.get_expert_model_parallel_rank() * len(into)
+    for index, expert in enumerate(into, first):
+        parts = [read(name) for name in file_names if f".experts.{index}." in name]
+        expert.copy_(_checked(hf_name, torch.cat(parts or [torch.empty(0)]), expert))
+
+
+def _checked(hf_name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.shape != like.shape:
+        raise PacelineError(f"the weights in the files lack {hf_name} in the config's shape")
+    return tensor
+
+
+def _is_expert(name: str) -> bool:
+    return ".experts." in name
 
 
 def _dp_rank(name: str) -> int:
-    if ".experts." in name:
+    if _is_expert(name):
         return parallel_state.get_expert_data_parallel_rank()
     return parallel_state.get_data_parallel_rank()

@@ -1,21 +1,17 @@
-"""Locates one rank's Megatron parameters in Transformers' tensors, by their family's table."""
+"""Locates one rank's Megatron parameters in Transformers' tensors, by table or by shape."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models.dims import ModelDims
 from paceline.models.families.base import ModelFamily
-from paceline.models.moe import unfused_names
-from paceline.models.weights import Read
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
-# An expert's index is in its module's name, or at the end under TransformerEngine.
-_EXPERT = re.compile(r"local_experts\.(\d+)\.|(?<=\.weight)(\d+)$")
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,7 @@ class Piece:
 
     tensor: str
     """The tensor's name in Transformers."""
-    where: tuple[int | slice, ...] = ()
+    where: tuple[slice, ...] = ()
     view: Callable[[Tensor], Tensor] = lambda parameter: parameter
 
     def load(self, parameter: Tensor, tensor: Tensor) -> None:
@@ -34,16 +30,6 @@ class Piece:
     def store(self, parameter: Tensor, tensor: Tensor) -> None:
         tensor[self.where] = self.view(parameter).reshape(tensor[self.where].shape)
 
-    def read(self, parameter: Tensor, read: Read) -> None:
-        try:
-            tensor = read(self.tensor)
-        except PacelineError:  # The files may hold a tensor for each expert.
-            if not (self.where and isinstance(expert := self.where[0], int)):
-                raise
-            parameter.copy_(torch.cat([read(name) for name in unfused_names(self.tensor, expert)]))
-        else:
-            self.load(parameter, tensor)
-
 
 @dataclass(frozen=True)
 class Split:
@@ -52,7 +38,6 @@ class Split:
     tp_rank: int = 0
     tp_size: int = 1
     first_layer: int = 0
-    first_expert: int = 0
 
     def of(self, count: int) -> slice:
         each = count // self.tp_size
@@ -64,12 +49,42 @@ def padded_vocabulary(size: int, tp_size: int) -> int:
     return -(-size // unit) * unit
 
 
+def stage_layers(layers: int, pp_size: int) -> list[range]:
+    """Returns each pipeline stage's layers. The last, which has the head, never has the most."""
+    starts = [-(-layers * stage // pp_size) for stage in range(pp_size + 1)]
+    return [range(*bounds) for bounds in itertools.pairwise(starts)]
+
+
+def vocabulary_piece(hf_name: str, size: int, split: Split) -> Piece:
+    """Returns a rank's rows of the embedding or the head, without those that pad them."""
+    rows = split.of(padded_vocabulary(size, split.tp_size))
+    return Piece(hf_name, (rows,), lambda parameter: parameter[: len(range(size)[rows])])
+
+
+def shard_pieces(
+    hf_name: str, shape: Sequence[int], whole: Sequence[int], rank: int, sections: Sequence[int]
+) -> list[Piece]:
+    """Returns the pieces of a shard of the tensor `hf_name`, along the axis where it is smaller.
+
+    If the tensor joins `sections` of these sizes along that axis, the shard has a part of each.
+    """
+    axis = next((axis for axis, size in enumerate(shape) if size != whole[axis]), None)
+    if axis is None:
+        return [Piece(hf_name)]
+    ranks = whole[axis] // shape[axis]
+
+    def piece(start: int, stop: int) -> Piece:
+        each = (stop - start) // ranks
+        where = *[slice(None)] * axis, slice(start + rank * each, start + (rank + 1) * each)
+        return Piece(hf_name, where, lambda parameter: parameter.narrow(axis, start // ranks, each))
+
+    bounds = itertools.accumulate(sections or [whole[axis]], initial=0)
+    return [piece(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
 def pieces(name: str, family: ModelFamily, dims: ModelDims, split: Split) -> list[Piece]:
-    """Returns the pieces of the parameter `name`. Rows that pad the vocabulary belong to none."""
-    layer, expert = _LAYER.match(name), _EXPERT.search(name)
-    key = _EXPERT.sub("", _LAYER.sub("", name))
-    if key == "output_layer.weight" and dims.is_tied:
-        key = "embedding.word_embeddings.weight"
+    """Returns the pieces of a parameter of Megatron's own layers."""
+    layer, key = _LAYER.match(name), _LAYER.sub("", name)
     if key not in family.megatron_weights:
         raise PacelineError(f"{type(family).__name__} maps no weight to Megatron's {name}")
     sharding, hf_name = family.megatron_weights[key]
@@ -78,17 +93,10 @@ def pieces(name: str, family: ModelFamily, dims: ModelDims, split: Split) -> lis
     match sharding:
         case "replicated":
             return [Piece(hf_name)]
-        case "vocabulary":
-            rows = split.of(padded_vocabulary(dims.vocabulary, split.tp_size))
-            real = len(range(dims.vocabulary)[rows])
-            return [Piece(hf_name, (rows,), lambda parameter: parameter[:real])]
         case "attention_out":
             return [Piece(hf_name, (slice(None), split.of(dims.heads * dims.head_size)))]
         case "down":
             return [Piece(hf_name, (slice(None), split.of(dims.ffn)))]
-        case "expert":
-            assert expert
-            return [Piece(hf_name, (split.first_expert + int(expert[1] or expert[2]),))]
         case "gate_up":  # Each rank has its gate rows, and then its up rows.
             sizes, groups = dict.fromkeys(("gate", "up"), dims.ffn // split.tp_size), 1
         case "qkv":  # For each KV head: its query heads' rows, then its key's, then its value's.

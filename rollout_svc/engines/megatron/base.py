@@ -1,12 +1,17 @@
 """The base class of Megatron's two engines."""
 
+import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from paceline.models.megatron.build import build_model
+from paceline.models.megatron.layers import PackedParams
 from paceline.models.megatron.loader import WeightLoader
+from paceline.models.megatron.stage import Stage
+from paceline.models.packed.cache import CacheLayout
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
@@ -20,11 +25,15 @@ class MegatronEngine:
     `InferenceMode` is on only during calls, as no model in the process can train under it.
     """
 
-    def __init__(self, config: EngineConfig, **options: Any) -> None:
+    def __init__(self, config: EngineConfig, batch: Callable[..., Any], **options: Any) -> None:
         self._config = config
         model = build_model(config.spec, config.device, config.settings.parallel, **options)
         self.model = model.eval().requires_grad_(False)
-        self._offloader = Offloader(model.parameters)
+        self._batch_class, self._states = batch, list[Tensor]()
+        self._layout: CacheLayout | None = None
+        if isinstance(model.decoder, Stage):
+            self._layout, model.decoder.prepare = CacheLayout(model.decoder.model), self._prepare
+        self._offloader = Offloader(lambda: itertools.chain(model.parameters(), self._states))
         self._loader = WeightLoader(model, config.spec)
         self._waiting: deque[Sample] = deque()
 
@@ -39,10 +48,22 @@ class MegatronEngine:
         synchronize(self._config.device)
 
     def sleep(self) -> None:
+        if self._config.settings.time_shared:  # No sequence keeps its cache, and zeros move free.
+            for state in self._states:
+                state.zero_()
         self._offloader.offload()
 
     def wake(self) -> None:
         self._offloader.restore()
+
+    def _allocate_states(self, slots: int) -> None:
+        """Makes room for the recurrent states of that many sequences, if the model has any."""
+        for state in self._layout.states if self._layout else ():
+            self._states.append(state.new_zeros(slots, *state.shape, device=self._config.device))
+
+    def _prepare(self, context: Any, hidden: Tensor) -> PackedParams:
+        batch = self._batch_class(self._states, context, hidden)
+        return PackedParams(batch=batch, positions=batch.positions)
 
     def _sample(self, logits: Tensor, samples: list[Sample]) -> tuple[Tensor, StepOutput]:
         # All take rank 0's tokens, as one bit of difference would put the ranks out of step.

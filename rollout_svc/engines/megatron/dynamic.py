@@ -2,42 +2,33 @@
 
 import asyncio
 import itertools
-import math
 from types import SimpleNamespace
 from typing import Any
 
-from megatron.core.inference.config import AsyncScheduleMode, InferenceConfig, KVCacheManagementMode
 from megatron.core.inference.engine_factory import build_dynamic_inference_engine
 from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
-from paceline.errors import PacelineError, first_line
-from paceline.models.memory import GIB
+from paceline.errors import PacelineError
 from paceline.models.weights import Weights
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
-from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.megatron import patches
 from rollout_svc.engines.megatron.base import MegatronEngine
+from rollout_svc.engines.megatron.batches import DynamicBatch
+from rollout_svc.engines.megatron.settings import dynamic_settings, graph_options
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
-_CUDA_GRAPH_OPTIONS = {
-    "cuda_graph_impl": "local",
-    "inference_cuda_graph_scope": "block",
-    "inference_rng_tracker": True,
-}
 
 
 class DynamicEngine(MegatronEngine):
     """Decodes with Megatron's continuous batching, paged KV cache and CUDA graphs."""
 
     def __init__(self, config: EngineConfig) -> None:
-        # Without TransformerEngine, experts run one by one, on sizes that the host must read.
-        has_graphs = config.device.type == "cuda" and not config.spec.dims.experts
-        super().__init__(config, **(_CUDA_GRAPH_OPTIONS if has_graphs else {}))
+        super().__init__(config, DynamicBatch, **graph_options(config))
         patches.silence_progress()
-        self.max_running = config.settings.max_running or 256
-        inference_config = _inference_config(config, self.max_running, has_graphs)
+        inference_config, self.max_running = dynamic_settings(config, self._layout)
+        self._allocate_states(inference_config.max_requests + 1)
         if not self.model.pre_process:
             patches.pin_stage_input(self.model, inference_config.max_tokens)
         with InferenceMode.active():
@@ -116,33 +107,3 @@ class DynamicEngine(MegatronEngine):
 
     def _finished_ids(self, request_ids: list[int]) -> set[int]:
         return set(request_ids) - self._samples.keys()
-
-
-def _inference_config(config: EngineConfig, max_running: int, has_graphs: bool) -> Any:
-    settings, length = config.settings, config.spec.max_length
-
-    def padded(count: int, unit: int) -> int:  # Megatron pads each batch, and must have the room.
-        unit *= settings.tensor_parallel
-        return math.ceil(count / unit) * unit
-
-    # Recomputing lets a suspended engine free its cache, and costs it its CUDA graphs.
-    mode = KVCacheManagementMode["RECOMPUTE" if settings.time_shared else "PERSIST"]
-    graphs = 4 if settings.time_shared else -1  # -1 is as many as `max_requests` calls for.
-    arguments = {
-        "max_sequence_length": length,
-        "max_requests": padded(max_running, 4),
-        "max_tokens": padded(settings.max_batch_tokens or max(8192, length, max_running), 64),
-        "buffer_size_gb": kv_cache_bytes(config, max_running) / GIB,
-        "block_size_tokens": patches.provide_paged_attention(),
-        "enable_prefix_caching": True,
-        "kv_cache_management_mode": mode,
-        "num_cuda_graphs": graphs if has_graphs else None,
-        "use_cuda_graphs_for_non_decode_steps": False,
-        # The other mode runs a step ahead, which would cross a refit with the old weights.
-        "async_sched_mode": AsyncScheduleMode.LEGACY,
-        "gc_mode": "default",
-    }
-    try:
-        return InferenceConfig(**arguments | settings.engine_args)
-    except (TypeError, ValueError, AssertionError) as error:
-        raise PacelineError(f"Megatron refuses its settings: {first_line(error)}") from None

@@ -13,7 +13,8 @@ from megatron.core.inference.engines.dynamic import engine
 from megatron.core.transformer import attention
 from torch import Tensor
 
-from paceline.kernels.paged_attention import in_torch, in_triton
+from paceline.kernels.attention import AttentionOptions
+from paceline.kernels.paged_attention import PAGE_SIZE, Pages, paged_attention
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +53,10 @@ def provide_paged_attention() -> int:
     if has_flash:
         return 256  # FlashAttention-2 takes no fewer.
     attention.HAVE_FA4, attention.flash_attn4_varlen_func = True, _as_flash_attention
-    return 64
+    return PAGE_SIZE
 
 
 def _as_flash_attention(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> tuple[Tensor, None]:
-    batch = given["cu_seqlens_q"], given["seqused_k"], given["page_table"], given["softmax_scale"]
-    if q.is_cuda:
-        return in_triton(q, k, v, *batch, int(given["max_seqlen_q"])), None
-    return in_torch(q, k, v, *batch), None
+    batch = given["cu_seqlens_q"], given["seqused_k"], given["page_table"]
+    pages = Pages(*batch, int(given["max_seqlen_q"]))
+    return paged_attention(q, k, v, pages, AttentionOptions(given["softmax_scale"])), None

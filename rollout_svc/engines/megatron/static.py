@@ -18,14 +18,16 @@ from torch import Tensor
 
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.megatron.base import MegatronEngine
+from rollout_svc.engines.megatron.batches import StaticBatch
 
 
 class StaticEngine(MegatronEngine):
     """Decodes with one rectangular KV cache, and runs each batch to its end."""
 
     def __init__(self, config: EngineConfig) -> None:
-        super().__init__(config)
+        super().__init__(config, StaticBatch)
         self.max_running = config.settings.max_running or 64
+        self._allocate_states(self.max_running)
         self._context = StaticInferenceContext(self.max_running, config.spec.max_length)
         self._wrapper = GPTInferenceWrapper(self.model, self._context)
         self._batch: list[Sample] = []

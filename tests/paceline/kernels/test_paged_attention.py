@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from paceline.kernels.attention import AttentionOptions
 from tests.support.models import DEVICE
 from tests.support.rig import PROMPT, Rig
 
@@ -22,19 +23,19 @@ def errors():
             q, (k, v) = torch.randn(sum(counts) + 2, 12, 24), torch.randn(2, 12, PAGE, 2, 24)
             offsets, table = torch.tensor([0, *counts]).cumsum(0), torch.randperm(12).view(4, 3)
             k[table[0, 2]] = v[table[0, 2]] = torch.nan  # A page that is not in use holds anything.
-            batch = q, k, v, offsets.int(), torch.tensor(lengths).int(), table.int(), 0.2
-        difference = paged_attention.in_triton(*batch, max(counts)) - paged_attention.in_torch(
-            *batch
-        )
-        found[name] = float(difference.abs().max())
+            sinks, lengths = torch.randn(12), torch.tensor(lengths).int()
+        pages = paged_attention.Pages(offsets.int(), lengths, table.int(), max(counts))
+        for options in AttentionOptions(0.2), AttentionOptions(0.2, window=9, sinks=sinks):
+            batch = q, k, v, pages, options
+            difference = paged_attention.in_triton(*batch) - paged_attention.in_torch(*batch)
+            found[name, options.window] = float(difference.abs().max())
     return found
 
 
 def test_the_kernel_matches_plain_attention(project):
     env = {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}  # Is read at import.
-    assert project.call(errors, env=env, cold=True) == pytest.approx(
-        dict.fromkeys(BATCHES, 0), abs=1e-5
-    )
+    found = project.call(errors, env=env, cold=True)
+    assert len(found) == 4 and all(error < 1e-5 for error in found.values())
 
 
 def test_a_cache_too_small_for_the_batch_only_slows_megatron_down(models):

@@ -83,8 +83,6 @@ def test_every_listed_model_type_is_known_to_transformers():
 def test_an_unlisted_model_gets_the_default_family():
     family, config = family_of("bloom"), transformers.BloomConfig()
     assert type(family) is ModelFamily
-    assert not (family.vllm_refit_tested or family.vision)
-    assert not family.supports_router_replay(config)
     assert family.megatron_lacks(config) == "the bloom architecture"
 
 
@@ -99,18 +97,3 @@ def test_an_unlisted_model_gets_the_default_family():
 def test_an_unknown_megatron_parameter_is_an_error(name):
     with pytest.raises(PacelineError, match=f"Llama maps no weight to Megatron's {name}"):
         pieces(name, family_of("llama"), DIMS, Split())
-
-
-@pytest.mark.parametrize(
-    ("name", "hf_name", "where"),
-    [
-        ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight", ()),
-        ("mlp.linear_fc1.layer_norm_weight", "post_attention_layernorm.weight", ()),
-        ("mlp.experts.linear_fc1.weight12", "mlp.experts.gate_up_proj", (16,)),
-        ("mlp.experts.linear_fc2.weight0", "mlp.experts.down_proj", (4,)),
-    ],
-)
-def test_transformer_engines_names_are_mapped(name, hf_name, where):
-    split = Split(first_layer=2, first_expert=4)
-    (piece,) = pieces(f"decoder.layers.1.{name}", family_of("qwen3_moe"), DIMS, split)
-    assert (piece.tensor, piece.where) == (f"model.layers.3.{hf_name}", where)

@@ -1,7 +1,6 @@
 """The loader that a refit takes into Megatron."""
 
 import pytest
-import torch
 
 from paceline.errors import PacelineError
 from paceline.models.hf import named_weights
@@ -20,7 +19,7 @@ def test_a_refit_is_gathered_back_exactly_and_must_be_whole(models, kind):
     model = build_model(spec, DEVICE, config.rollout.parallel)
     loader, weights = WeightLoader(model, spec), host_copy(named_weights(random_model(kind, 1)))
     loader.load(weights.items())
-    assert distance(host_copy(loader.gather(model.get_parameter, torch.float32)), weights) == 0
+    assert distance(host_copy(loader.weights()), weights) == 0
     del weights["model.norm.weight"]
     with pytest.raises(PacelineError, match=r"Megatron got no weights for model\.norm\.weight"):
         loader.load(weights.items())

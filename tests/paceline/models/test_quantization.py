@@ -53,10 +53,11 @@ def test_fp8_under_text_config_is_dequantised_with_the_parts_that_are_not_traine
     torch.testing.assert_close(loaded_and_saved(tmp_path), meant, rtol=0, atol=0)
 
 
-def test_mxfp4_experts_are_dequantised(tmp_path):
+@pytest.mark.parametrize("backend", ["transformers", pytest.param("megatron", marks=MEGATRON)])
+def test_mxfp4_experts_are_dequantised(tmp_path, backend):
     meant = to_mxfp4(save_tiny_model(tmp_path, "gpt_oss"))
     declare(tmp_path, {"quant_method": "mxfp4"})
-    torch.testing.assert_close(loaded_and_saved(tmp_path), meant, rtol=0, atol=0)
+    torch.testing.assert_close(loaded_and_saved(tmp_path, backend), meant, rtol=0, atol=0)
 
 
 def test_unquantised_weights_under_a_stale_quantization_config_load_as_they_are(tmp_path):

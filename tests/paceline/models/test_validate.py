@@ -37,6 +37,12 @@ SMALL = qwen(28, 1536, 8960, 12, 2, tie_word_embeddings=True)
 MEDIUM = qwen(28, 3584, 18_944, 28, 4, vocab_size=152_064)
 SPARSE = qwen(48, 2048, 6144, 32, 4, model_type="qwen3_moe", head_dim=128, num_experts=128)
 SPARSE |= {"num_experts_per_tok": 8, "moe_intermediate_size": 768}
+GPT_OSS = qwen(24, 2880, 2880, 64, 8, model_type="gpt_oss", vocab_size=201_088, head_dim=64)
+GPT_OSS |= {"num_local_experts": 32, "num_experts_per_tok": 4}
+NANO = qwen(52, 2688, 1856, 32, 2, model_type="nemotron_h", vocab_size=131_072, head_dim=128)
+NANO |= {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", "mlp_hidden_act": "relu2"}
+NANO |= {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+NANO |= {"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64, "mamba_head_dim": 64}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +80,13 @@ def test_what_could_not_work_is_refused_with_its_cause(project, model, settings,
 
 @pytest.mark.parametrize(
     ("name", "model", "billions"),
-    [("1.5b-8-gpus", SMALL, 1.54), ("7b-two-nodes", MEDIUM, 7.62), ("30b-a3b", SPARSE, 30.53)],
+    [
+        ("1.5b-8-gpus", SMALL, 1.54),
+        ("7b-two-nodes", MEDIUM, 7.62),
+        ("30b-a3b", SPARSE, 30.53),
+        ("gpt-oss-20b", GPT_OSS, 20.91),
+        ("nemotron-3-nano", NANO, 31.45),  # Of 31.58: the estimate leaves out Mamba's B and C.
+    ],
 )
 def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, name, model, billions):
     assert ModelDims.of(model).parameters / 1e9 == pytest.approx(billions, abs=0.01)

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from paceline.config.schema import RefitConfig
-from paceline.models.dims import ModelDims
-from paceline.models.families.registry import family_of
 from paceline.models.hf import named_weights
-from paceline.models.megatron.weight_map import Split, padded_vocabulary, pieces
+from paceline.models.megatron.weight_map import Split, padded_vocabulary, vocabulary_piece
 from paceline.models.saving import host_copy
 from refit.plan import Plan
 from refit.sender import Sender
@@ -67,7 +65,7 @@ def of_kind(state, slot):
 def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_path, layout):
     kind, trainer = LAYOUTS[layout]
     # At TP 2 this vocabulary ends inside rank 1's rows, and padding follows it.
-    model = random_model(kind, vocab_size=200)
+    model = random_model(kind, vocab_size=200, num_hidden_layers=3 if layout == "pp2" else 2)
     folder = save_tiny_model(tmp_path / "model", kind, model)
     sections = {"lora": {"rank": 4}} if "lora" in layout else {"algorithm": {"kl": 0.1}}
     alone = start_ranks(folder, {"backend": "transformers"}, **sections)
@@ -95,12 +93,11 @@ def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_pa
 
 
 def test_padding_of_the_vocabulary_belongs_to_no_tensor():
-    shape = ModelDims.of({"vocab_size": 151_936, "hidden_size": 1})
-    rows = padded_vocabulary(shape.vocabulary, 2) // 2
+    rows = padded_vocabulary(151_936, 2) // 2
     assert (2 * rows, rows % 128) == (152_064, 0)
-    export = torch.zeros(shape.vocabulary, 1)
+    export = torch.zeros(151_936, 1)
     for rank in 0, 1:
-        (piece,) = pieces("output_layer.weight", family_of("llama"), shape, Split(rank, 2))
+        piece = vocabulary_piece("lm_head.weight", 151_936, Split(rank, 2))
         piece.store(torch.arange(rank * rows, (rank + 1) * rows)[:, None].float(), export)
     assert torch.equal(export[:, 0], torch.arange(151_936.0))
 

@@ -38,7 +38,9 @@ def forward(model: Any, micro_batch: MicroBatch, objective: Objective, vocabular
         input_ids=to_device(np.pad(tree.inputs, (0, spare)), device)[None],
         position_ids=None,
         attention_mask=None,
-        packed_seq_params=PackedParams(qkv_format="thd", metadata=metadata, replay=replay),
+        packed_seq_params=PackedParams(
+            qkv_format="thd", batch=metadata, positions=metadata.positions, replay=replay
+        ),
         output_processor=finish,
     )
 

@@ -16,7 +16,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.models.loading import InitialWeights
 from paceline.models.megatron.build import build_model
 from paceline.models.megatron.loader import WeightLoader
 from paceline.models.spec import ModelSpec
@@ -87,7 +86,7 @@ class MegatronLearner:
         return norm
 
     def weights(self) -> Weights:
-        return self._loader.gather(lambda name: self._parameters[name].detach(), self._spec.dtype)
+        return self._loader.weights()
 
     def state(self) -> Weights:
         yield "updates", self._adam.updates
@@ -99,7 +98,7 @@ class MegatronLearner:
                     whole.view(-1)[self._spans[name]] = self._adam.slot(slot, name)
                 return whole
 
-            gathered = self._loader.gather(padded, torch.float32, is_dp_sharded=True)
+            gathered = self._loader.optimizer_state(padded)
             yield from ((f"{slot}/{name}", tensor) for name, tensor in gathered)
 
     @torch.no_grad()
@@ -122,7 +121,7 @@ class MegatronLearner:
 
     @torch.no_grad()
     def _load(self) -> Any:
-        trainer, read = self._config.trainer, InitialWeights(self._spec).read
+        trainer = self._config.trainer
         options: dict[str, Any] = {
             "sequence_parallel": trainer.parallel.tensor > 1,
             "moe_router_dtype": "fp32" if trainer.router_dtype == "float32" else None,
@@ -134,9 +133,7 @@ class MegatronLearner:
             options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
             options |= {"recompute_num_layers": 1}
         model = build_model(self._spec, self._device, trainer.parallel, **options)
-        loader = WeightLoader(model, self._spec)
-        for name, parameter in model.named_parameters():
-            loader.read(name, parameter, read)
+        WeightLoader(model, self._spec).load_initial()
         return model
 
     def _shards(self) -> Iterator[tuple[str, slice, Tensor]]:

@@ -1,0 +1,131 @@
+"""Transformers' layers in Megatron's engines, against eager Transformers on one rank."""
+
+import copy
+
+import pytest
+import torch
+
+from paceline.config.parallel import ParallelConfig
+from paceline.errors import PacelineError
+from paceline.models.hf import named_weights
+from rollout_svc.engines.base import EngineConfig, Request
+from rollout_svc.engines.registry import _build, _check
+from rollout_svc.engines.sampling_params import SamplingParams
+from tests.support.megatron import DENSE, loaded_names, on_ranks, save_models, splittable_model
+from tests.support.models import DEVICE, configure, plain_logprobs
+from tests.support.rig import PROMPT
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = {
+    "one-rank": {},
+    "tp2-pp2-ep2": {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2}
+    | {"colocate": "turns"},  # A refit then makes the running sequences prefill again.
+}
+LATENT = ["deepseek_v3", "glm4_moe_lite"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return save_models(tmp_path_factory.mktemp("families"))
+
+
+def engine_config(folder, dtype="float32", **rollout):
+    config, spec = configure(
+        folder, model={"dtype": dtype}, rollout={"engine": "megatron", "max_running": 4} | rollout
+    )
+    return EngineConfig(config.rollout, spec, DEVICE, True, False)
+
+
+def request(start, stop, length):
+    return Request(PROMPT[start:stop], [1, 2], SamplingParams(length, 0.7))
+
+
+def refit(engine, model):
+    for output in engine.drain():
+        output.extend_samples()
+    weights = loaded_names(named_weights(model))
+    engine.update_weights((name, tensor.detach().to(DEVICE)) for name, tensor in weights.items())
+
+
+def run(engine, until):
+    while not until.is_finished:
+        engine.step().extend_samples()
+
+
+@torch.no_grad()
+def gaps(model, sample):
+    expected = plain_logprobs(model, sample.request.prompt, sample.tokens, 0.7)
+    return (expected - torch.tensor(sample.logprobs)).abs()
+
+
+def with_head_of(other, model):
+    model = copy.deepcopy(model)
+    if not model.config.tie_word_embeddings:
+        model.lm_head = other.lm_head
+    return model
+
+
+def all_gaps(kind, config):
+    """Prompts arrive while others decode, and take the slots of those that have ended."""
+    engine, old, new = _build(config), splittable_model(kind), splittable_model(kind, 1)
+    early, running, late, after = (
+        request(*sizes) for sizes in [(0, 6, 2), (3, 8, 9), (0, 66, 3), (1, 2, 3)]
+    )
+    refit(engine, old)
+    engine.add(early)
+    engine.add(running)
+    run(engine, until=early)
+    cut = len(running.samples[0].tokens)
+    # With a new head alone, cached keys and states stay exact.
+    refit(engine, now := with_head_of(new, old))
+    engine.add(late)
+    run(engine, until=late)
+    run(engine, until=running)
+    assert 0 < cut < 9
+    found = [gaps(old, sample)[:cut] for sample in early.samples + running.samples]
+    found += [gaps(now, sample)[cut:] for sample in running.samples]
+    found += [gaps(now, sample) for sample in late.samples]
+    engine.sleep()
+    engine.wake()
+    refit(engine, new)
+    engine.add(after)
+    run(engine, until=after)
+    return torch.cat(found + [gaps(new, sample) for sample in after.samples])
+
+
+def exercise(folders, rollout):
+    return {
+        (kind, batching): all_gaps(kind, engine_config(folder, batching=batching, **rollout))
+        for kind, folder in folders.items()
+        for batching in ("dynamic", "static")
+        if (kind not in LATENT or batching == "static") and not (kind in DENSE and rollout)
+    }
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_family_decodes_through_refits(project, folders, layout):
+    rollout = LAYOUTS[layout]
+    found = on_ranks(project, ParallelConfig.of(rollout).world_size, exercise, folders, rollout)[0]
+    assert not {case: gaps for case, gaps in found.items() if not gaps.max() < 2e-4}
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "nemotron_h", "qwen3_next"])
+def test_bfloat16_is_near_the_reference(folders, kind):
+    """On a GPU this has CUDA graphs. Rounding gives a token other experts now and then."""
+    assert all_gaps(kind, engine_config(folders[kind], "bfloat16")).median() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "rollout", "message"),
+    [
+        ("deepseek_v3", {}, "latent attention under dynamic batching"),
+        ("nemotron_h", {"engine_args": {"enable_prefix_caching": True}}, "recurrent layers"),
+        ("nemotron_h", {"kv_cache_gib": 0.002, "max_running": 1024}, "recurrent states of 1024"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(folders, kind, rollout, message):
+    config = engine_config(folders[kind], **rollout)
+    with pytest.raises(PacelineError, match=message):
+        _check(config)
+        _build(config)
