@@ -58,6 +58,10 @@ class Image:
         return cls(height, width, lambda: bytes(rgb))
 
     @classmethod
+    def blank(cls, height: int, width: int) -> "Image":
+        return cls(height, width, lambda: b"\xff" * (3 * height * width))
+
+    @classmethod
     def open(cls, source: Source, resize: Callable[[int, int], tuple[int, int]]) -> "Image":
         """Reads only the header. `resize` maps a height and a width to the model's."""
         name = "an image" if is_inline(source) else f"the image {str(source)[:200]}"

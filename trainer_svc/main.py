@@ -30,6 +30,7 @@ async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
     """Runs the config from the file `source`. Raises Stopped after a signal and a checkpoint."""
     host, config = _advertised_host(config), with_default_length(config)
     inputs, folder = preflight(config), RunFolder(config.run.dir)
+    config = inputs.resolve(config)
     folder.create()
     _lock(folder)
     logs.log_to_file(folder.log("trainer"))

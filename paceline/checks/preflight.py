@@ -6,12 +6,11 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.data import Rows, read_rows
-from paceline.data.pictures import check_images, refuse_images
+from paceline.data.pictures import check_images, has_images, refuse_images
 from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.losses import load_loss
-from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
 from paceline.models.length import chat_template_of
 from paceline.models.template import check_kwargs
@@ -36,6 +35,12 @@ class RunInputs:
     """The model's config.json."""
     reward_sha256: str
     required_columns: Collection[str] = ()
+    has_images: bool = False
+
+    def resolve(self, config: Config) -> Config:
+        """Returns the config with `model.images` on if the data has any."""
+        model = config.model.model_copy(update={"images": self.has_images or config.model.images})
+        return config.model_copy(update={"model": model})
 
 
 def preflight(config: Config, first_rows: int | None = None) -> RunInputs:
@@ -75,12 +80,14 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
     model = check_model(config.model.name)
     check_kwargs(chat_template_of(config), config.model.chat_template_kwargs)
     check_fit(config, model)
-    check_rows = check_images if family_of(str(model["model_type"])).vision else refuse_images
+    may_see = "vision_config" in model and config.model.images is not False
+    shows_images = may_see and any(map(has_images, filter(None, [train, held_out])))
     for rows in filter(None, [train, held_out]):
-        check_rows(rows.name, rows)
+        (check_images if shows_images else refuse_images)(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
-    return RunInputs(train, held_out, model, user_code.sha256, user_code.required_columns)
+    required = user_code.required_columns
+    return RunInputs(train, held_out, model, user_code.sha256, required, shows_images)
 
 
 def loaded_code(config: Config) -> list[Code]:

@@ -3,12 +3,14 @@
 import base64
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paceline import images
 from paceline.errors import PacelineError
-from paceline.models.families.registry import families
+
+_PICTURE = re.compile(r"^(data|https?):|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
 
 
 def anchor_images(record: Any, folder: str) -> None:
@@ -42,6 +44,21 @@ def _anchored(value: Any, folder: str) -> Any:
     return value
 
 
+def has_images(rows: Iterable[dict[str, Any]]) -> bool:
+    """Returns whether any row means to show an image, even one that cannot be read."""
+    for row in rows:
+        messages = () if isinstance(row["prompt"], str) else row["prompt"]
+        parts = (p for m in messages if isinstance(m.get("content"), list) for p in m["content"])
+        if any(map(images.is_image_part, parts)) or any(map(_is_picture, images.of_row(row))):
+            return True
+    return False
+
+
+def _is_picture(value: Any) -> bool:
+    """Tells an image from the name of a container's, which a column of that name may hold too."""
+    return not isinstance(value, str) or bool(_PICTURE.search(value)) or os.path.isfile(value)
+
+
 def check_images(name: str, rows: Iterable[dict[str, Any]]) -> None:
     """Reads every header, so that no run ends on a missing file."""
     for number, row in enumerate(rows):
@@ -62,10 +79,9 @@ def refuse_images(name: str, rows: Sequence[dict[str, Any]]) -> None:
         with contextlib.suppress(images.ImageError):
             for source in images.separate("", images.of_row(row))[1]:
                 images.check(source)
-                supported = [kind for kind, family in families().items() if family.vision]
                 raise PacelineError(
-                    f"{name}: prompt {number} has an image, but Paceline shows images only to "
-                    f"{' and '.join(supported)}: use such a model, or rename the column"
+                    f"{name}: prompt {number} has an image, but the model is shown none: "
+                    "use an image-text model, or rename the column"
                 )
 
 

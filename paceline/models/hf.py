@@ -11,7 +11,8 @@ from transformers.initialization import no_init_weights
 
 from paceline.errors import PacelineError, first_line
 from paceline.models.loading import InitialWeights
-from paceline.models.spec import ModelSpec
+from paceline.models.spec import ModelSpec, is_causal_lm
+from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
 
 # While Transformers builds a model, it turns tying off and changes the dtype for the whole process.
@@ -47,6 +48,8 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         raise PacelineError(f"the weights in {spec.folder} lack {missing[0]}")
     # Nothing is padded here, and the pad id is often a real token, whose row must learn too.
     model.get_input_embeddings().padding_idx = None
+    for name in idle_parameters(model, bool(spec.vision)):
+        model.get_parameter(name).requires_grad_(False)
     return model.to(device).eval()  # No dropout: the sampler has none either.
 
 
@@ -79,7 +82,7 @@ def is_text_part(spec: ModelSpec) -> bool:
 
 
 def auto_class(spec: ModelSpec) -> Any:
-    if spec.vision:
+    if spec.vision or not is_causal_lm(spec.config):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,43 +39,76 @@ class ModelSpec:
     has_other_template: bool = False
     """Whether `model.chat_template` replaces the folder's own."""
     chat_template_kwargs: TemplateKwargs = field(default_factory=dict)
+    why_no_images: str = "this run takes no images: set model.images=true"
+    """The error for a prompt with an image, if there is no `vision`."""
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
-        return cls.of(folder, run.model, device, run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM)
+        length = run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
+        return cls.of(folder, run.model, device, length, prefers_text=True)
 
     @classmethod
-    def of(cls, folder: Path, model: ModelConfig, device: torch.device, length: int) -> Self:
-        """Reads a model's folder. `length` is the most that `model.max_length` defaults to."""
+    def of(
+        cls,
+        folder: Path,
+        model: ModelConfig,
+        device: torch.device,
+        length: int,
+        *,
+        prefers_text: bool = False,
+    ) -> Self:
+        """Reads a model's folder. `length` is the most that `model.max_length` defaults to.
+
+        With `prefers_text`, a model that can do without images takes none by default.
+        """
         quantization = quantization_of(check_model(str(folder.absolute())))
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             _drop_quantization(config)
             tokenizer = _load_tokenizer(folder)
-            vision = None
-            if vision_class := family_of(config.model_type).vision:
-                vision = vision_class(folder, config, model.max_image_tokens)
+            takes_images = model.images
+            if takes_images is None:
+                takes_images = not (prefers_text and is_causal_lm(config))
+            if takes_images or not tokenizer.chat_template:
                 tokenizer.chat_template = _processor_template(folder) or tokenizer.chat_template
             if model.chat_template:
                 tokenizer.chat_template = model.chat_template.read_text("utf-8")
         except Exception as error:
             raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
-        if not vision and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not (is_causal_lm(config) or _is_image_text(config)):
             raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
         check_kwargs(tokenizer.chat_template, model.chat_template_kwargs)
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
-        return cls(
+        spec = cls(
             folder,
             config,
             tokenizer,
             dtype,
             _max_length(config, model, length),
-            vision,
-            quantization,
+            quantization=quantization,
             has_other_template=bool(model.chat_template),
             chat_template_kwargs=model.chat_template_kwargs,
         )
+        if not _is_image_text(config):
+            spec = replace(spec, why_no_images=f"a {config.model_type} model takes no images")
+        elif takes_images:
+            spec = spec._with_vision(model.max_image_tokens)
+        if model.images and not spec.vision:
+            raise PacelineError(f"{model.name}: {spec.why_no_images}")
+        return spec
+
+    def _with_vision(self, max_image_tokens: int) -> Self:
+        """Returns a spec that shows the model images, or one that says why it cannot."""
+        from paceline.models.probe import probe  # It imports this module.
+
+        try:
+            vision = Vision(self.folder, self.config, self.tokenizer, max_image_tokens)
+            cause = probe(seeing := replace(self, vision=vision)).failure
+        except Exception as error:
+            cause = first_line(error).partition(". ")[0]
+        reason = f"this {self.config.model_type} model takes no images here: {cause}"
+        return replace(self, why_no_images=reason) if cause else seeing
 
     @property
     def family(self) -> ModelFamily:
@@ -94,6 +127,7 @@ class ModelSpec:
         dtype = str(self.dtype).removeprefix("torch.")
         # The chat template travels inside the tokenizer's files.
         update = {"dtype": dtype, "max_length": self.max_length, "chat_template": None}
+        update["images"] = bool(self.vision)
         resolved: dict[str, Any] = {"model": run.model.model_copy(update=update)}
         # Staging beside a replica's collectives can deadlock NCCL, and a shared GPU has no room.
         if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.time_shared):
@@ -115,7 +149,7 @@ class ModelSpec:
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if self.vision:
-            self.vision.processor.save_pretrained(folder)
+            self.vision.processor.save(Path(folder))
 
     def files(self) -> dict[str, bytes]:
         """Returns what a replica needs to build the same spec, by file name."""
@@ -135,6 +169,16 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
         "engine settings": repr((model, engine)).encode(),
     }
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+
+
+def is_causal_lm(config: Any) -> bool:
+    """Returns whether Transformers can load the model for text alone."""
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _is_image_text(config: Any) -> bool:
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_known and not config.is_encoder_decoder
 
 
 def _drop_quantization(config: Any) -> None:

@@ -18,7 +18,6 @@ from tests.support.vision import (
     CELL,
     END,
     START,
-    TOWERS,
     data_url,
     encoded,
     noise,
@@ -47,7 +46,7 @@ def write_colours(root, name, count, rng):
     write_rows(root / f"{name}.jsonl", rows)
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
 def test_grpo_learns_to_name_the_colour(project, family):
     rng = np.random.default_rng(0)
     write_colours(project.root, "train", 96, rng)

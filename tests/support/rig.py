@@ -23,12 +23,20 @@ def used_kv_pages(engine):
 
 class Rig:
     def __init__(
-        self, folder, kind, engine, reports_experts=False, make=random_model, bf16=False, **rollout
+        self,
+        folder,
+        kind,
+        engine,
+        reports_experts=False,
+        make=random_model,
+        bf16=False,
+        images=None,
+        **rollout,
     ):
         # vLLM's GPU kernels take no fp32, nor does its FP8.
         needs_bf16 = (DEVICE.type == "cuda" and engine == "vllm") or "quantization" in rollout
         self.is_exact = not (bf16 or needs_bf16)
-        model = {"dtype": "float32" if self.is_exact else "bfloat16"}
+        model = {"dtype": "float32" if self.is_exact else "bfloat16", "images": images}
         config, self.spec = configure(
             folder, model=model, rollout={"engine": engine, "max_running": 16} | rollout
         )

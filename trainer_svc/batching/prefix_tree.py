@@ -64,7 +64,9 @@ class PrefixTree:
 
 
 def _shared_prefix_length(a: Branch, b: Branch) -> int:
-    if a.owner or b.owner:
-        return len(a.prompt.tokens) if a.owner == b.owner else 0
+    if a.owner != b.owner or (a.owner and a.prompt is not b.prompt):
+        return 0
     length = min(len(a.tokens), len(b.tokens))
+    if a.owner:
+        length = min(length, len(a.prompt.tokens))
     return int(np.append(a.tokens[:length] != b.tokens[:length], True).argmax())

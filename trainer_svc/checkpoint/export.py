@@ -16,6 +16,7 @@ from paceline.models.loading import TensorFiles, weights_fingerprint
 from paceline.models.lora import Adapters
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
+from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
 from paceline.run_folder import RunFolder
 from trainer_svc.checkpoint.manager import verified
@@ -70,8 +71,9 @@ def _trained(spec: ModelSpec, state: TensorFiles) -> Weights:
     if unknown := {name for name in state.names if name.startswith("weights/")} - known:
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(unknown)}")
     in_float32 = model._get_dtype_plan(spec.dtype)
+    idle = idle_parameters(model, bool(spec.vision))
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and name not in idle:
             is_exact = any(re.search(part.replace("*", ".*"), name) for part in in_float32)
             saved = _saved(state, name, parameter, spec)
             yield name, saved if is_exact else saved.to(parameter.dtype)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from paceline.models.vision import Vision
-
 HEADS = "num_attention_heads", "num_key_value_heads"
 
 
@@ -21,8 +19,6 @@ class ModelFamily:
 
     model_types: tuple[str, ...] = ()
     """The values of `model_type` in config.json that this family covers."""
-    vision: type[Vision] | None = None
-    """The class that prepares images, if the model takes them."""
     lora_excluded: tuple[str, ...] = ()
     """The last parts of the names of linear layers that cannot take an adapter."""
     keeps_file_names = False

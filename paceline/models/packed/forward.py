@@ -47,11 +47,8 @@ def hidden_states(
     )
     if multimodal_inputs:
         inputs = multimodal_inputs.inputs(model, tokens, positions)
-        context = ForwardContext(
-            batch,
-            getattr(multimodal_inputs, "bidirectional_spans", ()),
-            getattr(multimodal_inputs, "only_in_windows", False),
-        )
+        spans = multimodal_inputs.bidirectional_spans
+        context = ForwardContext(batch, spans, multimodal_inputs.only_in_windows)
     with forward_context(context):
         return decoder_of(model)(**inputs, use_cache=False)[0][0]
 

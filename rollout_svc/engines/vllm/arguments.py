@@ -43,12 +43,9 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         "distributed_executor_backend": "external_launcher" if settings.ranks > 1 else "uni",
     }
     if spec.vision:  # Its own processor only sizes its buffers: images come ready for the tower.
-        edges = spec.vision.processor.size
-        size = {edge: edges[edge] for edge in ("shortest_edge", "longest_edge")}
         arguments |= FOR_IMAGES | {
             "skip_tokenizer_init": False,
             "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0},
-            "mm_processor_kwargs": {"size": size},
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": True,
         }

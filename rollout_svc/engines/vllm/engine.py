@@ -53,6 +53,10 @@ class VllmEngine:
         try:
             with restoring_globals():
                 self._core = start_core(staged, self.max_running, on_failure)
+                from rollout_svc.engines.vllm.images import ImageFeatures
+
+                model_config = self._core.vllm_config.model_config
+                self._images = ImageFeatures(spec.vision, model_config) if spec.vision else None
             self._loader = Loader(spec, self.model, self._core.vllm_config)
             verify(self, self._loader, config)
         except Exception as error:
@@ -103,11 +107,9 @@ class VllmEngine:
         self._core.wake_up()
 
     def _submit_all(self, samples: list[Sample]) -> None:
-        from rollout_svc.engines.vllm.images import mm_features
-
-        vision, salt = self._config.spec.vision, str(self._cache_salt)
+        salt = str(self._cache_salt)
         for request, group in itertools.groupby(samples, lambda sample: sample.request):
-            features = mm_features(vision, request, salt) if vision and request.images else None
+            features = self._images.of(request, salt) if self._images and request.images else None
             for sample in group:
                 self._submit(sample, cache_salt=salt, mm_features=features)
 

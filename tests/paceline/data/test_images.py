@@ -81,6 +81,20 @@ def test_a_bad_image_is_found_before_the_run(project, spec, row, cause):
         preflight(project.config())
 
 
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"image": "ubuntu:24.04"}, None),
+        ({"image": data_url(PNG)}, True),
+        ({"prompt": chat({"type": "image", "image": data_url(PNG)})}, True),
+    ],
+)
+def test_images_in_the_data_turn_the_tower_on(project, models, row, expected):
+    write_rows(project.root / "rows.jsonl", [{"prompt": "a"}, {"prompt": "a"} | row])
+    project.set({"model.name": str(models("qwen3_5")), "data.train": "rows.jsonl"})
+    assert preflight(config := project.config()).resolve(config).model.images is expected
+
+
 def test_an_image_of_too_many_pixels_is_refused_by_its_header(spec):
     huge = encoded(np.zeros((8200, 8200), bool))
     with pytest.raises(images.ImageError, match="67,108,864 pixels"):

@@ -56,7 +56,7 @@ def test_the_registry_imports_no_torch():
     code = """
 import sys
 from paceline.models.families.registry import families
-assert families()["qwen3_vl"].vision
+assert families()["qwen3_vl"]
 assert not {"torch", "transformers", "megatron", "vllm"} & set(sys.modules)
 """
     run_python(code, ROOT)

@@ -35,7 +35,13 @@ async def train_a_step(initial, run, dtype="float32", **sections):
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}])
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("qwen3_5", "float32"), ("mixtral", "float32"), ("nemotron_h", "bfloat16")]
+    ("kind", "dtype"),
+    [
+        ("qwen3_5", "float32"),
+        ("gemma3", "float32"),
+        ("mixtral", "float32"),
+        ("nemotron_h", "bfloat16"),
+    ],
 )
 async def test_an_export_has_the_tensors_of_the_runs_own_model(models, tmp_path, kind, dtype, lora):
     folder = await train_a_step(models(kind), tmp_path / "run", dtype, lora=lora)

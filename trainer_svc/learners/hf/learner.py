@@ -95,6 +95,8 @@ class TransformersLearner:
         for name, tensor in hf.named_weights(self._model):
             if self.is_sharded and name in self._masters:
                 tensor = self._whole(name, self._masters[name].to(self._spec.dtype))
+            elif isinstance(tensor, DTensor):  # A frozen one, such as a tower without images.
+                tensor = tensor.to(self._spec.dtype).full_tensor()
             yield name, tensor.detach()
 
     def state(self) -> Weights:

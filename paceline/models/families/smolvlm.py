@@ -1,0 +1,7 @@
+"""SmolVLM and Idefics3."""
+
+from paceline.models.families.base import ModelFamily
+
+
+class SmolVlm(ModelFamily):
+    model_types = ("idefics3",)
