@@ -60,7 +60,8 @@ def masked_attention(
     """Takes [batch, heads, tokens, head size]. The mask must hold the window already."""
     # With a mask and fewer KV heads, SDPA on a GPU would fall back to its slowest kernel.
     if q.is_cuda or not _is_plain(options):
-        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        group = q.shape[1] // k.shape[1]  # A single KV head is repeated without a copy.
+        k, v = (t[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (k, v))
     if _is_plain(options):
         is_grouped = k.shape[1] < q.shape[1]
         return F.scaled_dot_product_attention(

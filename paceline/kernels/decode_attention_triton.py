@@ -12,6 +12,8 @@ _PROGRAMS = 512
 _MAX_SPLITS = 32
 _BLOCK_BYTES = 1 << 15
 """Wide heads read a page in several blocks of keys of this size, to fit into shared memory."""
+_MOST_SUMS = 1 << 13
+"""Programs share out the query heads of a KV head, so that each one's sums fit into registers."""
 
 
 def attend(
@@ -28,13 +30,14 @@ def attend(
     group = heads // kv_heads
     # tl.dot needs 16 of everything.
     rows, width, v_width = (max(16, triton.next_power_of_2(n)) for n in (group, size, v_size))
-    key_bytes = width * q.element_size()
+    rows = min(rows, max(16, _MOST_SUMS // v_width))
+    key_bytes, programs = width * q.element_size(), kv_heads * triton.cdiv(group, rows)
     block = min(page_size, max(16, _BLOCK_BYTES // key_bytes))
-    splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, batch * kv_heads)))
+    splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, batch * programs)))
     out = q.new_empty(batch, heads, v_size)
     parts = out if splits == 1 else q.new_empty(batch, heads, splits, v_size, dtype=torch.float32)
     log_sums = q.new_empty(batch, heads, splits, dtype=torch.float32)
-    _attend_split[batch, kv_heads, splits](
+    _attend_split[batch, programs, splits](
         q, k, v, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], *pages,
         block_tables, block_tables.stride(0), lengths, parts, log_sums,
         options.scale, q if options.sinks is None else options.sinks,
@@ -56,9 +59,9 @@ def _attend_split(  # type: ignore[no-untyped-def]
     PAGE: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Attends the query heads of one KV head to every SPLITS-th block of one sequence."""
-    sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    rows, in_block = tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    """Attends ROWS query heads of one KV head to every SPLITS-th block of one sequence."""
+    sequence, kv_head, split = tl.program_id(0), tl.program_id(1) % KV_HEADS, tl.program_id(2)
+    rows, in_block = tl.program_id(1) // KV_HEADS * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     columns, v_columns = tl.arange(0, WIDTH), tl.arange(0, V_WIDTH)
     fits, v_fits = columns < SIZE, v_columns < V_SIZE
     length = tl.load(lengths + sequence).to(tl.int32)
@@ -66,7 +69,7 @@ def _attend_split(  # type: ignore[no-untyped-def]
     table = block_tables + sequence * table_width
     first_block, num_blocks = oldest // BLOCK, tl.cdiv(length, BLOCK)
 
-    # Only the program that reads the last block needs the new token, so that one stores it.
+    # Only the programs that read the last block need the new token, so each of them stores it.
     if (length > 0) & ((num_blocks - 1 - first_block) % SPLITS == split):
         slot = tl.load(table + (length - 1) // PAGE).to(tl.int64) * PAGE + (length - 1) % PAGE
         new = slot * KV_HEADS + kv_head

@@ -5,6 +5,7 @@ size, and tells a wrong result from rounding.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,7 +21,14 @@ from paceline.errors import first_line
 from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models import hf, miniature, padded, patches
 from paceline.models.head import logits_of
-from paceline.models.packed.cache import CacheLayout, DecodeBatch, ModelCache, PrefillBatch, Span
+from paceline.models.packed.cache import (
+    CacheLayout,
+    DecodeBatch,
+    ModelCache,
+    PrefillBatch,
+    Span,
+    cache_latents,
+)
 from paceline.models.packed.forward import hidden_states, pack, route_recurrent_layers
 from paceline.models.spec import ModelSpec
 
@@ -71,19 +79,20 @@ def probe(spec: ModelSpec) -> ModelPath:
 def _probe(spec: ModelSpec, seed: int) -> ModelPath:
     for config in miniature.miniature_configs(hf.model_config(spec), spec.max_length):
         try:
-            trial = _Trial(hf.build_model(spec, config, _CPU, torch.float32, "eager"), seed)
+            trial = _Trial(spec, config, seed)
             break
         except Exception as error:
             failure = f"a miniature of it cannot be probed ({first_line(error)})"
     else:
         return ModelPath(failure, chunks_logits=False)
-    with trial.packed():
-        problem = trial.problem(trial.alone, "its layers do more than packed attention does") or (
-            trial.problem(trial.packed_together, "one sequence leaks into the next when packed")
-            or trial.problem(trial.paged, "it decodes wrongly from a paged cache")
-        )
+    problem = (
+        trial.problem(trial.alone, "its layers do more than packed attention does")
+        or trial.problem(trial.packed_together, "one sequence leaks into the next when packed")
+        or trial.problem(trial.paged, "it decodes wrongly from a paged cache")
+    )
     if not problem:
         return ModelPath()
+    trial = _Trial(spec, config, seed)  # Packing has changed the first one's model.
     uses_cache = trial.passes(functools.partial(trial.decoded, [[0], [1], [2]], True))
     pads = trial.passes(trial.right_padded)
     pads = pads and trial.passes(functools.partial(trial.decoded, [[0, 1, 2]], uses_cache))
@@ -93,7 +102,8 @@ def _probe(spec: ModelSpec, seed: int) -> ModelPath:
 class _Trial:
     """Runs three sequences in several ways. Each returns the logits of their last tokens."""
 
-    def __init__(self, model: Any, seed: int) -> None:
+    def __init__(self, spec: ModelSpec, config: Any, seed: int) -> None:
+        model = hf.build_model(spec, copy.deepcopy(config), _CPU, torch.float32, "eager")
         self._model, rng = model, torch.Generator().manual_seed(seed)
         miniature.randomize(model, rng)
         route_recurrent_layers(model)
@@ -112,12 +122,6 @@ class _Trial:
     def passes(self, run: Callable[[], list[Tensor]]) -> bool:
         return not self.problem(run, "wrong")
 
-    @contextlib.contextmanager
-    def packed(self) -> Iterator[None]:
-        pack(self._model)
-        yield
-        self._model.config._attn_implementation = "eager"
-
     def alone(self) -> list[Tensor]:
         return [self._packed(row, [np.arange(len(row))])[0] for row in self._tokens]
 
@@ -130,6 +134,8 @@ class _Trial:
     def paged(self) -> list[Tensor]:
         """Prefills in two chunks, and decodes the last two tokens as a CUDA graph would."""
         model, tables = self._model, torch.arange(1, 16).view(5, 3).T
+        pack(model)
+        cache_latents(model)
         cache, lengths = ModelCache(CacheLayout(model), 16, 4, 3, _CPU), torch.tensor(_LENGTHS)
         for starts, stops in itertools.pairwise([[0] * 3, [3] * 3, (lengths - 2).tolist()]):
             spans = list(map(Span, tables.tolist(), range(3), starts, stops))
@@ -167,6 +173,7 @@ class _Trial:
         return list(torch.cat([decoder.next_logits() for decoder in decoders])[:, None])
 
     def _packed(self, tokens: Tensor, paths: list[np.ndarray]) -> list[Tensor]:
+        pack(self._model)
         batch = AttentionMetadata.of(paths, _CPU)
         logits = logits_of(self._model, hidden_states(self._model, tokens, batch.positions, batch))
         return [logits[path] for path in paths]

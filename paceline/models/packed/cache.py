@@ -16,7 +16,15 @@ from paceline.kernels.scan import ScanInputs, scan
 from paceline.kernels.scan_step import scan_step
 from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models.packed.forward import hidden_states
+from paceline.models.packed.mixers import keep_latents
 from paceline.torch_utils.devices import to_device
+
+
+def cache_latents(model: Any) -> None:
+    """Makes a packed model's latent attention cache its latents, which are many times smaller."""
+    for module in model.modules():
+        if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
+            module.expand_kv = keep_latents
 
 
 class CacheLayout:

@@ -26,7 +26,23 @@ def attention(
     spans = context.bidirectional_spans if window or not context.only_in_windows else ()
     scale = given.get("scaling") or q.shape[-1] ** -0.5
     options = AttentionOptions(scale, window, given.get("softcap"), given.get("s_aux"), spans)
-    return context.batch.attend(q, k, v, options)[None].contiguous(), None
+    if getattr(module, "expand_kv", None) is not keep_latents:
+        return context.batch.attend(q, k, v, options)[None].contiguous(), None
+    # The projection that would expand each latent is applied to queries and outputs instead.
+    size, expansion = (
+        module.qk_nope_head_dim,
+        module.kv_b_proj.weight.unflatten(0, (q.shape[1], -1)),
+    )
+    q = torch.cat(
+        [torch.einsum("thk,hkl->thl", q[..., :size], expansion[:, :size]), q[..., size:]], 2
+    )
+    out = torch.einsum("thl,hvl->thv", context.batch.attend(q, k, v, options), expansion[:, size:])
+    return out[None].contiguous(), None
+
+
+def keep_latents(latents: Tensor, rotary_keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands in for `expand_kv` of latent attention, and gives all heads one key and one value."""
+    return torch.cat([latents, rotary_keys], -1), latents
 
 
 def causal_conv1d(

@@ -9,6 +9,7 @@ import torch
 
 from paceline.models import hf
 from paceline.models.moe import Routers
+from paceline.models.packed.cache import cache_latents
 from paceline.models.packed.forward import pack
 from paceline.models.probe import probe
 from paceline.models.weights import Weights
@@ -42,6 +43,7 @@ class TransformersEngine:
         self._config, self._burst_steps = config, BURST_STEPS[config.device.type]
         self.model = hf.empty_model(config.spec, config.device)
         pack(self.model)
+        cache_latents(self.model)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
         self._in_flight: deque[Burst] = deque()
         self._allocate()

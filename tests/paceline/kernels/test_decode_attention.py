@@ -10,14 +10,14 @@ from tests.support.models import DEVICE
 PAGE, LENGTHS = 32, [1, 32, 0, 33, 70]
 PLAIN = AttentionOptions(scale=0.2)
 WINDOW = PLAIN._replace(window=20)
-EVERYTHING = WINDOW._replace(soft_cap=1.5, sinks=torch.linspace(-2, 3, 12, device=DEVICE))
+EVERYTHING = WINDOW._replace(soft_cap=1.5, sinks=torch.linspace(-2, 3, 36, device=DEVICE))
 
 
 def batch(options):
     """Returns a step's attention and inputs, and plain attention's output for each live row."""
     torch.manual_seed(0)
-    with DEVICE:  # Six heads to a KV head, and head sizes that differ and are no powers of two.
-        q, table = torch.randn(5, 12, 24), 1 + torch.randperm(15).view(5, 3)
+    with DEVICE:  # Eighteen heads to a KV head, and head sizes that are no powers of two.
+        q, table = torch.randn(5, 36, 24), 1 + torch.randperm(15).view(5, 3)
         k, v = torch.randn(5, 80, 2, 24), torch.randn(5, 80, 2, 12)
         pages = [torch.full([16, PAGE, 2, size], torch.nan) for size in (24, 12)]
         attention, expected = DecodeAttention(PAGE, table, torch.tensor(LENGTHS)), {}
@@ -47,6 +47,7 @@ def kernel_errors():
     errors, half_a_page = [], PAGE // 2 * 32 * 4
     cases = (PLAIN, 1, 1 << 15), (PLAIN, 4, half_a_page), (WINDOW, 2, 1 << 15), (EVERYTHING, 4, 1)
     for options, kernel._MAX_SPLITS, kernel._BLOCK_BYTES in cases:
+        kernel._MOST_SUMS = 1 if options is EVERYTHING else 1 << 13
         (attention, inputs, expected), (_, same, _) = batch(options), batch(options)
         out = kernel.attend(*inputs, attention.block_tables, attention.lengths, options)
         attention.in_torch(*same, options)

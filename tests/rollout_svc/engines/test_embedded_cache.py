@@ -9,7 +9,8 @@ from paceline.errors import PacelineError
 from rollout_svc.engines.embedded import engine
 from rollout_svc.engines.embedded.model_runner import ModelRunner
 from rollout_svc.engines.embedded.scheduler import Scheduler
-from tests.support.models import DEVICE
+from tests.support.experts import random_mixture
+from tests.support.models import DEVICE, save_tiny_model
 from tests.support.rig import PROMPT, Rig, used_kv_pages
 
 ONE_SEQUENCE_GIB = 1030 * 2048 / 2**30  # The least that holds the tiny model's whole context.
@@ -106,6 +107,12 @@ def test_a_recurrent_state_starts_afresh_after_preemption_and_in_a_next_turn(mak
     samples += rig.sample([*PROMPT, *turn.tokens, 5], seeds=[1], length=3)
     samples += rig.sample(PROMPT[:1], length=3)
     assert all(rig.agrees(rig.gaps(sample, 0)) for sample in samples)
+
+
+def test_latent_attention_caches_no_key_for_each_head(tmp_path):
+    folder = save_tiny_model(tmp_path, "deepseek_v3", random_mixture("deepseek_v3"))
+    keys, values = Rig(folder, "deepseek_v3", "transformers").engine._runner._cache.pages[0]
+    assert (keys.shape[2:], values.shape[2:]) == ((1, 32), (1, 16))
 
 
 def test_recurrent_states_limit_how_many_sequences_run(models):
