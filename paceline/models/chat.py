@@ -63,7 +63,7 @@ def encode_with_images(
     if not sources:
         return encode(spec.tokenizer, prompt, chat, system, tools, kwargs), ()
     if not spec.vision:
-        raise ImageError(f"a {spec.config.model_type} model takes no images")
+        raise ImageError(spec.why_no_images)
     if not (opens_paths or all(map(is_inline, sources))):
         raise ImageError("an image must be a data URL here")
     images = tuple(map(spec.vision.open, sources))

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.images import Image
+from paceline.images import Image, ImageError
 from paceline.models.chat import ToolsError
 from paceline.net import http
 from paceline.rewards.errors import FatalRewardError
-from paceline.types import Completion, Turn
+from paceline.types import MAX_EPISODE_PIXELS, Completion, Turn
 from rollout_svc.engines.sampling_params import SamplingParams
 from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
 from rollout_svc.openai.app import App
@@ -32,14 +32,28 @@ class EpisodeBackend(Backend):
         super().__init__(generator, "policy")
         self._run, self._seed, self._max_turns = run, seed, max_turns
         self._calls, self._last, self._reply = 0, Job([], run), list[int]()
+        self._images: dict[tuple[int, int, bytes], Image] = {}
         self.turns: list[Turn] = []
         self.output = Output()
         self.url, self.has_hit_a_limit = "", False
         self.refusal = ""
-        """This says why the model could not be offered the agent's tools."""
+        """This says why the model could not be shown the agent's tools or images."""
 
     def load_images(self, request: ChatRequest, allowed: Allowed) -> tuple[Image, ...]:
-        raise ApiError(400, "an agent's episode cannot hold images", param="messages")
+        """Returns one object for each distinct image, however often the agent sends it."""
+        try:
+            loaded = super().load_images(request, allowed)
+            keyed = [((image.height, image.width, image.rgb), image) for image in loaded]
+            if sum(h * w for h, w, _ in self._images | dict(keyed)) > MAX_EPISODE_PIXELS:
+                raise TooLongError(f"an episode's images may have {MAX_EPISODE_PIXELS:,} pixels")
+        except TooLongError:
+            self.has_hit_a_limit = True
+            raise
+        except ImageError as error:
+            if not self.generator.spec.vision:
+                self.refusal = f"the agent sends an image, but {error}"
+            raise
+        return tuple(self._images.setdefault(key, image) for key, image in keyed)
 
     def prepare(self, request: Common, images: tuple[Image, ...] = ()) -> list[Job]:
         if self._calls == self._max_turns:
@@ -110,8 +124,11 @@ class EpisodeBackend(Backend):
         if not output.tokens:
             return
         prompt, sequence = job.prompt + given, self._last.prompt + self._reply
-        known = len(sequence) if prompt[: len(sequence)] == sequence else 0
-        self.turns.append(Turn(np.array(prompt[known:], np.int32), len(output.tokens), known > 0))
+        seen = self._last.images
+        extends = prompt[: len(sequence)] == sequence != [] and job.images[: len(seen)] == seen
+        context = np.array(prompt[len(sequence) :] if extends else prompt, np.int32)
+        images = job.images[len(seen) :] if extends else job.images
+        self.turns.append(Turn(context, len(output.tokens), extends, images))
         if self.output.tokens and job is not self._last:
             self.output.text += "\n"
         self._last, self._reply = job, given + output.tokens
@@ -156,7 +173,7 @@ class EpisodeServer:
         finally:
             for prefix in prefixes:
                 del self._open[prefix]
-        # An agent may catch the refusal and return 0, but its tools can never work.
+        # An agent may catch the refusal and return 0, but its call can never work.
         if refusal := next((e.refusal for e in episodes if e.refusal), ""):
             raise FatalRewardError(refusal)
 

@@ -131,7 +131,7 @@ class App:
         self.completions += count
         try:
             images: tuple[Image, ...] = ()
-            if isinstance(request, ChatRequest) and request.has_images:
+            if isinstance(request, ChatRequest) and request.num_images:
                 images = await asyncio.to_thread(backend.load_images, request, self._allowed)
             jobs = backend.prepare(request, images)
             reply = kind(request, backend.name, backend.tokenizer, jobs)

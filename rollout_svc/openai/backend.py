@@ -1,10 +1,11 @@
 """Connects the OpenAI front to an engine."""
 
+import re
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from paceline.images import Image, ImageError, Message, separate
+from paceline.images import MAX_IMAGES, MAX_PROMPT_PIXELS, Image, ImageError, Message, separate
 from paceline.models import chat
 from paceline.thinking import open_thinking_tag, unclosed_thinking_tag
 from rollout_svc.engines.sampling_params import SamplingParams
@@ -27,13 +28,17 @@ class Backend:
         """Returns the request's images, and blocks while it fetches and decodes them."""
         vision, limit = self.generator.spec.vision, self.generator.spec.max_length
         if not vision:
-            raise ImageError("this model takes no images")
+            raise ImageError(self.generator.spec.why_no_images)
+        if request.num_images > MAX_IMAGES:
+            raise TooLongError(f"a prompt may have {MAX_IMAGES} images, not {request.num_images}")
         sources = separate(_messages(request))[1]
         images = tuple(vision.open(allowed.admit(source)) for source in sources)
         if (num_image_tokens := sum(map(vision.num_image_tokens, images))) >= limit:
             raise TooLongError(
                 f"the images take {num_image_tokens} tokens, but the context holds {limit}"
             )
+        if sum(image.height * image.width for image in images) > MAX_PROMPT_PIXELS:
+            raise TooLongError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
         return tuple(Image.raw(image.height, image.width, image.rgb) for image in images)
 
     def prepare(self, request: Common, images: tuple[Image, ...] = ()) -> list[Job]:
@@ -71,6 +76,9 @@ class Backend:
     ) -> Job:
         spec = self.generator.spec
         messages: Any = separate(_messages(request))[0]
+        if images and spec.vision:
+            marks = self.tokenizer.convert_ids_to_tokens([spec.vision.marker, spec.vision.token])
+            messages = [_without(marks, m) if m["role"] == "assistant" else m for m in messages]
         text = render(spec, request, messages)
         rules, ids = self._rules(request, text), self.encode(text, False)
         prompt = spec.vision.expand(ids, images) if images and spec.vision else ids
@@ -94,3 +102,12 @@ class Backend:
 
 def _messages(request: ChatRequest) -> list[Message]:
     return [message.for_template() for message in request.messages]
+
+
+def _without(marks: list[str], value: Any) -> Any:
+    """Returns a reply without the image tokens that a model sampled, as they stand for no image."""
+    if isinstance(value, dict):
+        return {key: _without(marks, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(marks, item) for item in value]
+    return re.sub("|".join(map(re.escape, marks)), "", value) if isinstance(value, str) else value

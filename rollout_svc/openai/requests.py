@@ -228,8 +228,9 @@ class ChatRequest(Common):
         return [str(f["name"]) for f in functions if isinstance(f, dict) and "name" in f]
 
     @property
-    def has_images(self) -> bool:
-        return any(isinstance(message.content, list) for message in self.messages)
+    def num_images(self) -> int:
+        lists = (message.content for message in self.messages if isinstance(message.content, list))
+        return sum(isinstance(part, _ImagePart) for parts in lists for part in parts)
 
     @property
     def offered_tools(self) -> list[dict[str, Any]] | None:

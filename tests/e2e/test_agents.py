@@ -11,6 +11,8 @@ import transformers
 from tests.conftest import ROOT
 from tests.support.models import EOS, random_model, tiny_tokenizer
 from tests.support.project import write_rows
+from tests.support.templates import with_replies
+from tests.support.vision import data_url, noise, save_vl_model
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +55,14 @@ async def misbehaves(row, base_url):
     if row["prompt"] == "hot":
         await say(client, messages, temperature=2)
     return 1
+
+async def sees(row, base_url):
+    client, messages = AsyncOpenAI(base_url=base_url, api_key="-"), []
+    for url in row["images"]:
+        image = {"type": "image_url", "image_url": {"url": url}}
+        messages.append({"role": "user", "content": [image]})
+        messages.append(await say(client, messages))
+    return len(messages[1].content) % 2
 
 async def swallows(row, base_url):
     client = AsyncOpenAI(base_url=base_url, api_key="-")
@@ -116,6 +126,22 @@ def test_calls_that_cannot_be_parsed_end_the_run_though_the_agent_catches_the_er
     (project.root / "chat.jinja").write_text(TEMPLATE.replace("<tool_call>", "[TOOL_USE]"))
     project.set({"agent.name": "agents.py:swallows"})
     assert "cannot be parsed" in project.train().finish(1).splitlines()[-1]
+
+
+def test_an_agent_shows_its_rows_images_one_a_turn(project):
+    rows = [[data_url(noise(20 + n, 30)), data_url(noise(30, 20 + n))] for n in range(4)]
+    write_rows(project.root / "train.jsonl", [{"prompt": "?", "images": urls} for urls in rows])
+    folder = save_vl_model(project.root / "vl", "qwen3_vl")
+    template = with_replies((folder / "chat_template.jinja").read_text())
+    (project.root / "chat.jinja").write_text(template)
+    project.set({"model.name": str(folder)})
+    project.set({"agent.name": "agents.py:sees", "grpo.max_lag": 0, "grpo.steps": 2})
+    project.train().finish()
+
+    limit = 1.05 if torch.cuda.is_available() else 1.001
+    assert max(row["mismatch/token_mult_prob_error"] for row in project.metrics()) < limit
+    assert {(len(r["turns"]), r["reward"]) for r in project.rollouts()} == {(2, 0), (2, 1)}
+    assert any(r["turns"][1]["extends"] for r in project.rollouts())
 
 
 def tool_user(folder):

@@ -13,3 +13,7 @@ class Served:
         self.process.wait_for("Serving")
         self.url = re.search(r"at (http://\S+)/v1", self.process.output)[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+
+def client_of(url):
+    return openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0)

@@ -110,6 +110,12 @@ TEMPLATES = {
 ONE_CALL_A_REPLY = "bare", "harmony"
 
 
+def with_replies(template):
+    """Returns a tiny image-text model's template, with `=` before earlier replies too."""
+    loop = "{% for m in messages %}"
+    return template.replace(loop, loop + "{{ '=' if m.role == 'assistant' }}")
+
+
 def calling(*calls, **fields):
     """Returns an assistant's message with these pairs of a name and its arguments."""
     calls = [

@@ -94,5 +94,8 @@ def check_images(prompts: list[Prompt], vision: Vision | None) -> None:
     if not vision:
         raise PacelineError("an episode has images, and the model takes none")
     for prompt in prompts:
-        if prompt.images:
-            vision.check(prompt.tokens, prompt.images)
+        # A sampled image token between the images is text, so all but the images is blanked out.
+        tokens = np.full(len(prompt.tokens), -1)
+        for start, stop in vision.spans(prompt.tokens, prompt.images):
+            tokens[start:stop] = prompt.tokens[start:stop]
+        vision.check(tokens, prompt.images)

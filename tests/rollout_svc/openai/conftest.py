@@ -1,6 +1,5 @@
 """A real model that thinks, says "Sure." and calls two tools, and the official client for it."""
 
-import openai
 import pytest
 
 from paceline.net import http
@@ -9,6 +8,7 @@ from rollout_svc.inference import AsyncModel, Sampling
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
 from tests.support.scripted import save_scripted_model
+from tests.support.serving import client_of
 from tests.support.templates import TEMPLATES
 
 TEMPLATE = (
@@ -53,7 +53,3 @@ async def agent(model):
     async with server.serving([episode]), client_of(episode.url) as client:
         yield episode, client
     await server.close()
-
-
-def client_of(url):
-    return openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0)
