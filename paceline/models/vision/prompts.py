@@ -59,19 +59,20 @@ class Vision:
         for image, text in zip(images, texts[1:], strict=True):
             found = self._join(found, self._layouts[image].tokens)
             found = self._join(found, text)
+        if found.count(self.token) != sum(map(self.num_image_tokens, images)):
+            raise ImageError("the prompt's text holds the model's image token")
         self.check(found, images)
         return found
 
     def check(self, tokens: Tokens, images: Sequence[Image]) -> None:
-        """Raises unless `tokens` could have come from `expand`."""
+        """Raises unless `tokens` hold these images, within the limits."""
         areas = [image.height * image.width for image in images]
         if sum(areas) > MAX_PROMPT_PIXELS:
             raise ImageError(f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all")
         if len(images) > MAX_IMAGES or not all(0 < area <= self._max_pixels for area in areas):
             raise ImageError("there are too many images, or one has a size that the model lacks")
-        if not np.array_equal(self._is_image(tokens, images)[:-1], np.equal(tokens, self.token)):
-            raise ImageError("the prompt's image tokens do not match its images")
-        if len(tokens) and tokens[-1] == self.token:  # An engine decodes from the last token.
+        # An engine decodes from the last token.
+        if len(tokens) in [stop for _, stop in self.spans(tokens, images)]:
             raise ImageError("a prompt cannot end within an image")
 
     def spans(self, tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[int, int]]:

@@ -59,7 +59,7 @@ def test_an_image_is_scaled_to_the_limit_unless_the_model_has_one_size(tmp_path,
         assert 4 <= found <= 9 < usual
 
 
-def test_an_image_is_found_by_its_whole_run_and_the_wire_may_hold_no_other(tmp_path):
+def test_an_image_is_found_by_its_whole_run_and_any_other_placeholder_is_text(tmp_path):
     vision = seeing(save_vl_model(tmp_path, "qwen3_vl")).vision
     image = vision.open(noise(16, 24))
     turn = vision.expand([START, CELL, END], [image])
@@ -69,8 +69,8 @@ def test_an_image_is_found_by_its_whole_run_and_the_wire_may_hold_no_other(tmp_p
     assert later.is_image.nonzero()[0].tolist() == [*range(3, 9)]
     assert later.images.tokens.count(CELL) == 6
     assert later.mrope_deltas[:, -1].tolist() == [-6] * 3
+    vision.check(tokens, [image] * 2)
     for wrong, images, cause in [
-        (tokens, [image] * 2, "do not match"),
         (turn, [image] * 2, "do not match"),
         (turn[:-1], [image], "cannot end within"),
         (turn, [Image.blank(17, 24)], "no image of 24 x 17"),
@@ -78,6 +78,12 @@ def test_an_image_is_found_by_its_whole_run_and_the_wire_may_hold_no_other(tmp_p
     ]:
         with pytest.raises(ImageError, match=cause):
             vision.check(wrong, images)
+
+
+def test_a_prompts_text_cannot_add_to_an_images_tokens(tmp_path):
+    spec = seeing(save_vl_model(tmp_path, "gemma3"))
+    with pytest.raises(ImageError, match="text holds the model's image token"):
+        encode_with_images(spec, "<image_soft_token>", FILES)
 
 
 @pytest.mark.parametrize(
