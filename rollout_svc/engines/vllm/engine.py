@@ -55,8 +55,7 @@ class VllmEngine:
                 self._core = start_core(staged, self.max_running, on_failure)
                 from rollout_svc.engines.vllm.images import ImageFeatures
 
-                model_config = self._core.vllm_config.model_config
-                self._images = ImageFeatures(spec.vision, model_config) if spec.vision else None
+                self._images = spec.vision and ImageFeatures(spec.vision, self._core.vllm_config)
             self._loader = Loader(spec, self.model, self._core.vllm_config)
             verify(self, self._loader, config)
         except Exception as error:

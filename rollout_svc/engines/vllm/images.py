@@ -16,8 +16,9 @@ from rollout_svc.engines.base import Request
 class ImageFeatures:
     """Has vLLM arrange, for its own model, the pixel values that the learner's processor makes."""
 
-    def __init__(self, vision: Vision, model_config: Any) -> None:
-        if vision.bidirectional_layers and not model_config.is_mm_prefix_lm:
+    def __init__(self, vision: Vision, config: Any) -> None:
+        model_config, is_on_gpu = config.model_config, config.device_config.device_type == "cuda"
+        if vision.bidirectional_layers and not (model_config.is_mm_prefix_lm and is_on_gpu):
             raise PacelineError("it would attend to an image in one direction only")
         self._vision = vision
         self._processor: Any = MULTIMODAL_REGISTRY.create_processor(model_config)

@@ -1,14 +1,17 @@
 """Image-text models, in engines and in the learner, against stock Transformers."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 
+from paceline.errors import PacelineError
 from paceline.models.chat import encode_with_images
 from paceline.models.saving import host_copy
 from paceline.types import Group, Prompt
 from tests.support.groups import completion, micro_batches
-from tests.support.models import configure
+from tests.support.models import DEVICE, configure
 from tests.support.rig import Rig
 from tests.support.steps import distance, saved, slot, start_ranks
 from tests.support.vision import CELL, kinds, noise, random_vl_model, save_vl_model, stock_logprobs
@@ -43,9 +46,19 @@ def test_the_embedded_engine_matches_in_a_mixed_batch_and_after_a_refit(tmp_path
 
 @slow
 @pytest.mark.vllm35
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "internvl"])
+@pytest.mark.parametrize(
+    "kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "internvl", "lfm2_vl"]
+)
 def test_vllm_matches_in_a_mixed_batch_and_after_a_refit(tmp_path, kind):
     check_engine(tmp_path, kind, "vllm", bf16=kind == "qwen3_5")  # Its kernels take no fp32.
+
+
+@slow
+@pytest.mark.vllm35
+def test_vllm_attends_both_ways_within_an_image_or_refuses(tmp_path):
+    refusal = pytest.raises(PacelineError, match="in one direction only")
+    with contextlib.nullcontext() if DEVICE.type == "cuda" else refusal:
+        check_engine(tmp_path, "gemma3", "vllm")
 
 
 def groups_of(folder, rows):
