@@ -24,6 +24,8 @@ from tests.support.vision import data_url, noise, random_vl_model, save_vl_model
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.rollouts.validation import check_images
 
+pytestmark = pytest.mark.slow
+
 ONE, TWO, LIKE_ONE = noise(17, 50), noise(40, 30), noise(18, 50)
 STEPS = [[ONE], [ONE], [ONE, TWO], [LIKE_ONE, TWO]]
 """The files that each call shows. The last changes an earlier image, and none of its tokens."""
@@ -34,7 +36,7 @@ def showing(role, file):
     return {"role": role, "content": [{"type": "text", "text": "see"}, image]}
 
 
-@pytest.fixture(scope="module", params=["qwen3_vl", pytest.param("gemma3", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["qwen3_vl", "gemma3"])
 def rig(request, tmp_path_factory):
     folder = save_vl_model(tmp_path_factory.mktemp("vl"), request.param)
     rig = Rig(folder, request.param, "transformers", make=random_vl_model, images=True)
