@@ -49,7 +49,7 @@ class Skeleton:
     def sees_ahead(self, prompt: Processed) -> dict[str, np.ndarray]:
         """Returns, for each type of layer, which later tokens each token sees."""
         found = self._run(prompt).get("attention_mask")
-        masks = found if isinstance(found, dict) else {"all": found}
+        masks: dict[str, Any] = found if isinstance(found, dict) else {"all": found}
         masks = {kind: mask for kind, mask in masks.items() if getattr(mask, "ndim", 0) == 4}
         return {kind: np.triu(mask[0, 0].numpy() == 0, 1) for kind, mask in masks.items()}
 
