@@ -39,6 +39,9 @@ class ModelFamily:
         """Names the feature of this Transformers config that Megatron cannot run, if any."""
         return None if self.tensor_parallel_sizes else f"the {config.model_type} architecture"
 
+    def narrow_layer(self, layer: Any, tp_size: int) -> None:
+        """Makes a shard of whatever in a layer cannot be built from a config with smaller sizes."""
+
     def joined_tensors(self, config: Any) -> dict[str, list[int]]:
         """Returns the sizes of the parts of each tensor that joins several, by part of its name.
 

@@ -11,6 +11,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from paceline.kernels.attention import AttentionOptions
+from paceline.models.megatron.images import ImageFeatures
 from paceline.torch_utils.devices import fused_on_gpu
 
 
@@ -21,8 +22,10 @@ class PackedParams(PackedSeqParams):
     batch: Any = None
     """A `Batch`, which knows the tokens that may mix."""
     positions: Any = None
+    """Each token's rotary position, as [tokens] or [axes, tokens]."""
+    images: ImageFeatures | None = None
     replay: Tensor | None = None
-    """The experts to replay for this rank's tokens."""
+    """The experts to replay. This and `images` cover only this rank's tokens."""
 
 
 class Attention(SelfAttention):

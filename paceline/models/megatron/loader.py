@@ -17,6 +17,7 @@ from paceline.models.megatron import weight_map
 from paceline.models.megatron.weight_map import Piece, Split
 from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
+from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Read, Weights
 
 _IN_STAGE = "decoder.model."
@@ -78,12 +79,13 @@ class WeightLoader:
             yield hf_name, self._gather(hf_name, lambda n: self._tensors[n].detach(), dtype, False)
 
     def optimizer_state(self, local: Callable[[str], Tensor]) -> Weights:
-        """Yields a float32 tensor for each of Transformers' parameters. It is a collective.
+        """Yields a float32 tensor for each parameter that is trained. It is a collective.
 
         `local` gives one that is laid out as the named parameter, with zeros wherever another
         data-parallel rank has the numbers.
         """
-        for hf_name, _ in self._skeleton.named_parameters():
+        idle = idle_parameters(self._skeleton, bool(self._spec.vision))
+        for hf_name in [name for name, _ in self._skeleton.named_parameters() if name not in idle]:
             yield hf_name, self._gather(hf_name, local, torch.float32, is_dp_sharded=True)
 
     def _fill(self, into: Tensor, piece: Piece, stored: Tensor) -> None:

@@ -22,6 +22,7 @@ from paceline.models.moe import Routers
 from paceline.models.packed.batch import FORWARD_CONTEXT, ForwardContext, forward_context
 from paceline.models.packed.forward import pack
 from paceline.models.spec import ModelSpec
+from paceline.models.vision.outer import idle_parameters
 
 _META = torch.device("meta")
 
@@ -46,6 +47,7 @@ class Stage(nn.Module):
         decoder, whole = decoder_of(self.model), hf.empty_model(spec, _META)
         for index in layers:
             layer = decoder.layers[index]
+            spec.family.narrow_layer(layer, config.tensor_model_parallel_size)
             _fuse_norms(layer)
             connect_shards(layer, decoder_of(whole).layers[index], config)
             for block in [one for one in layer.modules() if hasattr(one, "experts")]:
@@ -53,7 +55,7 @@ class Stage(nn.Module):
             if config.recompute_granularity:
                 patches.recompute_activations(layer, self._recomputation_contexts)
         _allocate(self.model, device)
-        _describe_parameters(self.model, whole, config)
+        _describe_parameters(self.model, whole, config, idle_parameters(whole, bool(spec.vision)))
 
     def set_input_tensor(self, hidden: Tensor | None) -> None:
         self._input = hidden
@@ -66,9 +68,11 @@ class Stage(nn.Module):
         hidden = self._input if hidden is None else hidden
         step = packed_seq_params or self.prepare(inference_context, hidden)
         rows = hidden.transpose(0, 1)
-        inputs = {"inputs_embeds": rows.flatten(0, 1)[None], "position_ids": step.positions[None]}
+        embeds = rows.flatten(0, 1)[None]
+        inputs = step.images.inputs(embeds) if step.images else {"inputs_embeds": embeds}
+        inputs |= {"position_ids": step.positions.unsqueeze(-2), "use_cache": False}
         with self._running(ForwardContext(step.batch), step.replay):
-            out = decoder_of(self.model)(**inputs, use_cache=False)[0]
+            out = decoder_of(self.model)(**inputs)[0]
         return out.view(rows.shape).transpose(0, 1).contiguous()
 
     @contextlib.contextmanager
@@ -98,10 +102,13 @@ def _keep_only(model: Any, layers: range) -> None:
     others = [layer for index, layer in enumerate(decoder.layers) if index not in layers]
     if not parallel_state.is_pipeline_last_stage():
         others += [one for name, one in decoder.named_children() if "norm" in name]
+    if layers.start and decoder is not model.base_model:  # A vision tower is on the first stage.
+        others += [one for one in model.base_model.children() if one is not decoder]
     for module in *others, embedding, model.get_output_embeddings():
         module._modules.clear()
         module._parameters.clear()
         module.forward = lambda hidden, *_, **__: hidden
+    embedding.weight = torch.empty(0, dtype=model.dtype)  # Images take their dtype from it.
     embedding.forward = functools.partial(_zeros, embedding.embedding_dim, model.dtype)
 
 
@@ -119,7 +126,7 @@ def _fuse_norms(layer: nn.Module) -> None:
 
 
 def _allocate(model: Any, device: torch.device) -> None:
-    model.to_empty(device=device).requires_grad_()
+    model.to_empty(device=device)
     for module in model.modules():
         if module._non_persistent_buffers_set:  # No file holds these, such as RoPE's frequencies.
             model._init_weights(module)
@@ -127,10 +134,11 @@ def _allocate(model: Any, device: torch.device) -> None:
             setattr(module, key, buffer.float())
 
 
-def _describe_parameters(model: Any, whole: Any, config: Any) -> None:
-    """Tells Megatron over which ranks to sum each gradient, and where to count it in the norm."""
+def _describe_parameters(model: Any, whole: Any, config: Any, idle: set[str]) -> None:
+    """Tells Megatron what to train, over which ranks to sum gradients, and which are copies."""
     has_expert_group = config.tensor_model_parallel_size * config.expert_model_parallel_size > 1
     for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in idle)
         is_expert = ".experts." in name
         is_shard = is_expert or parameter.shape != whole.get_parameter(name).shape
         parameter.tensor_model_parallel, parameter.sequence_parallel = is_shard, not is_shard

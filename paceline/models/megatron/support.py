@@ -3,6 +3,7 @@
 from paceline.config.parallel import ParallelConfig
 from paceline.config.rollout import RolloutConfig
 from paceline.errors import PacelineError
+from paceline.models.megatron.weight_map import stage_layers
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 
@@ -11,14 +12,18 @@ def megatron_lacks(spec: ModelSpec) -> str | None:
     """Names what keeps Megatron from running this model, if anything."""
     if (lacking := spec.family.megatron_lacks(spec.config)) or spec.family.megatron_weights:
         return lacking
-    if spec.vision:
-        return "images"
     failure = probe(spec).failure
     return failure and f"this {spec.config.model_type} model, as {failure}"
 
 
 def check_shards(spec: ModelSpec, section: str, parallel: ParallelConfig) -> None:
-    """Raises unless tensor parallelism divides each size that it must."""
+    """Raises if the model cannot be split in this way."""
+    added = getattr(getattr(spec.config, "vision_config", None), "deepstack_visual_indexes", ())
+    if spec.vision and len(stage_layers(spec.dims.layers, parallel.pipeline)[0]) < len(added):
+        raise PacelineError(
+            f"images enter the first {len(added)} layers, which must be on the first stage: lower "
+            f"{section}.pipeline_parallel"
+        )
     for name in spec.family.tensor_parallel_sizes:
         if (size := getattr(spec.config.get_text_config(), name)) % parallel.tensor:
             raise PacelineError(

@@ -11,11 +11,12 @@ from paceline.models.megatron.build import build_model
 from paceline.models.megatron.layers import PackedParams
 from paceline.models.megatron.loader import WeightLoader
 from paceline.models.megatron.stage import Stage
-from paceline.models.packed.cache import CacheLayout
+from paceline.models.packed.cache import CacheLayout, cache_latents
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.megatron.images import StepImages
 from rollout_svc.engines.sampling import sample_tokens
 
 
@@ -30,8 +31,10 @@ class MegatronEngine:
         model = build_model(config.spec, config.device, config.settings.parallel, **options)
         self.model = model.eval().requires_grad_(False)
         self._batch_class, self._states = batch, list[Tensor]()
+        self._images: StepImages | None = None
         self._layout: CacheLayout | None = None
         if isinstance(model.decoder, Stage):
+            cache_latents(model)
             self._layout, model.decoder.prepare = CacheLayout(model.decoder.model), self._prepare
         self._offloader = Offloader(lambda: itertools.chain(model.parameters(), self._states))
         self._loader = WeightLoader(model, config.spec)
@@ -44,6 +47,8 @@ class MegatronEngine:
         self._waiting = deque(s for s in self._waiting if s.request is not request)
 
     def update_weights(self, weights: Weights) -> None:
+        if self._images:
+            self._images.forget()
         self._loader.load(weights)
         synchronize(self._config.device)
 
@@ -56,14 +61,20 @@ class MegatronEngine:
     def wake(self) -> None:
         self._offloader.restore()
 
-    def _allocate_states(self, slots: int) -> None:
-        """Makes room for the recurrent states of that many sequences, if the model has any."""
+    def _allocate(self, slots: int, max_tokens: int) -> None:
+        """Makes room for sequences' recurrent states and a step's images, if the model has any."""
+        if vision := self._config.spec.vision:
+            self._images = StepImages(vision, self.model, max_tokens)
         for state in self._layout.states if self._layout else ():
             self._states.append(state.new_zeros(slots, *state.shape, device=self._config.device))
 
     def _prepare(self, context: Any, hidden: Tensor) -> PackedParams:
         batch = self._batch_class(self._states, context, hidden)
-        return PackedParams(batch=batch, positions=batch.positions)
+        step = PackedParams(batch=batch, positions=batch.positions)
+        if self._images:
+            step.positions = step.positions + self._images.deltas[:, : len(step.positions)]
+            step.images = self._images.features
+        return step
 
     def _sample(self, logits: Tensor, samples: list[Sample]) -> tuple[Tensor, StepOutput]:
         # All take rank 0's tokens, as one bit of difference would put the ranks out of step.

@@ -31,13 +31,11 @@ class _RecurrentBatch:
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         states, out, history = next(self._states), torch.zeros_like(x), weight.shape[1] - 1
         if len(slots := self._decoding):
-            out[self._decoded], states[slots] = convolve_step(
-                x[self._decoded], weight, states[slots]
-            )
+            tokens = x[self._decoded]
+            out[self._decoded], states[slots] = convolve_step(tokens, weight, states[slots])
         if self._lengths:
-            prompts = [
-                F.pad(one, (0, 0, history, 0)) for one in x[self._prompts].split(self._lengths)
-            ]
+            rows = x[self._prompts].split(self._lengths)
+            prompts = [F.pad(one, (0, 0, history, 0)) for one in rows]
             out[self._prompts] = torch.cat([convolve(one, weight) for one in prompts])
             states[self._starting] = torch.stack([one[-history:] for one in prompts])
         return out
@@ -97,20 +95,17 @@ class StaticBatch(_RecurrentBatch):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         context, layer, stop = self._context, next(self._layers), self._start + len(q) // self._rows
-        if layer not in context.key_value_memory_dict:
+        memory = context.key_value_memory_dict
+        if layer not in memory:
             shape = context.max_batch_size, context.max_sequence_length
-            context.key_value_memory_dict[layer] = [
-                t.new_empty(*shape, *t.shape[1:]) for t in (k, v)
-            ]
-        caches = [cache[: self._rows, :stop] for cache in context.key_value_memory_dict[layer]]
+            memory[layer] = [t.new_empty(*shape, *t.shape[1:]) for t in (k, v)]
+        caches = [cache[: self._rows, :stop] for cache in memory[layer]]
         for cache, new in zip(caches, (k, v), strict=True):
             cache[:, self._start :] = new.unflatten(0, (self._rows, -1))
         if not self._start:
             return self._prefill.attend(q, k, v, options)
         keys, values = (cache[:, -(options.window or stop) :].transpose(1, 2) for cache in caches)
         # The heads that share a KV head stand in for its queries, so no key is repeated.
-        grouped, mask = (
-            q.unflatten(1, (k.shape[1], -1)),
-            q.new_ones(1, keys.shape[2], dtype=torch.bool),
-        )
+        grouped = q.unflatten(1, (k.shape[1], -1))
+        mask = q.new_ones(1, keys.shape[2], dtype=torch.bool)
         return masked_attention(grouped, keys, values, mask, options).flatten(1, 2)

@@ -16,6 +16,7 @@ from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.megatron import patches
 from rollout_svc.engines.megatron.base import MegatronEngine
 from rollout_svc.engines.megatron.batches import DynamicBatch
+from rollout_svc.engines.megatron.images import Span
 from rollout_svc.engines.megatron.settings import dynamic_settings, graph_options
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
@@ -28,7 +29,7 @@ class DynamicEngine(MegatronEngine):
         super().__init__(config, DynamicBatch, **graph_options(config))
         patches.silence_progress()
         inference_config, self.max_running = dynamic_settings(config, self._layout)
-        self._allocate_states(inference_config.max_requests + 1)
+        self._allocate(inference_config.max_requests + 1, inference_config.max_tokens)
         if not self.model.pre_process:
             patches.pin_stage_input(self.model, inference_config.max_tokens)
         with InferenceMode.active():
@@ -38,6 +39,8 @@ class DynamicEngine(MegatronEngine):
         controller = self._engine.controller
         patches.replace_sampler(controller, self._sample_kernel)
         controller.set_stop_word_finished_ids_callback(self._finished_ids)
+        if self._images:
+            patches.before_each_step(controller, self._prepare_images)
         self._request_ids = itertools.count()
         self._samples: dict[int, Sample] = {}
         self._output = StepOutput()
@@ -90,7 +93,22 @@ class DynamicEngine(MegatronEngine):
         request_id, max_tokens = next(self._request_ids), sample.request.params.max_tokens
         self._samples[request_id] = sample
         params = SamplingParams(num_tokens_to_generate=max_tokens, termination_id=-1)
-        self._engine.add_request(request_id, sample.request.prompt, params)
+        request = sample.request
+        prompt = self._images.marked_prompt(request) if self._images else request.prompt
+        self._engine.add_request(request_id, prompt, params)
+
+    def _prepare_images(self) -> None:
+        assert self._images
+        context = self._engine.context
+        active = slice(context.paused_request_count, context.total_request_count)
+        starts, lengths = context.request_kv_length_offsets, context.request_query_lengths
+        columns = (one[active].tolist() for one in (context.request_ids, starts, starts + lengths))
+        live = {} if context.is_creating_cuda_graphs else self._samples  # Its dummies reuse ids.
+        spans = [
+            Span(live[number].request if number in live else None, start, stop)
+            for number, start, stop in zip(*columns, strict=True)
+        ]
+        self._images.prepare(spans, context.padded_active_token_count)
 
     def _sample_kernel(
         self, logits: Tensor, count: int, context: Any, *, output: Tensor, **_: Any

@@ -33,6 +33,21 @@ def replace_sampler(controller: Any, sample_kernel: Callable[..., None]) -> None
     controller._sampling = SimpleNamespace(sample_kernel=sample_kernel)
 
 
+def before_each_step(controller: Any, prepare: Callable[[], None]) -> None:
+    """Calls `prepare` once a step's tokens are chosen, and outside of its CUDA graph.
+
+    It can go once Megatron's support for images has rotary positions in three axes.
+    """
+    wrapper = controller.inference_wrapped_model
+    run = wrapper.run_one_forward_step
+
+    def prepare_and_run(inputs: dict[str, Any]) -> Tensor:
+        prepare()
+        return run(inputs)
+
+    wrapper.run_one_forward_step = prepare_and_run
+
+
 def pin_stage_input(model: Any, max_tokens: int) -> None:
     """Copies a later pipeline stage's input to the one address that its CUDA graphs read.
 

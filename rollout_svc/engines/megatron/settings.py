@@ -20,6 +20,11 @@ from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.kv_budget import kv_cache_bytes
 from rollout_svc.engines.megatron import patches
 
+GRAPH_OPTIONS = {
+    "cuda_graph_impl": "local",
+    "inference_cuda_graph_scope": "block",
+    "inference_rng_tracker": True,
+}
 _MAX_RUNNING = 256
 _MAX_GRAPH_TOKENS = 2048
 _GROUPED_MM_CAPABILITIES = 9, 10
@@ -33,11 +38,7 @@ def graph_options(config: EngineConfig) -> dict[str, Any]:
     capability, is_bf16 = torch.cuda.get_device_capability()[0], config.spec.dtype == torch.bfloat16
     if config.spec.dims.experts and not (is_bf16 and capability in _GROUPED_MM_CAPABILITIES):
         return {}
-    return {
-        "cuda_graph_impl": "local",
-        "inference_cuda_graph_scope": "block",
-        "inference_rng_tracker": True,
-    }
+    return GRAPH_OPTIONS
 
 
 def dynamic_settings(config: EngineConfig, layout: CacheLayout | None) -> tuple[Any, int]:
@@ -76,10 +77,11 @@ def dynamic_settings(config: EngineConfig, layout: CacheLayout | None) -> tuple[
         "gc_mode": "default",
     }
     needed = _hybrid_arguments(layout) if layout and is_hybrid else {}
-    if refused := [
-        key for key, value in needed.items() if settings.engine_args.get(key, value) != value
-    ]:
-        raise PacelineError(f"a model with recurrent layers cannot take engine_args.{refused[0]}")
+    if is_hybrid or config.spec.vision:  # The host takes part in their prefills.
+        needed["use_cuda_graphs_for_non_decode_steps"] = False
+    for key, value in needed.items():
+        if settings.engine_args.get(key, value) != value:
+            raise PacelineError(f"rollout.engine_args.{key} must be {value} for this model")
     try:
         return InferenceConfig(**arguments | settings.engine_args | needed), running
     except (TypeError, ValueError, AssertionError) as error:
@@ -100,7 +102,7 @@ def _running_with_states(config: EngineConfig, running: int, budget: int, state_
 
 
 def _hybrid_arguments(layout: CacheLayout) -> dict[str, Any]:
-    """Has Megatron give each sequence a slot, and read each prompt whole and outside a graph.
+    """Has Megatron give each sequence a slot, and read each prompt from its start.
 
     The states that it would keep are one number each: the real ones have a spare slot for padding.
     """
@@ -110,6 +112,4 @@ def _hybrid_arguments(layout: CacheLayout) -> dict[str, Any]:
             layers, (1,), (1,), torch.float32, torch.float32
         ),
         "enable_prefix_caching": False,
-        "enable_chunked_prefill": False,
-        "use_cuda_graphs_for_non_decode_steps": False,
     }

@@ -19,6 +19,7 @@ from torch import Tensor
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.megatron.base import MegatronEngine
 from rollout_svc.engines.megatron.batches import StaticBatch
+from rollout_svc.engines.megatron.images import Span
 
 
 class StaticEngine(MegatronEngine):
@@ -27,7 +28,7 @@ class StaticEngine(MegatronEngine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config, StaticBatch)
         self.max_running = config.settings.max_running or 64
-        self._allocate_states(self.max_running)
+        self._allocate(self.max_running, self.max_running * config.spec.max_length)
         self._context = StaticInferenceContext(self.max_running, config.spec.max_length)
         self._wrapper = GPTInferenceWrapper(self.model, self._context)
         self._batch: list[Sample] = []
@@ -79,6 +80,9 @@ class StaticEngine(MegatronEngine):
     def _forward(self, tokens: Tensor) -> Tensor:
         """Returns the last position's logits on every rank: [rows, vocabulary]."""
         inputs = {"tokens": tokens, "position_ids": None, "attention_mask": None}
+        if self._images:
+            positions = self._position, self._position + tokens.shape[1]
+            self._images.prepare([Span(s.request, *positions) for s in self._batch], tokens.numel())
         with InferenceMode.active():
             logits = self._wrapper.run_one_forward_step(inputs)
         self._position += tokens.shape[1]

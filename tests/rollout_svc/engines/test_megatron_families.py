@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from paceline.config.parallel import ParallelConfig
 from paceline.errors import PacelineError
@@ -116,11 +117,57 @@ def test_bfloat16_is_near_the_reference(folders, kind):
     assert all_gaps(kind, engine_config(folders[kind], "bfloat16")).median() < 0.05
 
 
+class HostReads(TorchFunctionMode):
+    """Notes each call that would wait for a GPU, or copy to it, which no CUDA graph can hold."""
+
+    NAMES = "item tolist numpy __bool__ __int__ __index__ nonzero bincount unique tensor"
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.found |= {func.__name__} & set(self.NAMES.split())
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "nemotron_h", "qwen3_5_moe"])
+def test_steps_in_the_shapes_of_cuda_graphs_are_right_and_read_nothing_on_the_host(
+    folders, monkeypatch, kind
+):
+    """Megatron pads the steps as it would for graphs, and they then run without one."""
+    from megatron.core.transformer.cuda_graphs import CudaGraphManager
+
+    from paceline.kernels import paged_attention
+    from rollout_svc.engines.megatron import dynamic, settings
+
+    reads, sizes, on_cpu = HostReads(), set(), paged_attention.in_torch
+
+    def run_eagerly(_, model, arguments, options):
+        sizes.add(arguments[0].numel())
+        with reads:
+            return (model.forward(*arguments, **options),)
+
+    def unwatched(*arguments):
+        with torch._C.DisableTorchFunction():
+            return on_cpu(*arguments)
+
+    for module in dynamic, settings:
+        monkeypatch.setattr(module, "graph_options", lambda _: settings.GRAPH_OPTIONS)
+    monkeypatch.setattr(
+        CudaGraphManager, "__init__", lambda own, *_, **__: torch.nn.Module.__init__(own)
+    )
+    monkeypatch.setattr(CudaGraphManager, "__call__", run_eagerly)
+    monkeypatch.setattr(paged_attention, "in_torch", unwatched)
+    assert all_gaps(kind, engine_config(folders[kind], max_running=8)).max() < 2e-4
+    assert sizes >= {2, 4, 8} and not reads.found
+
+
 @pytest.mark.parametrize(
     ("kind", "rollout", "message"),
     [
         ("deepseek_v3", {}, "latent attention under dynamic batching"),
-        ("nemotron_h", {"engine_args": {"enable_prefix_caching": True}}, "recurrent layers"),
+        ("nemotron_h", {"engine_args": {"enable_prefix_caching": True}}, "must be False"),
         ("nemotron_h", {"kv_cache_gib": 0.002, "max_running": 1024}, "recurrent states of 1024"),
     ],
 )

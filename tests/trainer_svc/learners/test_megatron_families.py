@@ -11,6 +11,7 @@ from paceline.errors import PacelineError
 from paceline.models.moe import Routers
 from paceline.models.saving import host_copy, save_model
 from tests.support.groups import micro_batches, uneven_groups
+from tests.support.learning import build, reference, train
 from tests.support.megatron import (
     DENSE,
     SHAPES,
@@ -28,7 +29,6 @@ from tests.support.models import (
     tensors_in,
 )
 from tests.support.steps import TEMPERATURE, distance, slot
-from tests.trainer_svc.learners.test_contract import build, reference, train
 from trainer_svc.learners.registry import choose_learner
 
 pytestmark = pytest.mark.slow

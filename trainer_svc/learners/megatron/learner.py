@@ -38,7 +38,7 @@ class MegatronLearner:
         self._reference = self._load() if config.algorithm.kl else None
         self.dp_rank = parallel_state.get_data_parallel_rank()
         self._loader = WeightLoader(self._model, spec)
-        self._parameters = dict(self._model.named_parameters())
+        self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         sharded = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
@@ -161,7 +161,7 @@ class MegatronLearner:
                 summed, output = loss(index, policy)
                 return summed, torch.tensor(0, dtype=torch.int), output
 
-            output = forward(model, micro_batches[index], self._objective, self._spec.vocab_size)
+            output = forward(model, micro_batches[index], self._objective, self._spec)
             return output, loss_func
 
         return get_forward_backward_func()(
