@@ -117,6 +117,10 @@ class Launcher:
         time.sleep(_TICK_SECONDS)
         for warning in self._trainer.warnings():
             self._display.say(f"warning: {warning}")
+        for replica in self._replicas:
+            if replica.name not in self._has_served:  # The trainer reports what goes wrong later.
+                for warning in replica.warnings():
+                    self._display.say(f"warning: {replica.name}: {warning}")
         self._display.refresh(self._status())
 
     def _status(self) -> trainer_pb2.GetStatusResponse | None:

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: engines report the experts that they chose, and learners can replay them."""
+"""Engines report the experts that they chose, and learners can replay them."""
 
 import dataclasses
 
@@ -8,8 +8,9 @@ import torch
 
 from paceline.models.moe import Routers
 from paceline.types import Completion
+from tests.support.experts import random_mixture
 from tests.support.groups import group, micro_batches
-from tests.support.models import DEVICE, configure, random_model
+from tests.support.models import DEVICE, configure, random_model, save_tiny_model
 from tests.support.rig import PROMPT, Rig
 from trainer_svc.learners.registry import make_learner
 
@@ -17,8 +18,10 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=slow)])
-def test_an_engine_reports_the_experts_of_every_token_that_it_read(models, engine):
-    rig = Rig(models("qwen3_moe"), "qwen3_moe", engine, reports_experts=True)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen2_moe"])  # The second has a dense layer.
+def test_an_engine_reports_the_experts_of_every_token_that_it_read(tmp_path, kind, engine):
+    save_tiny_model(tmp_path, kind, random_mixture(kind))
+    rig = Rig(tmp_path, kind, engine, reports_experts=True, make=random_mixture)
     for seed in 0, 1:
         rig.swap(seed)
         routers = Routers(rig.model(seed))
