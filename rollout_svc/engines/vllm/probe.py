@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from paceline.errors import PacelineError
@@ -32,18 +33,30 @@ def verify(engine: Engine, loader: Loader, config: EngineConfig) -> None:
     Raises if there is none. Every rank of a replica runs this, and makes the same calls.
     """
     reference, dummies = Reference(config.spec, config.device), _fingerprints(loader.model)
-    for version, in_place in enumerate(_ways_to_load(loader, reference, config), 1):
+    # Ranks hold different layers, and one that went its own way would leave the others waiting.
+    may_be_in_place = all(_of_all_ranks(_is_reload_needless(loader, reference, config), config))
+    for version, in_place in enumerate([True, False] if may_be_in_place else [False], 1):
         loader.in_place, before = in_place, _fingerprints(loader.model)
         engine.update_weights(reference.weights(version))
-        fault = _unreached(loader.model, before, dummies, config)
-        if not (fault := fault or _mismatch(engine, reference, version, config)):
+        unreached = _unreached(loader.model, before, dummies, config)
+        mismatch = _mismatch(engine, reference, version, config)
+        if not (fault := max(_of_all_ranks(unreached or mismatch, config))):
             log.info("vLLM takes refits %s", "in place" if in_place else "through its reload")
             return
     raise PacelineError(fault)
 
 
-def _ways_to_load(loader: Loader, reference: Reference, config: EngineConfig) -> list[bool]:
-    """Returns the values of `in_place` to try. It must leave the tensors that a reload leaves."""
+def _of_all_ranks(own: Any, config: EngineConfig) -> list[Any]:
+    from vllm.distributed import get_world_group
+
+    found = [own] * config.settings.ranks
+    if len(found) > 1:
+        dist.all_gather_object(found, own, get_world_group().cpu_group)
+    return found
+
+
+def _is_reload_needless(loader: Loader, reference: Reference, config: EngineConfig) -> bool:
+    """Returns whether loading in place leaves the same tensors as vLLM's reload does."""
     loaded_in_place = None
     if config.settings.quantization == "none":
         loader.in_place = True
@@ -52,7 +65,7 @@ def _ways_to_load(loader: Loader, reference: Reference, config: EngineConfig) ->
             loaded_in_place = _fingerprints(loader.model)
     loader.in_place = False
     loader.load(reference.weights(0))
-    return [True, False] if loaded_in_place == _fingerprints(loader.model) else [False]
+    return loaded_in_place == _fingerprints(loader.model)
 
 
 def _fingerprints(model: Any) -> Fingerprints:

@@ -25,8 +25,8 @@ class Reference:
     """A model whose weights come in numbered versions, which are alike on every rank."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self._device, self._model = device, hf.empty_model(spec, torch.device("meta"))
-        self._model.set_attn_implementation("eager")
+        config, meta = hf.model_config(spec), torch.device("meta")
+        self._device, self._model = device, hf.build_model(spec, config, meta, spec.dtype, "eager")
         self._model.set_experts_implementation("eager")  # It takes one expert's matrix at a time.
         self._initial = _initialise_small_tensors(self._model, device)
         sizes = [one.numel() for one in self._initial.values()]

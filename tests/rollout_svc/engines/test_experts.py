@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.errors import PacelineError
 from paceline.models.moe import Routers
-from paceline.types import Completion
-from tests.support.experts import random_mixture
+from paceline.types import Completion, Version
+from tests.support.experts import MIXTURES, random_mixture
 from tests.support.groups import group, micro_batches
 from tests.support.models import DEVICE, configure, random_model, save_tiny_model
 from tests.support.rig import PROMPT, Rig
@@ -53,3 +54,26 @@ def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
     expected = logits.log_softmax(1)[range(5), own[0].tokens].detach().numpy()
     assert rerouted[:5] == pytest.approx(expected, abs=2e-4)
     assert np.abs(rerouted - as_sampled).max() > 0.05
+
+
+@slow
+@pytest.mark.parametrize("kind", sorted({*MIXTURES} - {"jamba"}))
+def test_every_mixture_replays_from_the_embedded_engine_to_the_learner(tmp_path, kind):
+    save_tiny_model(tmp_path, kind, random_mixture(kind))
+    config, spec = configure(tmp_path, trainer={"router_replay": True, "backend": "transformers"})
+    learner, rig = make_learner(config, spec, DEVICE), Rig(tmp_path, kind, "transformers", True)
+    rig.runner.swap(learner.weights(), Version("run", rig.version))
+    samples = rig.sample(PROMPT[:9], length=5, temperature=1.0)
+    own = [Completion.of(sample, "", (sample.seed, {}), "length") for sample in samples]
+    others = [dataclasses.replace(c, experts=own[n - 1].experts) for n, c in enumerate(own)]
+    as_sampled, rerouted = (
+        learner.logprobs(micro_batches([group(PROMPT[:9], c)]))[0] for c in (own, others)
+    )
+    assert as_sampled == pytest.approx(np.concatenate([c.logprobs for c in own]), abs=2e-4)
+    assert np.abs(rerouted - as_sampled).max() > 0.005
+
+
+@slow
+def test_replay_is_refused_for_a_model_that_runs_in_padded_batches(models):
+    with pytest.raises(PacelineError, match="router_replay needs packed batches"):
+        make_learner(*configure(models("jamba"), trainer={"router_replay": True}), DEVICE)

@@ -45,7 +45,7 @@ def test_an_engine_follows_the_learner_from_step_to_step(tmp_path, kind, engine)
     publish(tmp_path, kind)
     rig = Rig(tmp_path, kind, engine, bf16=True)
     settings = {
-        "trainer": {"backend": "transformers", "lr": 1e-2},
+        "trainer": {"backend": "transformers", "lr": 2e-3},
         "sampling": {"temperature": 0.7},
     }
     learner = make_learner(*configure(tmp_path, model={"dtype": "bfloat16"}, **settings), DEVICE)
