@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    PrefixChange,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -48,6 +49,12 @@ class FileNaming:
     def usual(cls, spec: ModelSpec) -> Self:
         """Returns the naming under which this architecture is published. It needs no files."""
         model = hf.empty_model(spec, torch.device("meta"))
+        # Transformers would add no prefix back, but every published CLIP or SigLIP tower has this.
+        model._weight_conversions = [
+            one
+            for one in get_model_conversion_mapping(model, add_legacy=False)
+            if not isinstance(one, PrefixChange) or one.prefix_to_remove == "vision_model"
+        ]
         names = revert_weight_conversion(model, dict(hf.named_weights(model)))
         if hf.is_text_part(spec):
             return cls(spec, (name.replace("model.", "model.language_model.", 1) for name in names))
