@@ -6,8 +6,6 @@ from typing import Any, Self
 
 from paceline.config.parallel import ParallelConfig
 
-BYTE_VALUES = 256
-
 _RECURRENT, _DENSE, _SPARSE = "linear_attention|mamba2?|conv|M", "mlp|-", "moe|E"
 """Patterns for the kinds of layer. A layer of the last two kinds is an MLP and nothing else."""
 
@@ -70,7 +68,7 @@ class ModelDims:
     @property
     def expert_id_bytes(self) -> int:
         """The size of an expert's id under router replay, which is little-endian."""
-        return 1 if self.experts <= BYTE_VALUES else 2
+        return 1 if self.experts <= 256 else 2
 
     @property
     def replayed_bytes(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models import hf
-from paceline.models.dims import BYTE_VALUES, ModelDims
+from paceline.models.dims import ModelDims
 from paceline.models.families.registry import family_of
 from paceline.models.probe import probe
 from paceline.models.routing import Routing, can_take_over, router_of
@@ -16,26 +16,6 @@ from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-
-def replayed_ids(replay: Tensor, layer: int, top_k: int, experts: int) -> Tensor:
-    """Returns one layer's [tokens, top_k] ids, from each token's bytes as an engine gave them."""
-    ids = replay.view(torch.int16) if experts > BYTE_VALUES else replay
-    return ids[:, layer * top_k : (layer + 1) * top_k].long()
-
-
-def route(scores: Tensor, config: Any, replay: Tensor | None, layer: int) -> tuple[Tensor, Tensor]:
-    """Returns the weights and ids of each token's experts, from [tokens, experts] scores.
-
-    Replay fixes which experts are used. Their weights are still this router's, so it learns.
-    """
-    probs, top_k = scores.float().softmax(-1), config.num_experts_per_tok
-    if replay is None:
-        ids = probs.topk(top_k).indices
-    else:
-        ids = replayed_ids(replay, layer, top_k, scores.shape[1])
-    weights = probs.gather(1, ids)
-    return weights / weights.sum(1, keepdim=True) if config.norm_topk_prob else weights, ids
 
 
 class Routers:
@@ -47,6 +27,7 @@ class Routers:
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         self._config, self._replay = model.config, None
         self._dims = dims = ModelDims.of(model.config.to_dict())
+        self._id_dtype = torch.int16 if dims.expert_id_bytes > 1 else torch.uint8
         self._layers = {
             layer: Routing(block, dims.experts, dtype)
             for layer, block in _sparse_blocks(model, dims).items()
@@ -67,11 +48,13 @@ class Routers:
 
     @replay.setter
     def replay(self, replay: Any) -> None:
+        self._replay = replay
+        ids: Any = None
         if replay is not None:
             self.check_replay()
-        self._replay, sizes = replay, (self._dims.num_experts_per_tok, self._dims.experts)
+            ids = replay.view(self._id_dtype).unflatten(1, (-1, self._dims.num_experts_per_tok))
         for layer, routing in self._layers.items():
-            routing.forced = None if replay is None else replayed_ids(replay, layer, *sizes)
+            routing.forced = None if replay is None else ids[:, layer].long()
 
     def chosen(self) -> Tensor:
         """Returns the bytes of the last pass's experts, as [tokens, layers, bytes of their ids].
@@ -83,8 +66,7 @@ class Routers:
         some = next(iter(found.values()))
         first = torch.arange(some.shape[1], device=some.device).expand_as(some)
         ids = torch.stack([found.get(layer, first) for layer in range(self._dims.layers)], 1)
-        is_wide = self._dims.expert_id_bytes > 1
-        return ids.to(torch.int16 if is_wide else torch.uint8).view(torch.uint8)
+        return ids.to(self._id_dtype).view(torch.uint8)
 
 
 def check_replay(spec: ModelSpec) -> None:
@@ -108,19 +90,14 @@ def _sparse_blocks(model: Any, dims: ModelDims) -> dict[int, Any]:
     return by_layer if is_usual and all(can_take_over(one, dims) for one in kinds.values()) else {}
 
 
-def unfused_names(name: str, expert: int) -> list[str]:
-    """Returns the names in the files of one expert's parts of the fused tensor `name`."""
-    experts, _, kind = name.rpartition(".")
-    return [f"{experts}.{expert}.{part}.weight" for part in _FUSED[kind]]
-
-
 def unfused(config: Any, weights: Weights) -> Weights:
     """Yields the weights with a tensor for each expert, if the family's files hold them so."""
     fuses_experts = family_of(config.model_type).fuses_experts
     for name, tensor in weights:
         if fuses_experts and ".mlp.experts." in name:
+            experts, _, kind = name.rpartition(".")
             for expert, fused in enumerate(tensor):
-                names = unfused_names(name, expert)
+                names = [f"{experts}.{expert}.{part}.weight" for part in _FUSED[kind]]
                 yield from zip(names, fused.chunk(len(names)), strict=True)
         else:
             yield name, tensor

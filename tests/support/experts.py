@@ -30,6 +30,7 @@ MIXTURES = {
     "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "gemma4_text": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
     | {"moe_intermediate_size": 32, "head_dim": 32, "global_head_dim": 64}
+    | {"num_hidden_layers": 2, "num_kv_shared_layers": 0}
     | {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention", "full_attention"]},
     "lfm2_moe": _SIZES
     | {"num_experts": 8, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},

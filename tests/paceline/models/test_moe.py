@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.utils.checkpoint import noop_context_fn
 
 from paceline.config.parallel import ParallelConfig
 from paceline.config.schema import LoraConfig
@@ -41,7 +42,7 @@ def test_a_router_computes_as_it_did_and_replays_any_tokens_experts(kind):
     (expected, own, _), (_, others, _) = run(model), run(model, OTHERS)
     routers = Routers(model)
     for layer in fsdp.layers_of(model):
-        patches.recompute_activations(layer)
+        patches.recompute_activations(layer, noop_context_fn)
     torch.testing.assert_close(run(model)[0], expected, atol=1e-4, rtol=1e-4)
     of_own = routers.chosen().flatten(1)
     run(model, OTHERS)

@@ -49,7 +49,7 @@ def test_a_learner_follows_the_experts_that_it_is_given(models, backend):
     assert as_sampled == pytest.approx(np.concatenate([c.logprobs for c in own]), abs=2e-4)
 
     model = random_model("qwen3_moe")
-    Routers(model).replay = torch.tensor(list(others[0].experts)).view(13, -1)
+    Routers(model).replay = torch.tensor(list(others[0].experts)).byte().view(13, -1)
     logits = model(torch.tensor([PROMPT[:9] + own[0].tokens[:-1].tolist()])).logits[0, 8:] / 0.7
     expected = logits.log_softmax(1)[range(5), own[0].tokens].detach().numpy()
     assert rerouted[:5] == pytest.approx(expected, abs=2e-4)

@@ -6,6 +6,7 @@ import torch
 from paceline.models.hf import load_model, named_weights
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig
+from rollout_svc.engines.vllm.core import restoring_globals
 from rollout_svc.engines.vllm.engine import VllmEngine
 from tests.support.experts import MIXTURES, random_mixture
 from tests.support.models import DEVICE, configure, random_model, save_tiny_model
@@ -37,6 +38,7 @@ def as_vllm_computes(kind, seed=0):
     return (random_mixture if kind in MIXTURES else random_model)(kind, seed, **shape)
 
 
+@restoring_globals()
 def read_by_vllm(folder):
     """Returns the model that vLLM's own entry point loads."""
     import vllm
