@@ -103,7 +103,7 @@ def main():
     options = parser.parse_args()
     overrides = f"grpo.group_size={GROUP}", f"sampling.max_new_tokens={LENGTH}"
     config = load_config(CONFIG, overrides)
-    spec = ModelSpec.load(model_folder(config.model.name), config, torch.device("cpu"))
+    spec = ModelSpec.load(model_folder(config.model), config, torch.device("cpu"))
     uvloop.run(measure_admission(config, spec))
     for size in options.replicas:
         uvloop.run(measure(config, spec, size, options.steps))

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from paceline.config import Config
-from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
 from paceline.models.spec import ModelSpec, digests
+from paceline.models.transfer import write_files
 from paceline.net import prometheus
 from paceline.net.address import (
     is_loopback,
@@ -126,10 +126,7 @@ class Replica:
         options, host = self._options, local_host_towards(self._options.trainer)
         server = Server(options.listen or join_address(host, 0))
         reward_pool = await self._start_reward_pool(run, config)
-        for name, content in run.files.items():
-            if Path(name).name != name:
-                raise PacelineError(f"the trainer sent a file with the unsafe name {name!r}")
-            (self._folder / name).write_bytes(content)
+        await asyncio.to_thread(write_files, self._folder, run.files, config.model)
         spec = ModelSpec.load(self._folder, config, self._device)
         file_digests, shapes = digests(dict(run.files), config), weight_shapes(spec)
 

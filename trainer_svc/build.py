@@ -54,7 +54,7 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     folder, device = RunFolder(config.run.dir), default_device()
 
     # The data and the checkpoint are checked before any weights are loaded.
-    spec = await thread.run(lambda: ModelSpec.load(model_folder(config.model.name), config, device))
+    spec = await thread.run(lambda: ModelSpec.load(model_folder(config.model), config, device))
     prompts = Prompts(inputs.train, spec, config.data)
     prompts.check()
     held_out = await thread.run(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []

@@ -40,7 +40,7 @@ class EvalJob(Evaluator):
 async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncIterator[EvalJob]:
     config = run.config
     assert inputs.eval
-    folder = await asyncio.to_thread(model_folder, config.model.name)
+    folder = await asyncio.to_thread(model_folder, config.model)
     spec = await asyncio.to_thread(ModelSpec.load, folder, config, default_device())
     prompts = Prompts(inputs.eval, spec, config.data).all()
     open_to_replicas(run, inputs, spec, _CPU)

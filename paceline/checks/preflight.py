@@ -77,7 +77,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
         _check_column_names(rows, user_code.ambiguous_columns)
     if (template := config.model.chat_template) and not template.is_file():
         raise PacelineError(f"model.chat_template: there is no file {template}")
-    model = check_model(config.model.name)
+    model = check_model(config.model)
     check_kwargs(chat_template_of(config), config.model.chat_template_kwargs)
     check_fit(config, model)
     may_see = "vision_config" in model and config.model.images is not False

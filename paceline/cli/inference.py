@@ -15,6 +15,10 @@ Gpus = Annotated[int, typer.Option(min=1, help="As in the config's rollout secti
 
 
 def _model_flags(
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
     engine: Annotated[Literal["auto", "transformers", "vllm", "megatron"], typer.Option()] = "auto",
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], typer.Option()] = "auto",
     max_length: Annotated[

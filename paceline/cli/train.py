@@ -56,6 +56,9 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
             print(f"warning: {finding.text}", file=sys.stderr)
     if errors:
         raise PacelineError("; ".join(errors))
+    from paceline.checks.model_path import describe_path  # Last, as importing torch takes seconds.
+
+    print(describe_path(inputs.resolve(settings), length))
     print(f"{config} is fine: {len(inputs.train)} prompts, {len(inputs.eval or ())} held out")
 
 

@@ -60,6 +60,11 @@ WandbProject = Annotated[str, checked(_WANDB_PROJECT.fullmatch, _BAD_PROJECT)]
 class ModelConfig(Section):
     name: Name
     """A Hugging Face name, or a folder."""
+    revision: Name | None = None
+    """A branch, tag or commit of a model on the Hub. Default: its main branch."""
+    trust_remote_code: bool = False
+    """Whether to run the Python code that comes with the model. Each replica reads that code from
+    `model.name`, on its own disk or the Hub."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For compute and weight sync; `auto` is bfloat16 on a GPU. Master weights are float32."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -75,6 +80,10 @@ class ModelConfig(Section):
     any, or if Transformers cannot load the model for text alone."""
     max_image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] = 1280
     """Larger images are scaled down to this, unless the model gives every image one size."""
+
+    def _conflicts(self) -> dict[str, object]:
+        is_folder = Path(self.name).is_absolute()
+        return {"revision is for a model on the Hub, not a folder": self.revision and is_folder}
 
 
 class DataConfig(Section):

@@ -69,14 +69,14 @@ def in_torch(
     logs = log_decay.cumsum(-1)[..., None]  # All are [chunks, heads, tokens, ...].
     is_future = torch.ones(size, size, dtype=torch.bool, device=device).triu(1)
     decays = (logs - logs.mT).masked_fill(is_future, -torch.inf).exp()
-    erasers = None
+    erasers: list[Tensor] = []
     if beta:  # Each token's update depends on the earlier ones, which makes a triangular system.
         steps = beta[0][..., None]
         system, known = steps * (k @ k.mT) * decays, steps * torch.cat([v, k * logs.exp()], -1)
         solved = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
-        v, erasers = solved.split([v.shape[-1], k.shape[-1]], -1)
+        v, *erasers = solved.split([v.shape[-1], k.shape[-1]], -1)
     totals = logs[:, :, -1:]
-    parts = [(k * (totals - logs).exp()).mT, v, totals.exp(), *([erasers] if beta else [])]
+    parts = [(k * (totals - logs).exp()).mT, v, totals.exp(), *erasers]
 
     state = q.new_zeros(len(lengths), *inputs.state_shape) if states is None else states
     state, before, updates, finished = state[to_device(order, device)], [], [], []

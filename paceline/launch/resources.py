@@ -18,7 +18,7 @@ def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) ->
     colocated = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
     if not (colocated and gpu_bytes and config.rollout.colocate == "auto"):
         return config.rollout.time_shared
-    model = check_model(config.model.name)
+    model = check_model(config.model)
     memory = estimate(config, ModelDims.of(model), longest(config, model))
     return memory.trainer + colocated * memory.replica > gpu_bytes
 

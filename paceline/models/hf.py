@@ -1,22 +1,17 @@
 """Builds and loads Transformers models, and names their weights."""
 
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.initialization import no_init_weights
 
 from paceline.errors import PacelineError, first_line
+from paceline.models.architecture import BUILDING, build_model, model_config
 from paceline.models.loading import InitialWeights
-from paceline.models.spec import ModelSpec, is_causal_lm
+from paceline.models.spec import ModelSpec
 from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
-
-# While Transformers builds a model, it turns tying off and changes the dtype for the whole process.
-_BUILDING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
     if initial.is_quantized:
         options["state_dict"] = {name: _LazyTensor(initial, name) for name in initial.names}
     try:
-        with _BUILDING:
+        with BUILDING:
             source = None if initial.is_quantized else spec.folder
             model, report = type(empty).from_pretrained(source, **options)
     except Exception as error:
@@ -56,35 +51,6 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """Returns a model with uninitialised weights."""
     return build_model(spec, model_config(spec), device, spec.dtype, _attention(spec))
-
-
-def build_model(
-    spec: ModelSpec, config: Any, device: torch.device, dtype: torch.dtype, attention: str | None
-) -> Any:
-    """Returns an uninitialised model of the spec's class, from a config that it then owns."""
-    with _BUILDING:
-        with device, no_init_weights():
-            model = auto_class(spec).from_config(config, dtype=dtype, attn_implementation=attention)
-        model.tie_weights()
-    return model.eval().requires_grad_(False)
-
-
-def model_config(spec: ModelSpec) -> Any:
-    """Returns a copy of the config of the part that is loaded."""
-    config = spec.config.get_text_config() if is_text_part(spec) else spec.config
-    return type(config).from_dict(config.to_dict())
-
-
-def is_text_part(spec: ModelSpec) -> bool:
-    """Returns whether only the language model of a larger one is loaded, as with Qwen3.5."""
-    loaded = auto_class(spec)._model_mapping[type(spec.config)]
-    return loaded.config_class is spec.config.sub_configs.get("text_config")
-
-
-def auto_class(spec: ModelSpec) -> Any:
-    if spec.vision or not is_causal_lm(spec.config):
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def _attention(spec: ModelSpec) -> str | None:

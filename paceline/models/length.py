@@ -16,7 +16,7 @@ def with_default_length(config: Config) -> Config:
     """Returns the config with `sampling.max_new_tokens` set to what its model needs, if unset."""
     if "max_new_tokens" in config.sampling.model_fields_set:
         return config
-    model_config = check_model(config.model.name)
+    model_config = check_model(config.model)
     thinks = has_thinking_mode(chat_template_of(config))
     thinks = thinks and not is_switched_off(config.model.chat_template_kwargs)
     wanted = _with_length(config, DEFAULT_THINKING_TOKENS if thinks else DEFAULT_NEW_TOKENS)
@@ -35,7 +35,7 @@ def chat_template_of(config: Config) -> str:
         return own.read_text("utf-8", "replace") if own.is_file() else ""
     for name in _TEMPLATE_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            text = model_file(config.model.name, name).read_text("utf-8")
+            text = model_file(config.model, name).read_text("utf-8")
             # The rest of tokenizer_config.json lists <think> for models that never use it.
             found = text if name.endswith(".jinja") else json.loads(text)["chat_template"]
             return found if isinstance(found, str) else "".join(t["template"] for t in found)

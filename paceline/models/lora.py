@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from paceline.config.schema import LoraConfig
+from paceline.config.schema import LoraConfig, ModelConfig
 from paceline.errors import PacelineError
 from paceline.models.families.registry import family_of
 from paceline.models.head import decoder_of
@@ -52,8 +52,9 @@ class Adapters:
             else:
                 yield name, tensor.detach()
 
-    def save(self, folder: Path, base_model: str) -> None:
-        self._peft.peft_config["default"].base_model_name_or_path = base_model
+    def save(self, folder: Path, base: ModelConfig) -> None:
+        config = self._peft.peft_config["default"]
+        config.base_model_name_or_path, config.revision = base.name, base.revision
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
 
 

@@ -4,10 +4,8 @@ Each feature that only long sequences reach, such as a sliding window, is brough
 tokens, so that a short probe meets it too.
 """
 
-import copy
 import functools
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ VOCABULARY = 128
 THRESHOLD = 7
 """The length at which a miniature's windows end and its long-context features begin."""
 
+_HEADS = 4
 _LARGEST_TENSOR = 1 << 26
 _LIMITS = {
     r"vocab(_size|$)": VOCABULARY,
@@ -24,47 +23,48 @@ _LIMITS = {
     r"intermediate_size|ffn_dim|ffn_hidden|n_inner|d_ff$|block_ff_dim": 32,
     r"^(num|num_local|n_routed|moe_num)_experts$": 16,  # Two for each of up to eight groups.
     r"num_experts_per_tok|moe_topk|moe_k$|top_k_experts": 2,
-    r"linear_(key|value)_head_dim|state_size$|mamba_d_state|mamba_head_dim": 8,
+    r"linear_(key_|value_)?head_dim|state_size$|mamba_d_state|mamba_head_dim": 8,
     r"^(mamba_)?chunk_size": 8,
-    r"linear_num_value_heads": 4,
-    r"linear_num_key_heads": 2,
+    r"lora_rank$": 32,
+    r"linear_num_(value_)?heads|index_n_heads": _HEADS,
+    r"linear_num_key_heads|n_groups$": 2,
     r"softcap": 1,
 }
 """The most that a setting may be, by a pattern of its name."""
 _LENGTHS = r"window(_size)?$|attention_chunk_size|index(er)?_top_?k|floor_scale|original_max_pos"
 
 
-def miniature_configs(config: Any, max_length: int) -> Iterator[Any]:
-    """Yields ever larger configs, as some architectures tie together sizes that are cut here."""
-    for narrows in True, False:
-        small = copy.deepcopy(config)
-        _shrink(small, max_length, narrows)
-        yield small
-
-
-def _shrink(config: Any, max_length: int, narrows: bool) -> None:
+def shrunken(config: Any, max_length: int, narrows: bool) -> Any:
+    """Makes a config that of a miniature. Its hidden size is cut only if `narrows` is set."""
     for key, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value, max_length, narrows)
-        elif (new := _shrunken(key, value, max_length)) != value:
+            shrunken(value, max_length, narrows)
+        elif (new := _limited(key, value, max_length)) != value:
             setattr(config, key, new)
-    heads, hidden = (getattr(config, key, None) for key in ("num_attention_heads", "hidden_size"))
-    if narrows and isinstance(heads, int) and isinstance(hidden, int) and heads > 4:
-        # Heads keep their size, on which rotary settings depend.
-        kv_heads = getattr(config, "num_key_value_heads", None)
-        config.num_attention_heads, config.hidden_size = 4, 4 * (hidden // heads)
-        if isinstance(kv_heads, int):
-            config.num_key_value_heads = 4 if kv_heads == heads else min(kv_heads, 2)
-        if hasattr(config, "mamba_d_head"):  # Its heads must make up the mixer's width.
-            width = getattr(config, "mamba_d_ssm", None) or config.mamba_expand * config.hidden_size
-            config.mamba_n_heads, config.mamba_d_head = 4, int(width) // 4
+    if narrows and hasattr(config, "hidden_size"):
+        _narrow(config)
+    return config
 
 
-def _shrunken(key: str, value: Any, max_length: int) -> Any:
+def _narrow(config: Any) -> None:
+    key = "num_attention_heads" if hasattr(config, "num_attention_heads") else "num_heads"
+    if not (heads := getattr(config, key, None)):
+        config.hidden_size = min(config.hidden_size, 64)
+    elif heads > _HEADS:  # Heads keep their size, on which rotary settings depend.
+        config.hidden_size = _HEADS * (config.hidden_size // heads)
+        setattr(config, key, _HEADS)
+        if kv_heads := getattr(config, "num_key_value_heads", None):
+            config.num_key_value_heads = _HEADS if kv_heads == heads else min(kv_heads, 2)
+    if hasattr(config, "mamba_d_head"):  # Its heads must make up the mixer's width.
+        width = getattr(config, "mamba_d_ssm", None) or config.mamba_expand * config.hidden_size
+        config.mamba_n_heads, config.mamba_d_head = _HEADS, int(width) // _HEADS
+
+
+def _limited(key: str, value: Any, max_length: int) -> Any:
     if isinstance(value, dict):
-        return {k: _shrunken(str(k), v, max_length) for k, v in value.items()}
+        return {k: _limited(str(k), v, max_length) for k, v in value.items()}
     if isinstance(value, list):
-        return [_shrunken(key, item, max_length) for item in value]
+        return [_limited(key, item, max_length) for item in value]
     if not isinstance(value, int | float) or isinstance(value, bool):
         return value
     limits = [limit for pattern, limit in _LIMITS.items() if re.search(pattern, key)]

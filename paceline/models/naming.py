@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
 )
 
 from paceline.models import hf, patches
+from paceline.models.architecture import is_text_part
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 
@@ -56,7 +57,7 @@ class FileNaming:
             if not isinstance(one, PrefixChange) or one.prefix_to_remove == "vision_model"
         ]
         names = revert_weight_conversion(model, dict(hf.named_weights(model)))
-        if hf.is_text_part(spec):
+        if is_text_part(spec):
             return cls(spec, (name.replace("model.", "model.language_model.", 1) for name in names))
         return cls(spec, names)
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torch import Tensor
 
 from paceline.errors import first_line
 from paceline.kernels.varlen_attention import AttentionMetadata
-from paceline.models import hf, miniature, padded, patches
+from paceline.models import miniature, padded, patches
+from paceline.models.architecture import Architecture, build_model, model_class, model_config
 from paceline.models.head import logits_of
 from paceline.models.packed.cache import (
     CacheLayout,
@@ -30,7 +31,6 @@ from paceline.models.packed.cache import (
     cache_latents,
 )
 from paceline.models.packed.forward import hidden_states, pack, route_recurrent_layers
-from paceline.models.spec import ModelSpec
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-3
@@ -62,37 +62,37 @@ class ModelPath:
         return f"the slow path, in {kind}, as {self.failure}"
 
 
+class Probed(Architecture, Protocol):
+    @property
+    def max_length(self) -> int: ...
+
+
 _PATHS: dict[tuple[Any, str, int], ModelPath] = {}
 
 
-def probe(spec: ModelSpec) -> ModelPath:
+def probe(spec: Probed) -> ModelPath:
     """Returns the fastest path that computes what the model itself does."""
-    key = hf.auto_class(spec), spec.config.to_json_string(), spec.max_length
+    key = model_class(spec), spec.config.to_json_string(), spec.max_length
     if key not in _PATHS:
         with torch.no_grad(), torch.random.fork_rng([]), _quietly():
-            # Rounding may tip a token to another expert, but hardly with two sets of weights.
-            path = _probe(spec, seed=0)
-            _PATHS[key] = path if path.is_packed or not spec.dims.experts else _probe(spec, seed=1)
+            _PATHS[key] = _probe(spec)
     return _PATHS[key]
 
 
-def _probe(spec: ModelSpec, seed: int) -> ModelPath:
-    for config in miniature.miniature_configs(hf.model_config(spec), spec.max_length):
+def _probe(spec: Probed) -> ModelPath:
+    for narrows in True, False:  # Some architectures tie other sizes to their width.
         try:
-            trial = _Trial(spec, config, seed)
+            config = miniature.shrunken(model_config(spec), spec.max_length, narrows)
+            trial = _Trial(spec, config, seed=0)
             break
         except Exception as error:
             failure = f"a miniature of it cannot be probed ({first_line(error)})"
     else:
         return ModelPath(failure, chunks_logits=False)
-    problem = (
-        trial.problem(trial.alone, "its layers do more than packed attention does")
-        or trial.problem(trial.packed_together, "one sequence leaks into the next when packed")
-        or trial.problem(trial.paged, "it decodes wrongly from a paged cache")
-    )
-    if not problem:
+    # Rounding may tip a token to another expert, but hardly with two sets of weights.
+    if not trial.packing_problem() or not (problem := _Trial(spec, config, 1).packing_problem()):
         return ModelPath()
-    trial = _Trial(spec, config, seed)  # Packing has changed the first one's model.
+    trial = _Trial(spec, config, seed=0)  # Packing has changed the first one's model.
     uses_cache = trial.passes(functools.partial(trial.decoded, [[0], [1], [2]], True))
     pads = trial.passes(trial.right_padded)
     pads = pads and trial.passes(functools.partial(trial.decoded, [[0, 1, 2]], uses_cache))
@@ -102,8 +102,8 @@ def _probe(spec: ModelSpec, seed: int) -> ModelPath:
 class _Trial:
     """Runs three sequences in several ways. Each returns the logits of their last tokens."""
 
-    def __init__(self, spec: ModelSpec, config: Any, seed: int) -> None:
-        model = hf.build_model(spec, copy.deepcopy(config), _CPU, torch.float32, "eager")
+    def __init__(self, spec: Architecture, config: Any, seed: int) -> None:
+        model = build_model(spec, copy.deepcopy(config), _CPU, torch.float32, "eager")
         self._model, rng = model, torch.Generator().manual_seed(seed)
         miniature.randomize(model, rng)
         route_recurrent_layers(model)
@@ -111,7 +111,15 @@ class _Trial:
         self._tokens[2][:_SHARED] = self._tokens[0][:_SHARED]
         self._expected = [model(row[None], use_cache=False).logits[0] for row in self._tokens]
 
-    def problem(self, run: Callable[[], list[Tensor]], if_wrong: str) -> str | None:
+    def packing_problem(self) -> str | None:
+        pack(self._model)
+        return (
+            self._problem(self._alone, "its layers do more than packed attention does")
+            or self._problem(self._together, "one sequence leaks into the next when packed")
+            or self._problem(self._paged, "it decodes wrongly from a paged cache")
+        )
+
+    def _problem(self, run: Callable[[], list[Tensor]], if_wrong: str) -> str | None:
         try:
             pairs = zip(run(), self._expected, strict=True)
             errors = [(a - b[-len(a) :]).abs().max() / b.std() for a, b in pairs]
@@ -120,21 +128,20 @@ class _Trial:
         return None if all(error < _TOLERANCE for error in errors) else if_wrong
 
     def passes(self, run: Callable[[], list[Tensor]]) -> bool:
-        return not self.problem(run, "wrong")
+        return not self._problem(run, "wrong")
 
-    def alone(self) -> list[Tensor]:
+    def _alone(self) -> list[Tensor]:
         return [self._packed(row, [np.arange(len(row))])[0] for row in self._tokens]
 
-    def packed_together(self) -> list[Tensor]:
+    def _together(self) -> list[Tensor]:
         first, second, third = self._tokens
         flat = torch.cat([first, second, third[_SHARED:]])
         paths = np.split(np.arange(len(flat)), np.cumsum(_LENGTHS[:2]))
         return self._packed(flat, [*paths[:2], np.append(paths[0][:_SHARED], paths[2])])
 
-    def paged(self) -> list[Tensor]:
+    def _paged(self) -> list[Tensor]:
         """Prefills in two chunks, and decodes the last two tokens as a CUDA graph would."""
         model, tables = self._model, torch.arange(1, 16).view(5, 3).T
-        pack(model)
         cache_latents(model)
         cache, lengths = ModelCache(CacheLayout(model), 16, 4, 3, _CPU), torch.tensor(_LENGTHS)
         for starts, stops in itertools.pairwise([[0] * 3, [3] * 3, (lengths - 2).tolist()]):
@@ -173,7 +180,6 @@ class _Trial:
         return list(torch.cat([decoder.next_logits() for decoder in decoders])[:, None])
 
     def _packed(self, tokens: Tensor, paths: list[np.ndarray]) -> list[Tensor]:
-        pack(self._model)
         batch = AttentionMetadata.of(paths, _CPU)
         logits = logits_of(self._model, hidden_states(self._model, tokens, batch.positions, batch))
         return [logits[path] for path in paths]

@@ -78,6 +78,7 @@ def save_model(folder: Path, spec: ModelSpec, weights: Weights) -> None:
     spec.tokenizer.save_pretrained(folder)
     # Transformers would prefer these files' template to the one that the model was trained with.
     patterns = _KEPT_FILES + (() if spec.has_other_template else _FILES_WITH_A_TEMPLATE)
+    patterns += ("*.py",) if spec.code_source else ()
     for path in [path for pattern in patterns for path in spec.folder.glob(pattern)]:
         shutil.copyfile(path, folder / path.name)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +14,15 @@ import transformers
 from paceline.config import Config
 from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError, first_line
+from paceline.models.architecture import has_own_code, is_causal_lm, is_image_text
 from paceline.models.dims import ModelDims
 from paceline.models.families.base import ModelFamily
 from paceline.models.families.registry import family_of
 from paceline.models.hub import check_model
+from paceline.models.probe import probe
 from paceline.models.quantization import quantization_of
 from paceline.models.template import TemplateKwargs, check_kwargs
+from paceline.models.transfer import read_files
 from paceline.models.validate import DEFAULT_PROMPT_ROOM
 from paceline.models.vision import Vision
 
@@ -41,6 +45,8 @@ class ModelSpec:
     chat_template_kwargs: TemplateKwargs = field(default_factory=dict)
     why_no_images: str = "this run takes no images: set model.images=true"
     """The error for a prompt with an image, if there is no `vision`."""
+    code_source: ModelConfig | None = None
+    """Where other processes find the model's own code, if that is trusted."""
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
@@ -61,11 +67,10 @@ class ModelSpec:
 
         With `prefers_text`, a model that can do without images takes none by default.
         """
-        quantization = quantization_of(check_model(str(folder.absolute())))
+        quantization = quantization_of(check_model(ModelConfig(name=str(folder.absolute()))))
+        config = read_config(folder, model)
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            _drop_quantization(config)
-            tokenizer = _load_tokenizer(folder)
+            tokenizer = _load_tokenizer(folder, model.trust_remote_code)
             takes_images = model.images
             if takes_images is None:
                 takes_images = not (prefers_text and is_causal_lm(config))
@@ -75,8 +80,6 @@ class ModelSpec:
                 tokenizer.chat_template = model.chat_template.read_text("utf-8")
         except Exception as error:
             raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
-        if not (is_causal_lm(config) or _is_image_text(config)):
-            raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
         check_kwargs(tokenizer.chat_template, model.chat_template_kwargs)
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype = getattr(torch, automatic if model.dtype == "auto" else model.dtype)
@@ -87,10 +90,11 @@ class ModelSpec:
             dtype,
             _max_length(config, model, length),
             quantization=quantization,
+            code_source=model if model.trust_remote_code else None,
             has_other_template=bool(model.chat_template),
             chat_template_kwargs=model.chat_template_kwargs,
         )
-        if not _is_image_text(config):
+        if not is_image_text(config):
             spec = replace(spec, why_no_images=f"a {config.model_type} model takes no images")
         elif takes_images:
             spec = spec._with_vision(model.max_image_tokens)
@@ -100,8 +104,6 @@ class ModelSpec:
 
     def _with_vision(self, max_image_tokens: int) -> Self:
         """Returns a spec that shows the model images, or one that says why it cannot."""
-        from paceline.models.probe import probe  # It imports this module.
-
         try:
             vision = Vision(self.folder, self.config, self.tokenizer, max_image_tokens)
             cause = probe(seeing := replace(self, vision=vision)).failure
@@ -112,7 +114,7 @@ class ModelSpec:
 
     @property
     def family(self) -> ModelFamily:
-        return family_of(self.config.model_type)
+        return ModelFamily() if has_own_code(self.config) else family_of(self.config.model_type)
 
     @property
     def vocab_size(self) -> int:
@@ -150,12 +152,14 @@ class ModelSpec:
         self.tokenizer.save_pretrained(folder)
         if self.vision:
             self.vision.processor.save(Path(folder))
+        for path in self.folder.glob("*.py") if self.code_source else ():
+            shutil.copyfile(path, Path(folder, path.name))
 
     def files(self) -> dict[str, bytes]:
         """Returns what a replica needs to build the same spec, by file name."""
         with tempfile.TemporaryDirectory() as folder:
             self.save_without_weights(folder)
-            return {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.is_file()}
+            return read_files(Path(folder))
 
 
 def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
@@ -171,14 +175,26 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
 
 
-def is_causal_lm(config: Any) -> bool:
-    """Returns whether Transformers can load the model for text alone."""
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-
-
-def _is_image_text(config: Any) -> bool:
-    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return is_known and not config.is_encoder_decoder
+def read_config(folder: Path, model: ModelConfig) -> Any:
+    """Returns the Transformers config of the model in a folder, once it is dequantised."""
+    settings, is_trusted = (
+        json.loads((folder / "config.json").read_bytes()),
+        model.trust_remote_code,
+    )
+    is_known = settings["model_type"] in transformers.CONFIG_MAPPING
+    if "auto_map" in settings and not (is_known or is_trusted):
+        raise PacelineError(
+            f"{model.name} needs the Python code that comes with it: if you trust that, set "
+            "model.trust_remote_code=true, or pass --trust-remote-code"
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
+    except Exception as error:
+        raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
+    if not (is_causal_lm(config) or is_image_text(config)):
+        raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
+    _drop_quantization(config)
+    return config
 
 
 def _drop_quantization(config: Any) -> None:
@@ -188,12 +204,14 @@ def _drop_quantization(config: Any) -> None:
             _drop_quantization(part)
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def _load_tokenizer(folder: Path, is_trusted: bool) -> Any:
     # vLLM installs mistral_common, whose back end has no chat template and no special tokens in
     # text. Some of Mistral's tokenizer.json files split text otherwise than their tekken.json.
     mistral = {"mistral_format": False, "fix_mistral_regex": True}
     options = mistral if (folder / "tekken.json").exists() else {}
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    return transformers.AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=is_trusted, **options
+    )
 
 
 def _processor_template(folder: Path) -> str | None:

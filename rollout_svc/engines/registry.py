@@ -17,6 +17,7 @@ from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.models.megatron.support import check_engine
 from paceline.models.spec import ModelSpec
+from paceline.models.transfer import write_files
 from paceline.models.validate import check_replica
 from paceline.torch_utils.devices import default_device
 from rollout_svc.engines.base import Engine, EngineConfig, UnsupportedModelError
@@ -53,11 +54,14 @@ def _start(config: EngineConfig, workers: WorkerGroup, name: str, reason: str) -
     config = replace(config, settings=settings)
     _check(config)
     log.info("Engine: %s, as %s", name, reason)
+    model = {"dtype": str(spec.dtype).removeprefix("torch."), "max_length": spec.max_length}
+    if spec.code_source:
+        model |= spec.code_source.model_dump(include={"name", "revision", "trust_remote_code"})
     job = {
         "role": "engine",
         "settings": settings.model_dump_json(),
         "files": spec.files() if settings.ranks > 1 else {},
-        "model": {"dtype": str(spec.dtype).removeprefix("torch."), "max_length": spec.max_length},
+        "model": model,
         "shares_gpu": config.shares_gpu,
         "reports_experts": config.reports_experts,
     }
@@ -79,10 +83,9 @@ def build_follower(
 ) -> Follower:
     """Builds a rank other than 0, which may be on a machine that lacks the model's folder."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in files.items():
-            Path(folder, Path(name).name).write_bytes(content)
         # The files have the limit on images in them already.
-        model_config = ModelConfig(name=folder, max_image_tokens=MAX_IMAGE_TOKENS, **model)
+        model_config = ModelConfig(**{"name": folder} | model, max_image_tokens=MAX_IMAGE_TOKENS)
+        write_files(Path(folder), files, model_config)
         device = default_device()
         spec = ModelSpec.of(Path(folder), model_config, device, 0)
         config = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)

@@ -46,6 +46,8 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
         self,
         name: str | Path,
         *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
         engine: str = "auto",
         dtype: str = "auto",
         max_length: int | None = None,
@@ -61,6 +63,7 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
     ) -> None:
         """Blocks until the model has loaded."""
         given: dict[str, Any] = {"name": str(name), "dtype": dtype, "max_length": max_length}
+        given |= {"revision": revision, "trust_remote_code": trust_remote_code}
         given["chat_template"] = chat_template and str(chat_template)
         given["chat_template_kwargs"] = chat_template_kwargs or {}
         given["max_image_tokens"] = max_image_tokens
@@ -69,9 +72,9 @@ class AsyncModel(AbstractContextManager["AsyncModel"]):
         given = {"engine": engine, "max_running": max_batch, "nodes": nodes}
         given |= {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
         settings = validated(RolloutConfig, given | {"expert_parallel": expert_parallel})
-        check_model(model.name)
+        check_model(model)
         device = default_device()
-        spec = ModelSpec.of(model_folder(model.name), model, device, DEFAULT_MAX_LENGTH)
+        spec = ModelSpec.of(model_folder(model), model, device, DEFAULT_MAX_LENGTH)
         runner = EngineRunner(EngineConfig(settings, spec, device, rendezvous=rendezvous))
         try:
             runner.started.result()  # vLLM changes torch's default dtype while it builds.

@@ -42,22 +42,24 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
         metadata = verified(checkpoint)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PacelineError(f"the checkpoint {checkpoint} is damaged: {describe(error)}") from None
+    if Path(model.get("name", "")).is_absolute():  # A folder has no revisions.
+        model["revision"] = None
     config = Config.model_validate(metadata.config | {"model": metadata.config["model"] | model})
     if adapter and not config.lora.rank:
         raise PacelineError(f"{checkpoint} has no adapter: its run did not set lora.rank")
     try:
-        check_model(config.model.name)
+        check_model(config.model)
     except PacelineError as error:
         raise PacelineError(f"{error}; name the run's initial model with --base") from None
 
-    spec = ModelSpec.load(model_folder(config.model.name), config, _CPU)
+    spec = ModelSpec.load(model_folder(config.model), config, _CPU)
     if config.lora.rank:
         check_lora_base(metadata, config.model.name, weights_fingerprint(spec.folder))
     state = TensorFiles(checkpoint, "state")
     adapters = _adapters(config, spec, state) if config.lora.rank else None
     with storage.atomic_folder(out) as partial:
         if adapters and adapter:
-            adapters.save(partial, config.model.name)
+            adapters.save(partial, config.model)
         else:
             weights = adapters.merged_weights() if adapters else _trained(spec, state)
             save_model(partial, spec, weights)

@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.checks.preflight import RunInputs
 from paceline.config import Config
+from paceline.config.schema import ModelConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
@@ -76,7 +77,7 @@ def check_lora_base(checkpoint: CheckpointMetadata, model: str, fingerprint: str
         if os.path.isabs(initial) and not os.path.isdir(initial):
             log.warning("%s is gone, so %s is taken to be the same model", initial, model)
             return
-        expected = weights_fingerprint(model_folder(initial))
+        expected = weights_fingerprint(model_folder(ModelConfig(name=initial)))
     if fingerprint != expected:
         raise PacelineError(
             f"model.name: {model} has other weights than {initial} had when the LoRA adapters of "

@@ -139,5 +139,5 @@ def build_learner_worker(settings: str) -> LearnerWorker:
     """Builds the worker of a rank other than 0."""
     config, device = Config.model_validate_json(settings), default_device()
     kept_code.KEPT.inherit(kept_code.load(config.run.dir))
-    spec = ModelSpec.load(model_folder(config.model.name), config, device)
+    spec = ModelSpec.load(model_folder(config.model), config, device)
     return LearnerWorker.build(config, spec, device)

@@ -43,8 +43,8 @@ class CacheLayout:
         self.state_bytes = sum(state.nbytes for state in self.states)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        addresses = [key.data_ptr() for key, _ in self.tokens] + [k.data_ptr()]
-        self.owners.append(addresses.index(k.data_ptr()))
+        addresses = [(key.data_ptr(), value.data_ptr()) for key, value in [*self.tokens, (k, v)]]
+        self.owners.append(addresses.index(addresses[-1]))
         if self.owners[-1] == len(self.tokens):
             self.tokens.append((k[0], v[0]))
         return q.new_zeros(*q.shape[:2], v.shape[2])

@@ -27,6 +27,7 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         "model": str(spec.folder),
         "hf_overrides": config_overrides(spec),
         "load_format": "dummy",
+        "trust_remote_code": bool(spec.code_source),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "dtype": spec.dtype,

@@ -180,3 +180,15 @@ def test_containers_share_out_the_gpus(nvidia_smi, tmp_path):
     assert freed == "GPU-a,GPU-d"
     for process in second, last:
         process.communicate(timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("lfm2", "the fast path"),
+        ("jamba", "the slow path, in padded batches, as one sequence leaks"),
+    ],
+)
+def test_the_path_that_a_model_will_take_is_named(project, models, kind, path):
+    result = CliRunner().invoke(app, ["check", str(project.path), f"model.name={models(kind)}"])
+    assert f"this {kind} model takes {path}" in result.stdout

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError
 from paceline.models.hub import check_model
 from paceline.models.saving import host_copy, save_model
@@ -71,7 +72,7 @@ def test_other_methods_are_refused_by_name_from_the_config_alone(models, tmp_pat
     shutil.copy(models("gemma3") / "config.json", tmp_path)
     declare(tmp_path, {"quant_method": method}, part)
     with pytest.raises(PacelineError, match=f"quantised with {method}"):
-        check_model(str(tmp_path))
+        check_model(ModelConfig(name=str(tmp_path)))
     with pytest.raises(PacelineError, match=f"quantised with {method}"):
         configure(tmp_path)
 
@@ -82,7 +83,7 @@ def test_an_fp8_tensor_without_its_scales_is_refused(tmp_path, settings):
     declare(tmp_path, settings)
     rewrite_tensors(tmp_path, lambda t: t.pop("model.layers.1.mlp.up_proj.weight_scale_inv"))
     with pytest.raises(PacelineError, match=r"no model\.layers\.1\.mlp\.up_proj\.weight_scale_inv"):
-        check_model(str(tmp_path))
+        check_model(ModelConfig(name=str(tmp_path)))
 
 
 @pytest.mark.parametrize("parts", [["up"], ["down"], ["gate", "up", "down"]])
