@@ -147,6 +147,8 @@ def test_bfloat16_gradients_are_about_as_exact_as_transformers_own(folders, kind
 def test_each_family_learns_exports_and_resumes(project, folders, checkpoints, layout):
     parallel = ParallelConfig(**LAYOUTS[layout])
     folders = {k: v for k, v in folders.items() if k not in DENSE or parallel.expert == 1}
+    if layout == "tp2":  # What it adds to the largest layout: whole experts, and the dense kind.
+        folders = {kind: folders[kind] for kind in (REPLAYED, *DENSE)}
     ranks = on_ranks(project, parallel.world_size, exercise, folders, checkpoints, parallel)
     for kind, folder in folders.items():
         print(kind)
