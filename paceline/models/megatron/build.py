@@ -11,7 +11,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from paceline.config.parallel import ParallelConfig
-from paceline.models import hf
+from paceline.models.architecture import model_config
 from paceline.models.megatron import layers, patches
 from paceline.models.megatron.stage import Stage
 from paceline.models.megatron.weight_map import padded_vocabulary, stage_layers
@@ -36,7 +36,7 @@ def build_model(
         max_sequence_length=spec.max_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=hf.model_config(spec).tie_word_embeddings,
+        share_embeddings_and_output_weights=model_config(spec).tie_word_embeddings,
         position_embedding_type="none",
     )
     if is_native:

@@ -14,6 +14,7 @@ from megatron.core.utils import WrappedTensor
 from torch import Tensor, nn
 
 from paceline.models import hf, patches
+from paceline.models.architecture import build_model, model_config
 from paceline.models.head import decoder_of
 from paceline.models.megatron.experts import Experts
 from paceline.models.megatron.layers import PackedParams
@@ -38,7 +39,7 @@ class Stage(nn.Module):
     def __init__(self, spec: ModelSpec, config: Any, layers: range, device: torch.device) -> None:
         super().__init__()
         shard = _shard_config(spec, config.tensor_model_parallel_size)
-        self.model = hf.build_model(spec, shard, _META, spec.dtype, None)
+        self.model = build_model(spec, shard, _META, spec.dtype, None)
         pack(self.model)
         dtype = torch.float32 if config.moe_router_dtype else spec.dtype
         self._routers = Routers(self.model, dtype)
@@ -87,7 +88,7 @@ class Stage(nn.Module):
 
 
 def _shard_config(spec: ModelSpec, tp_size: int) -> Any:
-    config = hf.model_config(spec)
+    config = model_config(spec)
     text = config.get_text_config()
     if not getattr(text, "head_dim", None):  # It would grow as the heads became fewer.
         text.head_dim = spec.dims.head_size
