@@ -80,6 +80,7 @@ lint: install
 
 docs: install
 	.venv/bin/python -m paceline.config.reference > docs/config.md
+	.venv/bin/python -m paceline.models.reference docs/models.md
 
 # The generator is old on purpose: generated code refuses runtimes older than its generator.
 protos: $(UV)

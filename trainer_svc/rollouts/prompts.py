@@ -68,7 +68,8 @@ class Prompts:
         tokens, loaded_images = encode_with_images(
             self.spec,
             columns["prompt"],
-            images.of_row(columns) if self.spec.vision else (),
+            # A model without images must refuse a picture, but not a container's name.
+            [one for one in images.of_row(columns) if self.spec.vision or images.is_inline(one)],
             self.settings.chat,
             self.settings.system_prompt,
             tools=columns.get("tools"),

@@ -118,8 +118,10 @@ def test_a_row_from_outside_opens_no_path_and_a_text_model_takes_no_image(tmp_pa
         prompts_of(path, spec).encoded(0, 0, {"prompt": "a", "image": str(tmp_path / "a.png")})
     blind = prompts_of(path, configure(models())[1])
     assert blind.all()[0].row["image"] == "ubuntu:24.04"
-    with pytest.raises(PacelineError, match="takes no images"):
-        blind.encoded(0, 0, {"prompt": chat({"type": "image", "image": data_url(PNG)})})
+    part = {"type": "image", "image": data_url(PNG)}
+    for row in {"prompt": chat(part)}, {"prompt": "a", "image": data_url(PNG)}:
+        with pytest.raises(PacelineError, match="takes no images"):
+            blind.encoded(0, 0, row)
 
 
 @pytest.mark.parametrize("is_inline", [False, True])

@@ -15,6 +15,7 @@ from paceline.models.dims import ModelDims
 from paceline.models.families.base import ModelFamily
 from paceline.models.families.registry import families, family_of
 from paceline.models.megatron.weight_map import Split, pieces
+from paceline.models.reference import with_table
 
 ROOT = Path(paceline.__file__).parents[1]
 FAMILY_BLIND = ["paceline", "refit", "rollout_svc", "trainer_svc"]
@@ -78,6 +79,12 @@ assert family_of("new").megatron_weights
 
 def test_every_listed_model_type_is_known_to_transformers():
     assert set(families()) <= set(transformers.CONFIG_MAPPING)
+
+
+def test_the_table_in_the_docs_is_current():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    assert all(f"`{model_type}`" in page for model_type in families())
+    assert with_table(page) == page, "run `make docs`"
 
 
 def test_an_unlisted_model_gets_the_default_family():

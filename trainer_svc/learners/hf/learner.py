@@ -96,7 +96,7 @@ class TransformersLearner:
             if self.is_sharded and name in self._masters:
                 tensor = self._whole(name, self._masters[name].to(self._spec.dtype))
             elif isinstance(tensor, DTensor):  # A frozen one, such as a tower without images.
-                tensor = tensor.to(self._spec.dtype).full_tensor()
+                tensor = tensor.full_tensor().to(self._spec.dtype)
             yield name, tensor.detach()
 
     def state(self) -> Weights:
