@@ -69,7 +69,8 @@ class ModelConfig(Section):
     """For compute and weight sync; `auto` is bfloat16 on a GPU. Master weights are float32."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Most tokens in a prompt and its completion. Default: the model's limit, at most
-    `sampling.max_new_tokens` + 8,192. Prompts that leave no room are skipped."""
+    `sampling.max_new_tokens` + 8,192, and under LongRoPE its original context. Prompts that leave
+    no room are skipped."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)

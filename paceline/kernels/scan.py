@@ -48,10 +48,11 @@ def scan(
     inputs: ScanInputs, lengths: Sequence[int], states: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs, and the last states as [sequences, heads, key size, value size]."""
-    q, has_beta = inputs.q, inputs.beta is not None
-    if q.is_cuda and q.dtype != torch.float32 and _fla_works(inputs.state_shape, has_beta, q.dtype):
+    q, trains = inputs.q, inputs.v.requires_grad
+    case = FlaCase(inputs.state_shape, inputs.beta is not None, trains, q.dtype, q.device)
+    if q.is_cuda and q.dtype != torch.float32 and _fla_works(case):
         return in_fla(inputs, lengths, states)
-    if q.is_cuda and inputs.v.requires_grad:  # Its float32 chunks take many times their inputs.
+    if q.is_cuda and trains:  # Its float32 chunks take many times the memory of their inputs.
         return checkpoint(in_torch, inputs, lengths, states, use_reentrant=False)
     return in_torch(inputs, lengths, states)
 
@@ -124,14 +125,23 @@ def in_fla(
     return out[0], states
 
 
+class FlaCase(NamedTuple):
+    """All that decides which of fla's kernels run."""
+
+    state_shape: tuple[int, int, int]
+    has_beta: bool
+    trains: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
 @functools.cache
-def _fla_works(shape: tuple[int, int, int], has_beta: bool, dtype: torch.dtype) -> bool:
+def _fla_works(case: FlaCase) -> bool:
     """Compares fla with torch once, as some pairs of GPU and Triton release miscompile it."""
     try:
         # Another thread, so that no caller's autograd mode or recomputation applies.
         with ThreadPoolExecutor(1) as thread:
-            device = torch.cuda.current_device()
-            error = thread.submit(fla_error, shape, has_beta, dtype, device).result()
+            error = thread.submit(fla_error, case).result()
         problem = None if error < 0.05 else f"its results are off by {error:.0%}"
     except ImportError:
         problem = "it is not installed: install Paceline with the `hybrids` extra"
@@ -142,17 +152,21 @@ def _fla_works(shape: tuple[int, int, int], has_beta: bool, dtype: torch.dtype) 
     return not problem
 
 
-def fla_error(shape: tuple[int, int, int], has_beta: bool, dtype: torch.dtype, gpu: int) -> float:
-    """Returns the largest relative error in fla's outputs, states and gradients."""
-    (heads, key_size, value_size), lengths = shape, [150, 3, 70]
-    torch.cuda.set_device(gpu)
-    rng = torch.Generator("cuda").manual_seed(0)
-    random = functools.partial(torch.randn, sum(lengths), heads, generator=rng, device="cuda")
-    q, k, v = (F.normalize(random(n), dim=-1).to(dtype) for n in (key_size, key_size, value_size))
-    inputs = ScanInputs(q, k, v, -random().abs() / 8, random().sigmoid() if has_beta else None)
-    leaves, results = [tensor.requires_grad_() for tensor in inputs.tensors], []
+def fla_error(case: FlaCase) -> float:
+    """Returns the largest relative error in fla's outputs and states, and in any gradients."""
+    (heads, key_size, value_size), lengths = case.state_shape, [150, 3, 70]
+    torch.cuda.set_device(case.device)
+    rng = torch.Generator(case.device).manual_seed(0)
+    normal = functools.partial(torch.randn, generator=rng, device=case.device)
+    random = functools.partial(normal, sum(lengths), heads)
+    q, k, v = (F.normalize(random(n), dim=-1) for n in (key_size, key_size, value_size))
+    log_decay, beta = -random().abs() / 8, random().sigmoid() if case.has_beta else None
+    inputs = ScanInputs(q.to(case.dtype), k.to(case.dtype), v.to(case.dtype), log_decay, beta)
+    initial, results = normal(len(lengths), *case.state_shape) / key_size, []
+    leaves = [tensor.requires_grad_(case.trains) for tensor in (*inputs.tensors, initial)]
     for kernel in in_torch, in_fla:
-        out, states = kernel(inputs, lengths)
-        results.append([out, states, *torch.autograd.grad(out.float().square().sum(), leaves)])
+        out, last = kernel(inputs, lengths, initial)
+        loss = out.float().square().sum() + last.square().mean(2).sum()
+        results.append([out, last, *(torch.autograd.grad(loss, leaves) if case.trains else ())])
     errors = [(a - b).float().norm() / a.float().norm() for a, b in zip(*results, strict=True)]
     return float(torch.stack(errors).max())

@@ -2,7 +2,7 @@
 
 Each sequence adds a segment: the tokens that no earlier one had. A segment gathers the keys and
 values of its whole sequence, so it sees exactly what it would have seen alone. One variable-length
-causal call does the rest. Recurrent layers gather their inputs in the same way.
+causal call does the rest.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from torch import Tensor
 from paceline.kernels.attention import AttentionOptions, attend_block, attend_one
 from paceline.kernels.convolution import convolve
 from paceline.kernels.flash_attention import flash_attention, flash_takes
-from paceline.kernels.scan import ScanInputs, scan
+from paceline.kernels.scan import ScanInputs
+from paceline.kernels.tree_scan import TreeScan
 from paceline.torch_utils.devices import to_device
 
 
@@ -34,6 +35,8 @@ class AttentionMetadata:
     key_lengths: list[int]
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
+    forks: list[int]
+    """For each segment, the key before its first query, or -1 if it shares nothing."""
 
     @classmethod
     def of(cls, paths: Sequence[np.ndarray], device: torch.device) -> Self:
@@ -60,6 +63,10 @@ class AttentionMetadata:
             key_lengths=key_lengths,
             cu_seqlens_q=to_device(np.cumsum([0, *query_lengths]), device).int(),
             cu_seqlens_k=to_device(np.cumsum([0, *key_lengths]), device).int(),
+            forks=[
+                int(own[-q - 1]) if q < len(own) else -1
+                for own, q in zip(keys, query_lengths, strict=True)
+            ],
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -98,14 +105,12 @@ class AttentionMetadata:
         return convolve(gather(F.pad(x, (0, 0, 0, 1)), index), weight)[self._join(outputs)]
 
     def scan(self, inputs: ScanInputs) -> Tensor:
-        """Runs a recurrence over each whole sequence, and returns [tokens, heads, value size]."""
-        whole = ScanInputs(*(gather(tensor, self.key_index) for tensor in inputs.tensors))
-        return scan(whole, self.key_lengths)[0].index_select(0, self._queries_among_keys)
+        """Runs a recurrence along each sequence, and returns [tokens, heads, value size]."""
+        return self._tree_scan(inputs)
 
     @cached_property
-    def _queries_among_keys(self) -> Tensor:
-        ends = zip(np.cumsum(self.key_lengths), self.query_lengths, strict=True)
-        return self._join([np.arange(end - queries, end) for end, queries in ends])
+    def _tree_scan(self) -> TreeScan:
+        return TreeScan(self.query_lengths, self.forks, self.positions.device)
 
     def _join(self, indices: list[np.ndarray]) -> Tensor:
         return to_device(np.concatenate(indices), self.positions.device)

@@ -9,6 +9,8 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 
+from paceline.models import patches
+
 BUILDING = threading.Lock()
 """While Transformers builds a model, it turns tying off and changes the whole process's dtype."""
 
@@ -36,6 +38,7 @@ def build_model(
                 config, dtype=dtype, attn_implementation=attention
             )
         model.tie_weights()
+    patches.speed_up_selective_scan(model)
     return model.eval().requires_grad_(False)
 
 

@@ -53,7 +53,7 @@ def _narrow(config: Any) -> None:
     elif heads > _HEADS:  # Heads keep their size, on which rotary settings depend.
         config.hidden_size = _HEADS * (config.hidden_size // heads)
         setattr(config, key, _HEADS)
-        if kv_heads := getattr(config, "num_key_value_heads", None):
+        if kv_heads := vars(config).get("num_key_value_heads"):  # Gemma 4 guards the attribute.
             config.num_key_value_heads = _HEADS if kv_heads == heads else min(kv_heads, 2)
     if hasattr(config, "mamba_d_head"):  # Its heads must make up the mixer's width.
         width = getattr(config, "mamba_d_ssm", None) or config.mamba_expand * config.hidden_size

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from paceline.models.head import decoder_of
+from paceline.models.validate import rope_switch
 
 _CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params", "state"
 
@@ -45,6 +46,7 @@ class PaddedDecoder:
         tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         self._tokens = tokens.to(model.device)
         self._uses_cache, self._cache = uses_cache, dict[str, Any]()
+        self._rope_switch = rope_switch(model.config.get_text_config().to_dict())
 
     @property
     def width(self) -> int:
@@ -56,6 +58,8 @@ class PaddedDecoder:
 
     def next_logits(self) -> Tensor:
         """Returns [sequences, vocabulary]. Exactly one `append` must come between two calls."""
+        if self.width - 1 == self._rope_switch:  # Every cached key has the other frequencies.
+            self._cache = {}
         mask, new = (self._tokens >= 0).long(), slice(-1 if self._cache else 0, None)
         options: dict[str, Any] = {"logits_to_keep": 1}
         if self._is_padded:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import sys
 import threading
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from paceline.kernels.selective_scan import selective_scan
 
 Replacements = dict[tuple[nn.Module, str], Any]
 """New values, by the module and the name of the attribute that each replaces."""
@@ -40,6 +43,21 @@ def wrap_function(model: Any, name: str, wrap: Callable[[Any], Any]) -> None:
             if (file, name) not in _wrapped and (original := vars(sys.modules[file]).get(name)):
                 setattr(sys.modules[file], name, wrap(original))
                 _wrapped.add((file, name))
+
+
+def speed_up_selective_scan(model: Any) -> None:
+    """Replaces the first Mamba's plain scan. It can go once its backward pass is linear."""
+
+    def wrap(original: Any) -> Any:
+        has_kernels = importlib.util.find_spec("mamba_ssm")
+
+        @functools.wraps(original, updated=())
+        def scan(x: Tensor, *rest: Any, **options: Any) -> Any:
+            return (original if has_kernels and x.is_cuda else selective_scan)(x, *rest, **options)
+
+        return scan
+
+    wrap_function(model, "mamba_selective_scan", wrap)
 
 
 def skip_padding_check(decoder: Any) -> None:

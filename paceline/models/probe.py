@@ -34,7 +34,8 @@ from paceline.models.packed.forward import hidden_states, pack, route_recurrent_
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-3
-_LENGTHS = 19, miniature.THRESHOLD - 1, 13
+_LENGTHS = 19, miniature.THRESHOLD - 1, miniature.THRESHOLD + 1
+"""One sequence is far past the threshold, one stays within it, and one crosses it in decoding."""
 _SHARED = 4
 """The first and the last sequence begin with this many equal tokens."""
 

@@ -23,7 +23,7 @@ from paceline.models.probe import probe
 from paceline.models.quantization import quantization_of
 from paceline.models.template import TemplateKwargs, check_kwargs
 from paceline.models.transfer import read_files
-from paceline.models.validate import DEFAULT_PROMPT_ROOM
+from paceline.models.validate import DEFAULT_PROMPT_ROOM, rope_switch
 from paceline.models.vision import Vision
 
 
@@ -177,19 +177,15 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
 
 def read_config(folder: Path, model: ModelConfig) -> Any:
     """Returns the Transformers config of the model in a folder, once it is dequantised."""
-    settings, is_trusted = (
-        json.loads((folder / "config.json").read_bytes()),
-        model.trust_remote_code,
-    )
-    is_known = settings["model_type"] in transformers.CONFIG_MAPPING
-    if "auto_map" in settings and not (is_known or is_trusted):
-        raise PacelineError(
-            f"{model.name} needs the Python code that comes with it: if you trust that, set "
-            "model.trust_remote_code=true, or pass --trust-remote-code"
-        )
+    is_trusted = model.trust_remote_code
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
     except Exception as error:
+        if not is_trusted and "trust_remote_code" in str(error):
+            raise PacelineError(
+                f"{model.name} needs the Python code that comes with it: if you trust that, set "
+                "model.trust_remote_code=true, or pass --trust-remote-code"
+            ) from None
         raise PacelineError(f"cannot load {model.name}: {first_line(error)}") from None
     if not (is_causal_lm(config) or is_image_text(config)):
         raise PacelineError(f"{model.name} is a {config.model_type}, not a causal LM")
@@ -224,4 +220,5 @@ def _max_length(config: Any, model: ModelConfig, default: int) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
     if model.max_length and model.max_length > limit:
         raise PacelineError(f"model.max_length is above the {limit} tokens that the model takes")
-    return model.max_length or min(limit, default)
+    switch = rope_switch(config.get_text_config().to_dict())
+    return model.max_length or min(limit, default, switch or limit)

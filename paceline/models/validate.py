@@ -1,5 +1,7 @@
 """Checks that a run's settings fit its model. Imports no torch."""
 
+from typing import Any
+
 from paceline.config import Config
 from paceline.config.base import refuse_if
 from paceline.config.parallel import ParallelConfig
@@ -82,10 +84,22 @@ def _indivisible(
     return problems | {f"{section}.expert_parallel needs a model with experts": lacks_experts}
 
 
+def rope_switch(text_config: dict[str, Any]) -> int | None:
+    """Returns the length past which LongRoPE changes the frequencies of all tokens, if it is used.
+
+    Past it a token's logprob depends on later tokens, so no sampler can agree with the learner.
+    """
+    rope = text_config.get("rope_parameters") or text_config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return (rope | text_config).get("original_max_position_embeddings")
+
+
 def longest(config: Config, model_config: dict[str, object]) -> int:
     """Returns what `model.max_length` will be, before the model is loaded."""
     text = model_config.get("text_config")
     text = text if isinstance(text, dict) else model_config
     limit = next((text[key] for key in _CONTEXT_KEYS if key in text), None)
     default = config.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
+    default = min(default, rope_switch(text) or default)
     return config.model.max_length or (min(limit, default) if isinstance(limit, int) else default)

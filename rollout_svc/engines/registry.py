@@ -84,7 +84,8 @@ def build_follower(
     """Builds a rank other than 0, which may be on a machine that lacks the model's folder."""
     with tempfile.TemporaryDirectory() as folder:
         # The files have the limit on images in them already.
-        model_config = ModelConfig(**{"name": folder} | model, max_image_tokens=MAX_IMAGE_TOKENS)
+        defaults = {"name": folder, "max_image_tokens": MAX_IMAGE_TOKENS}
+        model_config = ModelConfig.model_validate(defaults | model)
         write_files(Path(folder), files, model_config)
         device = default_device()
         spec = ModelSpec.of(Path(folder), model_config, device, 0)

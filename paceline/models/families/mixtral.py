@@ -1,4 +1,4 @@
-"""Mixtral, Mistral's mixture of experts."""
+"""Mixtral, which is Mistral's mixture of experts."""
 
 from paceline.models.families.base import ModelFamily
 

@@ -104,7 +104,7 @@ class TransformersEngine:
         self.scheduler = Scheduler(pages, self.max_running, caches_prefixes)
 
     def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in self.model.parameters()]
+        return [tensor.data_ptr() for _, tensor in hf.named_weights(self.model)]
 
     def _launch(self) -> bool:
         """Prefills what there is room for, and starts a burst. Returns whether it started one."""

@@ -10,8 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from paceline.errors import PacelineError, first_line
+from paceline.models import hf
+from paceline.models.packed.cache import CacheLayout
+from paceline.models.packed.forward import pack
+from paceline.models.probe import probe
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from rollout_svc.engines.base import (
@@ -21,12 +26,14 @@ from rollout_svc.engines.base import (
     StepOutput,
     UnsupportedModelError,
 )
+from rollout_svc.engines.kv_budget import running_within_budget
 from rollout_svc.engines.vllm.core import restoring_globals, start_core
 from rollout_svc.engines.vllm.loader import Loader
 from rollout_svc.engines.vllm.probe import verify
 
 log = logging.getLogger(__name__)
 
+_MAX_RUNNING = 512
 _ROOM_FOR_TIES = 64
 
 
@@ -38,7 +45,7 @@ class VllmEngine:
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        self.max_running, self._config = config.settings.max_running or 512, config
+        self.max_running, self._config = _max_running(config), config
         spec = config.spec
         self._vocab_size, self._expert_id_type = spec.vocab_size, f"<u{spec.dims.expert_id_bytes}"
         self._ids = map(str, itertools.count())
@@ -171,6 +178,17 @@ class VllmEngine:
         request_id = self._id_of.pop(sample)
         del self._samples[request_id]
         return request_id
+
+
+@torch.no_grad()
+def _max_running(config: EngineConfig) -> int:
+    """On a GPU, vLLM refuses to start unless its cache has a recurrent state for each sequence."""
+    model = hf.empty_model(config.spec, torch.device("meta"))
+    if not (model._is_stateful and probe(config.spec).is_packed):
+        return config.settings.max_running or _MAX_RUNNING
+    model.set_experts_implementation("batched_mm")  # The others read the routers' choice.
+    pack(model)
+    return running_within_budget(config, _MAX_RUNNING, CacheLayout(model))
 
 
 def _read_report(report: Any, sample: Sample, step: StepOutput) -> float:

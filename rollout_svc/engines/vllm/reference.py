@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.models import hf
+from paceline.models.architecture import build_model, model_config
 from paceline.models.moe import Routers
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -25,8 +26,12 @@ class Reference:
     """A model whose weights come in numbered versions, which are alike on every rank."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        config, meta = hf.model_config(spec), torch.device("meta")
-        self._device, self._model = device, hf.build_model(spec, config, meta, spec.dtype, "eager")
+        config, meta = model_config(spec), torch.device("meta")
+        for key in {"chunk_size", "mamba_chunk_size"} & vars(
+            text := config.get_text_config()
+        ).keys():
+            setattr(text, key, 8)  # Mamba-2's plain scan takes GiBs at its usual size.
+        self._device, self._model = device, build_model(spec, config, meta, spec.dtype, "eager")
         self._model.set_experts_implementation("eager")  # It takes one expert's matrix at a time.
         self._initial = _initialise_small_tensors(self._model, device)
         sizes = [one.numel() for one in self._initial.values()]

@@ -1,11 +1,13 @@
 """The recurrence of Mamba-2 and Gated DeltaNet, against a loop over tokens."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels import scan, scan_step
+from paceline.kernels import scan, scan_step, tree_scan
 from paceline.kernels.scan import ScanInputs
+from paceline.kernels.varlen_attention import AttentionMetadata
 from tests.support.models import DEVICE
 
 LENGTHS, SHAPE = [3, 130, 1, 64, 65], (2, 6, 40)
@@ -45,6 +47,35 @@ def test_outputs_states_and_gradients_match_the_loop(has_beta):
         assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_a_prefix_tree_scans_each_token_once_and_as_if_its_sequence_were_alone(
+    monkeypatch, has_beta
+):
+    paths = [
+        np.r_[0:70],
+        np.r_[0:9, 70:75],
+        np.r_[0:9, 70:72, 75:80],
+        np.r_[0:70, 80:81],
+        np.r_[81:85],
+    ]
+    inputs, scanned = random_inputs(85, has_beta), []
+    monkeypatch.setattr(
+        tree_scan, "scan", lambda *given: scanned.extend(given[1]) or scan.scan(*given)
+    )
+    index = torch.tensor(np.concatenate(paths), device=DEVICE)
+    found = AttentionMetadata.of(paths, DEVICE).scan(inputs)[index]
+    apart, zeros = (
+        ScanInputs(*(t[index] for t in inputs.tensors)),
+        torch.zeros(5, *SHAPE, device=DEVICE),
+    )
+    expected = token_by_token(apart, list(map(len, paths)), zeros)[0]
+    assert sum(scanned) == 85 and torch.allclose(found, expected, atol=1e-5)
+    gradients = (
+        torch.autograd.grad(out.square().sum(), inputs.tensors) for out in (found, expected)
+    )
+    assert all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(*gradients, strict=True))
+
+
 def test_a_decay_that_underflows_gives_finite_gradients():
     inputs = random_inputs(100, True)
     out, _ = scan.scan(inputs._replace(log_decay=inputs.log_decay * 1e4), [100])
@@ -82,4 +113,4 @@ def test_the_step_kernel_matches_the_loop(project):
 @pytest.mark.parametrize("has_beta", [False, True])
 def test_fla_computes_the_same(has_beta):
     pytest.importorskip("fla", reason="needs the hybrids extra")
-    assert scan.fla_error((4, 128, 64), has_beta, torch.bfloat16, DEVICE.index) < 0.02
+    assert scan.fla_error(scan.FlaCase((4, 128, 64), has_beta, True, torch.bfloat16, DEVICE)) < 0.02

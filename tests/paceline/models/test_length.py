@@ -6,7 +6,11 @@ import pytest
 
 from paceline.config import Config
 from paceline.config.schema import MAX_KEPT_IDS
+from paceline.models.hub import check_model
 from paceline.models.length import with_default_length
+from paceline.models.probe import probe
+from paceline.models.validate import longest
+from tests.support.models import configure, random_model, save_tiny_model
 
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 THINKS = PLAIN + "{% if enable_thinking is false %}<think></think>{% endif %}"
@@ -67,3 +71,12 @@ def test_a_length_that_is_set_stays(tmp_path, given):
 def test_thinking_that_is_switched_off_needs_no_room(tmp_path, is_enabled, expected):
     model = {"chat_template_kwargs": {"enable_thinking": is_enabled}}
     assert length(tmp_path, {"chat_template.jinja": THINKS}, model=model) == expected
+
+
+def test_longrope_stays_within_its_original_context_by_default(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    model = random_model("phi3", rope_parameters=rope, original_max_position_embeddings=128)
+    config, spec = configure(save_tiny_model(tmp_path, "phi3", model))
+    assert spec.max_length == longest(config, check_model(config.model)) == 128
+    assert probe(spec).is_packed
+    assert configure(tmp_path, model={"max_length": 300})[1].max_length == 300

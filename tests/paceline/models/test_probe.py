@@ -64,6 +64,13 @@ def test_padding_is_not_used_where_it_would_change_the_rotary_frequencies():
     assert path.uses_cache and not path.pads
 
 
+@pytest.mark.slow
+def test_a_model_whose_layers_differ_in_their_kv_heads_is_probed():
+    sizes = {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
+    sizes |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True, "num_hidden_layers": 12}
+    assert path_of("gemma4_text", 12288, shape=sizes, hidden_size_per_layer_input=0).is_packed
+
+
 def test_the_probe_draws_nothing_from_torchs_generator():
     before = torch.get_rng_state()
     assert path_of("qwen3_moe", **KINDS["qwen3_moe"]).is_packed

@@ -156,6 +156,16 @@ def test_a_group_beyond_max_running_draws_from_the_models_distribution(make_rig)
     assert ((found - expected) ** 2 / expected).sum() < 104
 
 
+def test_graphs_are_captured_again_when_a_refit_moves_a_routers_bias(make_rig, monkeypatch):
+    rig, renewals = make_rig("glm4_moe", bf16=True), []
+    monkeypatch.setattr(rig.engine, "uses_graphs", True)
+    monkeypatch.setattr(ModelRunner, "use_new_graphs", lambda _: renewals.append(1))
+    weights = [(n, t.float() if "correction_bias" in n else t) for n, t in rig.weights(1)]
+    for _ in range(2):
+        rig.engine.update_weights(weights)
+    assert len(renewals) == 1
+
+
 @pytest.mark.gpu
 def test_a_refit_captures_no_new_graph(make_rig):
     rig = make_rig()

@@ -7,7 +7,7 @@ from paceline.models.hf import load_model, named_weights
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.vllm.core import restoring_globals
-from rollout_svc.engines.vllm.engine import VllmEngine
+from rollout_svc.engines.vllm.engine import VllmEngine, _max_running
 from tests.support.experts import MIXTURES, random_mixture
 from tests.support.models import DEVICE, configure, random_model, save_tiny_model
 from tests.support.rig import Rig
@@ -82,3 +82,11 @@ def test_vllm_reads_from_a_saved_model_what_a_refit_gives_it(tmp_path, kind):
     )
     found, expected = (dict(m.named_parameters()) for m in (read_by_vllm(out), refitted.model))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_hybrid_runs_no_more_sequences_than_its_cache_has_states_for(models):
+    def max_running(kind):
+        config, spec = configure(models(kind), rollout={"engine": "vllm", "kv_cache_gib": 2**-10})
+        return _max_running(EngineConfig(config.rollout, spec, DEVICE))
+
+    assert (max_running("mamba2"), max_running("llama")) == (22, 512)
