@@ -18,7 +18,7 @@ import torch.distributed as dist
 import uvloop
 
 from benchmarks import harness, workload
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.distributed.nccl import prepare_nccl
 from paceline.models.hf import named_weights
 from paceline.net.address import free_port

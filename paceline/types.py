@@ -14,6 +14,8 @@ from paceline.v1 import rollout_pb2
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Advantage = float | Floats
+"""A completion has one advantage, or one for each token."""
 ImageTable = dict[tuple[int, int, bytes], int]
 """Numbers the distinct images of some episodes, by their height, width and pixels."""
 
@@ -105,6 +107,12 @@ class Completion:
     """Whether a reward gave it -inf. Its reward is then the lowest of its group, or None."""
     first_reward: str = ""
     """This names the run's first reward function in `scores`. It is empty for an agent."""
+    teacher_logprobs: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    """With a teacher, this is its logprob of each token."""
+    extra: dict[str, str] = field(default_factory=dict)
+    """This is the text that a reward logged for the completion with `log_extra`."""
+    messages_json: str = ""
+    """An episode's conversation is here as a JSON list of messages, with the tools' results."""
 
     @classmethod
     def of(
@@ -172,6 +180,9 @@ class Completion:
             experts=self.experts,
             is_vetoed=self.is_vetoed,
             first_reward=self.first_reward,
+            teacher_logprobs=self.teacher_logprobs.tobytes(),
+            extra=self.extra,
+            messages_json=self.messages_json,
             turns=[turn.to_proto(table) for turn in self.turns],
         )
 
@@ -190,6 +201,9 @@ class Completion:
             experts=message.experts,
             is_vetoed=message.is_vetoed,
             first_reward=message.first_reward,
+            teacher_logprobs=np.frombuffer(message.teacher_logprobs, np.float32),
+            extra=dict(sorted(message.extra.items())),
+            messages_json=message.messages_json,
             turns=tuple(Turn.from_proto(turn, images) for turn in message.turns),
         )
 

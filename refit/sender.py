@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.errors import describe
 from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2 as pb

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import torch
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.errors import InvalidError, PacelineError, describe
 from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb

@@ -15,13 +15,13 @@ from paceline.run_folder import RunFolder
 from paceline.torch_utils.devices import default_device
 from refit.plan import Plan
 from refit.sender import Sender
-from trainer_svc.build import open_to_replicas
 from trainer_svc.metrics.jsonl import append_rows, rollout_rows
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.evaluation import Evaluator, summary
 from trainer_svc.rollouts.prompts import Prompts
 from trainer_svc.run_state import RunState
+from trainer_svc.startup import open_to_replicas
 
 _CPU = torch.device("cpu")  # The GPUs are all for the replicas.
 

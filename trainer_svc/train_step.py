@@ -6,14 +6,17 @@ import statistics
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.types import Group
 from trainer_svc.algorithm.advantages import trainable_completions
 from trainer_svc.algorithm.losses import loss_denominator
 from trainer_svc.algorithm.lr_schedule import learning_rate
-from trainer_svc.batching.batch import Batch
+from trainer_svc.batch import Batch
 from trainer_svc.batching.packing import MicroBatch, Packer
+from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.workers.learner_group import LearnerGroup
 from trainer_svc.workers.thread import OnLearner
 
@@ -56,7 +59,7 @@ class TrainStep:
         """Accumulates the first minibatch's gradient. Later ones need at most their logprobs."""
         batch.minibatches[-1] += micro_batches
         if len(batch.minibatches) == 1:
-            outputs = await self.on_learner(self.learner.accumulate, micro_batches)
+            outputs = await self._accumulate(batch, micro_batches)
             batch.summed_loss += sum(float(output.losses.sum()) for output in outputs)
             logprobs = [output.logprobs for output in outputs]
         elif self.config.algorithm.correction != "ratio":
@@ -65,6 +68,13 @@ class TrainStep:
             return
         for micro_batch, found in zip(micro_batches, logprobs, strict=True):
             micro_batch.start_logprobs = found
+
+    async def _accumulate(
+        self, batch: Batch, micro_batches: list[MicroBatch]
+    ) -> list[ForwardOutput]:
+        outputs = await self.on_learner(self.learner.accumulate, micro_batches)
+        batch.outputs += outputs
+        return outputs
 
     async def optimizer_step(self, batch: Batch) -> dict[str, float]:
         """Updates the weights once for each minibatch of each pass, and returns the metrics."""
@@ -78,7 +88,7 @@ class TrainStep:
             summed_loss, norm = 0.0 if index else batch.summed_loss, 0.0
             if micro_batches:  # With nothing to learn from, momentum must not move the weights.
                 if index:
-                    outputs = await self.on_learner(self.learner.accumulate, micro_batches)
+                    outputs = await self._accumulate(batch, micro_batches)
                     summed_loss = sum(float(output.losses.sum()) for output in outputs)
                 norm = await self.on_learner(self.learner.step, denominator, lr)
             losses.append(summed_loss / max(denominator, 1))
@@ -96,7 +106,17 @@ class TrainStep:
             "grad_norm": statistics.fmean(norms),
             "lr": lr,
             "tokens/trained": trained_tokens,
+            **self._policy_metrics(batch.outputs),
         }
+
+    def _policy_metrics(self, outputs: list[ForwardOutput]) -> dict[str, float]:
+        """Returns means over the tokens of every forward pass of the step."""
+        algorithm, parts = self.config.algorithm, {}
+        if outputs and not algorithm.loss:  # A user's own loss clips as it likes.
+            parts["clip_fraction"] = [output.is_clipped for output in outputs]
+        if outputs and algorithm.kl:
+            parts["kl"] = [output.reference_kl for output in outputs]
+        return {name: float(np.concatenate(values).mean()) for name, values in parts.items()}
 
     def check(self) -> None:
         """Raises if gradients keep failing. It is for between steps, where a run can be saved."""

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, checked
+from paceline.config.refit import RefitConfig
+from paceline.config.rewards import AgentConfig, Rewards, ScoringConfig
 from paceline.config.rollout import RolloutConfig
 from paceline.config.slurm import SlurmConfig
 from paceline.config.trainer import TrainerConfig
@@ -22,8 +24,6 @@ MAX_IMAGE_TOKENS = 16_384
 HUB_PREFIX = "hf:"
 PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")  # "{{prompt}}", "{{ final answer }}"
 _WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")  # "project", "entity/project"
-
-Transport = Literal["auto", "nccl", "gloo", "ipc", "grpc"]
 
 
 def _checked_encoding(encoding: str) -> str:
@@ -39,11 +39,6 @@ def _checked_sources(sources: Any) -> str | tuple[str, ...]:
     if not items or not all(isinstance(item, str | Path) and item != "" for item in items):
         raise ValueError("expected a file, or a list of files")
     return tuple(map(str, items)) if items is sources else str(sources)
-
-
-def _as_rewards(value: Any) -> Any:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [{"name": item} if isinstance(item, str) else item for item in items]
 
 
 def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -109,37 +104,6 @@ class DataConfig(Section):
     """Take each epoch in a new seeded order."""
 
 
-class RewardConfig(Section):
-    name: Name
-    weight: float = 1.0
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-
-
-class AgentConfig(Section):
-    name: Name | None = None
-    """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
-    max_turns: Count = 16
-    """Most calls to the model in one episode."""
-    timeout: Positive = 600
-    """Seconds that one episode may take."""
-    limit_reward: float = 0.0
-    """The reward of an episode that runs out of turns, time or context."""
-    workers: Count = 16
-    """Most agent processes in each replica. Each runs one group's episodes at once."""
-
-
-class ScoringConfig(Section):
-    timeout: Positive = 60
-    """Seconds that the reward gets for one group before its process is killed."""
-    workers: Count = 2
-    """Most reward processes in each replica."""
-    patience: NonNegative = 300
-    """Seconds for which a reward or an agent that stops working is retried, before the run ends."""
-    completions: Literal["auto", "text", "chat"] = "auto"
-    """Whether a reward gets its prompts and completions as strings, or as lists of messages.
-    `auto` gives messages where the row's prompt is a list of messages, as TRL does."""
-
-
 class GrpoConfig(Section):
     steps: Count = 100
     """Optimizer steps. Step `s` trains version `s-1` and yields version `s`."""
@@ -203,22 +167,6 @@ class LoraConfig(Section):
     """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
 
 
-class RefitConfig(Section):
-    transport: Transport = "auto"
-    """What carries the weight sync. `auto` takes CUDA IPC on a shared GPU, NCCL between GPUs, gloo
-    between CPUs, else gRPC."""
-    bucket_mib: Count = 256
-    """Weights are sent in buckets of this size."""
-    delta: Literal["auto", "never"] = "auto"
-    """`auto` sends only what changed, when that is faster."""
-    stage: Literal["auto", "always", "never"] = "auto"
-    """Whether a replica receives into a spare copy while it decodes, or into its model while it
-    pauses. `auto` stages weights of up to a quarter of the replica's memory, unless it has several
-    GPUs or takes turns."""
-    timeout: Positive = 60
-    """Seconds without progress after which a transfer is aborted."""
-
-
 class RunConfig(Section):
     dir: Path = Path("runs/default")
     """The run folder. Default: `runs/` and the config file's name."""
@@ -251,7 +199,7 @@ class Config(Section):
 
     model: ModelConfig
     data: DataConfig
-    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)] = ()
+    reward: Rewards = ()
     """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
     with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
     agent: AgentConfig = AgentConfig()

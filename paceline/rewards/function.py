@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from paceline.config.schema import RewardConfig
+from paceline.config.rewards import RewardConfig
 from paceline.data import Row
 from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here

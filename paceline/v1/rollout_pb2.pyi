@@ -239,6 +239,22 @@ class Completion(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ExtraEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKENS_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
@@ -252,6 +268,9 @@ class Completion(google.protobuf.message.Message):
     EXPERTS_FIELD_NUMBER: builtins.int
     IS_VETOED_FIELD_NUMBER: builtins.int
     FIRST_REWARD_FIELD_NUMBER: builtins.int
+    TEACHER_LOGPROBS_FIELD_NUMBER: builtins.int
+    EXTRA_FIELD_NUMBER: builtins.int
+    MESSAGES_JSON_FIELD_NUMBER: builtins.int
     tokens: builtins.bytes
     """int32 token ids."""
     logprobs: builtins.bytes
@@ -279,6 +298,10 @@ class Completion(google.protobuf.message.Message):
     """
     first_reward: builtins.str
     """The name in scores of the run's first reward function. Empty from an agent."""
+    teacher_logprobs: builtins.bytes
+    """float32, only with a teacher: its logprob of each token."""
+    messages_json: builtins.str
+    """Only from an agent: its conversation as a JSON list of messages, with the tools' results."""
     @property
     def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """By name, each reward function's own score and whatever it logged. All are finite."""
@@ -288,6 +311,10 @@ class Completion(google.protobuf.message.Message):
         """Only from an agent. The fields above then hold the sampled tokens of all its turns, and the
         request's prompt plays no part.
         """
+
+    @property
+    def extra(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By name, the text that a reward logged for this completion with log_extra."""
 
     def __init__(
         self,
@@ -305,9 +332,12 @@ class Completion(google.protobuf.message.Message):
         experts: builtins.bytes = ...,
         is_vetoed: builtins.bool = ...,
         first_reward: builtins.str = ...,
+        teacher_logprobs: builtins.bytes = ...,
+        extra: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        messages_json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reward", b"_reward", "reward", b"reward"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "experts", b"experts", "finish_reason", b"finish_reason", "first_reward", b"first_reward", "is_vetoed", b"is_vetoed", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "reward", b"reward", "scores", b"scores", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reward", b"_reward", "experts", b"experts", "extra", b"extra", "finish_reason", b"finish_reason", "first_reward", b"first_reward", "is_vetoed", b"is_vetoed", "kept_counts", b"kept_counts", "kept_ids", b"kept_ids", "logprobs", b"logprobs", "messages_json", b"messages_json", "reward", b"reward", "scores", b"scores", "teacher_logprobs", b"teacher_logprobs", "text", b"text", "tokens", b"tokens", "turns", b"turns", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reward", b"_reward"]) -> typing.Literal["reward"] | None: ...
 
 global___Completion = Completion

@@ -9,7 +9,7 @@ import grpc
 import torch
 from torch import Tensor
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery, Peer
 from refit.snapshots import Snapshots

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.errors import PacelineError
 from refit import routing
 from refit import sender as sender_module

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paceline.cli.services import rollout
-from paceline.config.schema import RefitConfig, Transport
+from paceline.config.refit import RefitConfig, Transport
 from paceline.v1 import refit_pb2
 from refit.plan import Plan
 from refit.sender import Sender

@@ -15,7 +15,7 @@ from tests.support.models import DEVICE
 from tests.support.project import write_rows
 from tests.support.steps import restore, saved
 from trainer_svc.api.trainer import TrainerService
-from trainer_svc.batching.batch import Batch
+from trainer_svc.batch import Batch
 from trainer_svc.build import assemble
 from trainer_svc.run_state import RunState
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.distributed.nccl import prepare_nccl
 from paceline.models.saving import host_copy
 from paceline.net.channels import connect

@@ -30,18 +30,39 @@ def token_losses(settings: AlgorithmConfig, tokens: Tokens, own_loss: Loss | Non
     if settings.correction not in ("ratio", "none"):
         losses = losses * _importance_weights(settings, tokens)
     if tokens.reference_logprobs is not None:
-        gap = (tokens.reference_logprobs - tokens.logprobs).clamp(max=_MAX_LOG_RATIO)
-        losses = losses + settings.kl * (gap.exp() - gap - 1)
+        losses = losses + settings.kl * reference_kl(tokens)
     if tokens.entropy is not None:
         losses = losses - settings.entropy * tokens.entropy
     return losses
 
 
-def _policy_losses(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
-    log_ratio, advantages = tokens.logprobs - tokens.old_logprobs, tokens.advantages
+def reference_kl(tokens: Tokens) -> Tensor:
+    """Returns each token's k3 estimate of the KL to the reference model, or 0 without one."""
+    if tokens.reference_logprobs is None:
+        return torch.zeros_like(tokens.logprobs)
+    gap = (tokens.reference_logprobs - tokens.logprobs).clamp(max=_MAX_LOG_RATIO)
+    return gap.exp() - gap - 1
+
+
+def is_clipped(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
+    """Returns for each token whether clipping changes its policy loss."""
+    ratio, advantages = _ratio(settings, tokens), tokens.advantages
+    is_low, is_high = ratio < 1 - settings.clip_low, ratio > 1 + settings.clip_high
+    if settings.objective == "reinforce":
+        return (is_low | is_high) & (advantages != 0)
+    is_capped = ratio > (settings.ratio_cap or torch.inf)
+    return ((is_low | is_capped) & (advantages < 0)) | (is_high & (advantages > 0))
+
+
+def _ratio(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
+    log_ratio = tokens.logprobs - tokens.old_logprobs
     if settings.ratio == "sequence":
         log_ratio = tokens.completion_mean(log_ratio)
-    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+
+
+def _policy_losses(settings: AlgorithmConfig, tokens: Tokens) -> Tensor:
+    ratio, advantages = _ratio(settings, tokens), tokens.advantages
     if settings.ratio_cap:
         ratio = torch.where(advantages < 0, ratio.clamp(max=settings.ratio_cap), ratio)
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)

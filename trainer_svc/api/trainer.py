@@ -6,7 +6,7 @@ from typing import get_args
 import grpc
 from grpc.aio import ServicerContext as Context
 
-from paceline.config.schema import Transport
+from paceline.config.refit import Transport
 from paceline.errors import InvalidError, PacelineError, RefusedError, describe
 from paceline.net import rpc
 from paceline.net.address import split_address

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from paceline.images import Image
-from paceline.types import Completion, Floats, Ids, ImageTable, Prompt
+from paceline.types import Advantage, Completion, Floats, Ids, ImageTable, Prompt
 from paceline.v1 import rollout_pb2
 from trainer_svc.batching.prefix_tree import Branch, PrefixTree
 
@@ -18,7 +18,7 @@ class MicroBatch:
     """Holds one forward pass's input. Its *targets* are its completions' tokens, in order."""
 
     parts: dict[Prompt, list[Completion]] = field(default_factory=dict)
-    advantages: list[float] = field(default_factory=list)  # One for each completion.
+    advantages: list[Advantage] = field(default_factory=list)  # One for each completion.
     size: int = 0  # The model reads at most this many tokens, as it reads each prompt once.
     start_logprobs: Floats | None = None  # Under the step's initial weights, once they are known.
     weight: float = 1.0
@@ -67,7 +67,7 @@ class MicroBatch:
         # A completion's last token predicts nothing, so it is not read.
         return len(completion.tokens) - 1 + (0 if prompt in self.parts else len(prompt.tokens))
 
-    def add(self, prompt: Prompt, completion: Completion, advantage: float) -> None:
+    def add(self, prompt: Prompt, completion: Completion, advantage: Advantage) -> None:
         self.size += self.cost(prompt, completion)
         self.parts.setdefault(prompt, []).append(completion)
         self.advantages.append(advantage)
@@ -104,9 +104,10 @@ class MicroBatch:
         table[np.arange(counts.max()) < counts[:, None]] = ids
         return table
 
-    def per_target(self, values: Sequence[float], dtype: type = np.float32) -> np.ndarray:
-        """Spreads each completion's value over its targets."""
-        return np.repeat(np.array(values, dtype), [len(c.tokens) for c in self.completions])
+    def per_target(self, values: Sequence[Advantage], dtype: type = np.float32) -> np.ndarray:
+        """Gives each target its completion's value, or its own if the completion has an array."""
+        pairs = zip(values, self.completions, strict=True)
+        return np.concatenate([np.full(len(c.tokens), value, dtype) for value, c in pairs])
 
 
 class Packer:
@@ -116,7 +117,7 @@ class Packer:
         self._budget, self._open = budget, MicroBatch()
 
     def add(
-        self, prompt: Prompt, scored: Iterable[tuple[Completion, float]]
+        self, prompt: Prompt, scored: Iterable[tuple[Completion, Advantage]]
     ) -> Iterator[MicroBatch]:
         """Yields the micro-batches that these completions, each with its advantage, fill."""
         for completion, advantage in scored:

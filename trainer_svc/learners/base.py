@@ -13,10 +13,12 @@ from trainer_svc.batching.packing import MicroBatch
 
 @dataclass(frozen=True)
 class ForwardOutput:
-    """Holds the logprob and the weighted loss of each target token of a micro-batch."""
+    """Holds what a forward pass found for each target token of a micro-batch."""
 
     logprobs: Floats
-    losses: Floats
+    losses: Floats  # Weighted, but not yet divided by the batch's denominator.
+    is_clipped: Floats
+    reference_kl: Floats
 
 
 class Learner(Protocol):

@@ -17,7 +17,7 @@ from paceline.kernels.varlen_attention import gather
 from paceline.losses import Tokens, load_loss
 from paceline.models.memory import GPU_LOGITS
 from paceline.torch_utils.devices import fused_on_gpu, to_device
-from trainer_svc.algorithm.losses import loss_weight, token_losses
+from trainer_svc.algorithm.losses import is_clipped, loss_weight, reference_kl, token_losses
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput
 
@@ -83,7 +83,10 @@ class Objective:
         weights = [micro_batch.weight * loss_weight(self._settings, n) for n in lengths]
         losses = token_losses(self._settings, tokens, self._custom_loss)
         losses = losses * tensor(micro_batch.per_target(weights))
-        return losses.sum(), torch.stack([logprobs, losses]).detach()
+        with torch.no_grad():
+            clipped = is_clipped(self._settings, tokens).to(logprobs.dtype)
+            outputs = torch.stack([logprobs, losses, clipped, reference_kl(tokens)])
+        return losses.sum(), outputs
 
     def logprobs_from_hidden(
         self,

@@ -14,7 +14,7 @@ from paceline import storage
 from paceline.run_folder import RunFolder
 from paceline.types import Group
 from refit.sender import Report
-from trainer_svc.batching.batch import Batch
+from trainer_svc.batch import Batch
 from trainer_svc.fleet.fleet import Fleet
 from trainer_svc.metrics.timeline import Timeline
 

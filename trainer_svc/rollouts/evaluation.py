@@ -9,7 +9,7 @@ from paceline.config import Config
 from paceline.config.schema import EvalConfig
 from paceline.net.rpc import unless_stopped
 from paceline.types import Completion, Group, Prompt
-from trainer_svc.batching.batch import mean_scores
+from trainer_svc.batch import mean_scores
 from trainer_svc.rollouts.client import RolloutClient
 
 

@@ -14,12 +14,12 @@ from paceline.models.weights import Weights
 from paceline.net.address import is_loopback, split_address
 from paceline.types import Floats
 from refit.plan import Plan
-from refit.store import LocalSnapshotStore, SnapshotStore
+from refit.store import SnapshotStore
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.registry import choose_learner
 from trainer_svc.workers.learner_worker import LearnerWorker, Written
-from trainer_svc.workers.sharded_snapshots import ShardedSnapshotStore
+from trainer_svc.workers.sharded_snapshots import snapshot_store
 
 T = TypeVar("T")
 Captured = Callable[[Path], list[Written]]  # It has each rank write its share into a folder.
@@ -64,10 +64,7 @@ class LearnerGroup:
 
     def store(self, plan: Plan, device: torch.device, home: torch.device | None) -> SnapshotStore:
         """Returns the store for refit's snapshots, which is sharded if the model is."""
-        if not self._own.learner.is_sharded:
-            return LocalSnapshotStore(plan, device, home)
-        self.workers.call_all(self._own, LearnerWorker.make_snapshot_store, plan, bool(home))
-        return ShardedSnapshotStore(plan, self._own, self.workers)
+        return snapshot_store(plan, device, home, self._own, self.workers)
 
     def capture(self) -> Captured:
         """Copies the state to host memory. Any thread may call the result to have it written."""

@@ -4,7 +4,6 @@ from collections import deque
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -20,26 +19,19 @@ from paceline.plugins import kept_code
 from paceline.torch_utils.devices import default_device, expandable_segments
 from paceline.torch_utils.offload import Offloader
 from paceline.types import Floats
-from paceline.v1 import refit_pb2
-from refit.plan import Plan
-from refit.store import LocalSnapshotStore
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput, Learner
 from trainer_svc.learners.registry import make_learner
+from trainer_svc.workers.snapshot_worker import SnapshotWorker
 
 Written = tuple[dict[str, str], dict[str, int]]
 """The file of each tensor, and the CRC of each file."""
 
 make_sendable(MicroBatch, MicroBatch.to_wire, MicroBatch.from_wire)
 make_sendable(ForwardOutput)
-make_sendable(
-    Plan,
-    lambda plan: {"proto": plan.to_proto().SerializeToString()},
-    lambda fields: Plan.from_proto(refit_pb2.Plan.FromString(bytes(fields["proto"]))),
-)
 
 
-class LearnerWorker:
+class LearnerWorker(SnapshotWorker):
     """Holds one rank's learner, with its share of refit's snapshots and of each checkpoint."""
 
     def __init__(self, learner: Learner, rank: int = 0, ranks: int = 1) -> None:
@@ -86,25 +78,6 @@ class LearnerWorker:
     @remote
     def offload(self) -> None:
         self._offloader.offload()
-
-    @remote
-    def make_snapshot_store(self, plan: Plan, on_host: bool) -> None:
-        home = torch.device("cpu") if on_host else None
-        span = plan.shard(self._rank, self._ranks)
-        self._snapshots = LocalSnapshotStore(plan, default_device(), home, span)
-
-    @remote
-    def fill(self, slot: int) -> bytes:
-        return self._snapshots.fill(slot, self.learner.weights)
-
-    @remote_concurrent
-    def read(self, slot: int, start: int, stop: int) -> np.ndarray:
-        return self._snapshots.read(slot, start, stop).numpy()
-
-    @remote_concurrent
-    def delta(self, old: int, new: int) -> np.ndarray | None:
-        data = self._snapshots.delta(old, new)
-        return None if data is None else data.cpu().numpy()
 
     @remote
     def capture(self) -> None:

@@ -11,7 +11,21 @@ from torch import Tensor
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.weights import Weights
 from refit.plan import Plan
-from trainer_svc.workers.learner_worker import LearnerWorker
+from refit.store import LocalSnapshotStore, SnapshotStore
+from trainer_svc.workers.snapshot_worker import SnapshotWorker
+
+
+def snapshot_store(
+    plan: Plan,
+    device: torch.device,
+    home: torch.device | None,
+    own: SnapshotWorker,
+    workers: WorkerGroup,
+) -> SnapshotStore:
+    if not own.learner.is_sharded:
+        return LocalSnapshotStore(plan, device, home)
+    workers.call_all(own, SnapshotWorker.make_snapshot_store, plan, bool(home))
+    return ShardedSnapshotStore(plan, own, workers)
 
 
 class ShardedSnapshotStore:
@@ -23,17 +37,17 @@ class ShardedSnapshotStore:
     gpu = ""
     home = torch.device("cpu")
 
-    def __init__(self, plan: Plan, own: LearnerWorker, workers: WorkerGroup) -> None:
+    def __init__(self, plan: Plan, own: SnapshotWorker, workers: WorkerGroup) -> None:
         self._plan, self._own, self._workers = plan, own, workers
 
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
-        return b"".join(self._workers.call_all(self._own, LearnerWorker.fill, slot))
+        return b"".join(self._workers.call_all(self._own, SnapshotWorker.fill, slot))
 
     def data(self, slot: int) -> "_RemoteBytes":
         return _RemoteBytes(self._plan.size, lambda size: self._pieces(slot, size))
 
     def delta(self, old: int, new: int) -> Tensor | None:
-        parts = self._workers.call_all(self._own, LearnerWorker.delta, old, new)
+        parts = self._workers.call_all(self._own, SnapshotWorker.delta, old, new)
         found = [part for part in parts if part is not None]
         return _joined(found) if len(found) == len(parts) else None
 
@@ -54,7 +68,7 @@ class ShardedSnapshotStore:
             span = self._plan.shard(rank, self._workers.size)
             low, high = max(start, span.start), min(stop, span.stop)
             if low < high:
-                pending.append(self._workers.call(rank, LearnerWorker.read, slot, low, high))
+                pending.append(self._workers.call(rank, SnapshotWorker.read, slot, low, high))
         return pending
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.config.schema import RewardConfig
+from paceline.config.rewards import RewardConfig
 from paceline.envs.registry import environment_of
 from paceline.models.hf import named_weights
 from paceline.net.channels import connect

@@ -14,7 +14,7 @@ from paceline.models.megatron.weight_map import Split, pieces
 from tests.support.groups import arriving, completion, group, micro_batches, settings
 from trainer_svc.algorithm.advantages import group_advantages
 from trainer_svc.algorithm.losses import token_losses
-from trainer_svc.batching.batch import Batch
+from trainer_svc.batch import Batch
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.logprobs import Objective
 from trainer_svc.train_step import TrainStep
@@ -76,7 +76,7 @@ async def loss_of(completions, losses):
 
         def accumulate(self, micro_batches):
             return [
-                ForwardOutput(micro_batch.sampler_logprobs(), np.array(next(coming)))
+                ForwardOutput(micro_batch.sampler_logprobs(), np.array(next(coming)), [0], [0])
                 for micro_batch in micro_batches
             ]
 

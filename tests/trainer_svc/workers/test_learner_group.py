@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paceline.config.schema import RefitConfig
+from paceline.config.refit import RefitConfig
 from paceline.models.hf import named_weights
 from paceline.models.megatron.weight_map import Split, padded_vocabulary, vocabulary_piece
 from paceline.models.saving import host_copy

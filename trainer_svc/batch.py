@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline.types import Completion, Group
 from trainer_svc.batching.packing import MicroBatch
+from trainer_svc.learners.base import ForwardOutput
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Batch:
     minibatches: list[list[MicroBatch]] = field(default_factory=list)
     summed_loss: float = 0.0
     """The loss of the first minibatch, whose gradient is accumulated as its groups arrive."""
+    outputs: list[ForwardOutput] = field(default_factory=list)
 
     def metrics(self, filtered: Iterable[Group] = ()) -> dict[str, float]:
         """Returns the batch's metrics. `filtered` are the groups that dynamic sampling replaced."""
@@ -37,6 +39,8 @@ class Batch:
             "reward/vetoed": sum(completion.is_vetoed for completion in completions),
             "reward/errors": sum(bool(group.reward_error) for group in self.groups),
             "reward/flat_groups": statistics.fmean(group.is_flat for group in self.groups),
+            # Tokens are draws from the policy, so this is its entropy, without a pass over logits.
+            "entropy": -float(np.concatenate([c.logprobs for c in completions]).mean()),
             "lag/max": int(lags.max()),
             "lag/mean": float(lags.mean()),
             "tokens/completion": len(lags),

@@ -1,0 +1,46 @@
+"""Defines the settings of rewards and agents."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from paceline.config.base import Count, Name, NonNegative, Positive, Section
+
+
+class RewardConfig(Section):
+    name: Name
+    weight: float = 1.0
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def _as_rewards(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [{"name": item} if isinstance(item, str) else item for item in items]
+
+
+Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)]
+
+
+class AgentConfig(Section):
+    name: Name | None = None
+    """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
+    max_turns: Count = 16
+    """Most calls to the model in one episode."""
+    timeout: Positive = 600
+    """Seconds that one episode may take."""
+    limit_reward: float = 0.0
+    """The reward of an episode that runs out of turns, time or context."""
+    workers: Count = 16
+    """Most agent processes in each replica. Each runs one group's episodes at once."""
+
+
+class ScoringConfig(Section):
+    timeout: Positive = 60
+    """Seconds that the reward gets for one group before its process is killed."""
+    workers: Count = 2
+    """Most reward processes in each replica."""
+    patience: NonNegative = 300
+    """Seconds for which a reward or an agent that stops working is retried, before the run ends."""
+    completions: Literal["auto", "text", "chat"] = "auto"
+    """Whether a reward gets its prompts and completions as strings, or as lists of messages.
+    `auto` gives messages where the row's prompt is a list of messages, as TRL does."""
