@@ -6,6 +6,9 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from paceline.config.base import Count, Name, NonNegative, Positive, Section
 
+GYM_PREFIX = "reasoning-gym:"
+"""A data source that starts with this names a task of reasoning-gym."""
+
 
 class RewardConfig(Section):
     name: Name
