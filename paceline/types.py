@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.config.environments import DEFAULT_ENVIRONMENT
 from paceline.images import MAX_PROMPT_PIXELS, Image
 from paceline.v1 import rollout_pb2
 
@@ -33,7 +34,7 @@ class Version:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A prompt is one row of the data, tokenised. Its id is that row's index."""
+    """A prompt is one row of the data, tokenised. Its id is that row's index in its environment."""
 
     id: int
     epoch: int
@@ -43,6 +44,7 @@ class Prompt:
     images: tuple[Image, ...] = ()
     row_with_images: dict[str, Any] | None = None
     """If there are images, this row also holds the data URLs that `row` leaves out."""
+    environment: str = DEFAULT_ENVIRONMENT
 
 
 @dataclass(frozen=True, eq=False)

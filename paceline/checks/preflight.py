@@ -68,6 +68,7 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
     """Makes the checks that hold on any machine that sees the same files."""
     user_code, data = environment_of(config).load(), config.data
     _check_pass_on(config)
+    assert data.train
     train = read_rows(data.train, data, user_code.required_columns, limit=first_rows)
     limit = min(filter(None, [first_rows, config.eval.max_prompts]), default=None)
     held_out = None

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -54,3 +63,20 @@ def refuse_if(problems: Mapping[str, Any], error: type[Exception] = ValueError) 
     """Raises one error that joins all the messages whose values are true."""
     if found := [message for message, applies in problems.items() if applies]:
         raise error("; ".join(found))
+
+
+def explain(error: ValidationError) -> str:
+    """Returns one line that names each key at fault, with its cause."""
+    causes = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
+    return "; ".join(map(_explain, causes))
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{key} is required"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    is_unquoted = error["type"] == "string_type" and isinstance(error["input"], int | float)
+    hint = ": put quotes around it" if is_unquoted else ""
+    return f"{key}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}{hint}"

@@ -2,16 +2,18 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails
 
+from paceline.config.base import explain
+from paceline.config.data import HUB_PREFIX
+from paceline.config.environments import OWN_SECTIONS
 from paceline.config.escapes import check_characters
-from paceline.config.schema import HUB_PREFIX, Config
+from paceline.config.schema import Config
 from paceline.config.yaml_io import load_yaml, parse_yaml
 from paceline.errors import LineError, PacelineError
 
@@ -26,19 +28,42 @@ REMOVED = {
 """Retired keys with what replaces them, in any section and among engine arguments."""
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Reads a config. Paths in the file are relative to it, and those in overrides to `.`."""
+def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Reads a config from a file, or from a dict of its sections.
+
+    Paths in a file are relative to it, and those in a dict or in overrides to `.`.
+    """
+    if isinstance(path, Mapping):
+        defaults = {"run.dir": os.path.abspath("runs/default")}
+        return validated(Config, overridden(defaults | flattened(path), overrides))
     defaults = {"run.dir": os.path.abspath(f"runs/{Path(path).stem}")}
     return validated(Config, defaults | read_settings(Path(path), overrides), f"{path}: ")
 
 
 def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
     """Returns the settings by dotted key, with paths made absolute, not yet validated."""
-    from_file = flattened(load_yaml(path), path.parent) if path else {}
-    return from_file | flattened(_parse_overrides(overrides))
+    return overridden(flattened(load_yaml(path), path.parent) if path else {}, overrides)
 
 
-def flattened(nested: dict[str, Any], base: Path = Path()) -> dict[str, Any]:
+def overridden(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Applies overrides, of which `environments.NAME.a.b=value` is for that entry alone."""
+    parsed = _parse_overrides(overrides)
+    of_entries = {key: parsed.pop(key) for key in list(parsed) if key.startswith("environments.")}
+    settings = settings | flattened(parsed)
+    entries = settings.get("environments") if of_entries else None
+    for key, value in of_entries.items():
+        name, _, inner = key.removeprefix("environments.").partition(".")
+        named = [e for e in entries if e.get("name") == name] if isinstance(entries, list) else []
+        if not named or not inner:
+            raise PacelineError(f"{key} names no environment's key: write environments.NAME.a.b")
+        for section, given in _entry({"name": name, inner: value}, Path()).items():
+            before = named[0].get(section)
+            is_partial = section in SECTIONS and isinstance(before, dict)
+            named[0][section] = before | given if is_partial else given
+    return settings
+
+
+def flattened(nested: Mapping[str, Any], base: Path = Path()) -> dict[str, Any]:
     return {key: _absolute_paths(key, value, base) for key, value in _flatten(nested)}
 
 
@@ -46,8 +71,7 @@ def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S
     try:
         return section.model_validate(_nest(settings) if section is Config else settings)
     except ValidationError as error:
-        causes = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
-        raise PacelineError(prefix + "; ".join(map(_explain, causes))) from None
+        raise PacelineError(prefix + explain(error)) from None
 
 
 def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -79,16 +103,16 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 def _override_value(key: str, text: str) -> Any:
     """Returns a scalar as typed, for its field to read: run.dir=007 is not the number 7."""
     check_characters(text)
-    is_text = key in ("data.template", "data.system_prompt")
+    is_text = key.endswith(("data.template", "data.system_prompt"))
     is_structure = text.startswith(("[", "{")) and text.rstrip().endswith(("]", "}"))
     return parse_yaml(text, key) if (is_structure and not is_text) or text in ("", "null") else text
 
 
-def _flatten(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if key not in SECTIONS:
             yield _checked_key(str(key), value), value
-        elif isinstance(value, dict):
+        elif isinstance(value, Mapping):
             yield from ((_checked_key(f"{key}.{name}", item), item) for name, item in value.items())
         elif value is not None:
             example = next(known for known in KEYS if known.startswith(f"{key}."))
@@ -118,7 +142,10 @@ def _absolute_paths(key: str, value: Any, base: Path) -> Any:
         is_folder = name.startswith((".", "~")) or os.path.isdir(absolute(name))
         return absolute(name) if is_folder else name
 
-    if isinstance(value, list) and key in ("data.train", "data.eval", "reward"):
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if key == "environments" and isinstance(value, list | tuple):
+        return [_entry(entry, base) for entry in value]
+    if isinstance(value, list | tuple) and key in ("data.train", "data.eval", "reward"):
         return [_absolute_paths(key, item, base) for item in value]
     if isinstance(value, dict) and key == "reward" and "name" in value:
         return value | {"name": _absolute_paths(key, value["name"], base)}
@@ -138,20 +165,24 @@ def _absolute_paths(key: str, value: Any, base: Path) -> Any:
     return value
 
 
-def _nest(settings: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+def _entry(entry: Any, base: Path) -> dict[str, Any]:
+    """Returns an entry of `environments`, with its keys checked and its paths made absolute."""
+    if not isinstance(entry, Mapping) or "name" not in entry:
+        raise PacelineError("each of environments needs a name, as in {name: sums, data: ...}")
+    own = {key: entry[key] for key in ("name", "weight") if key in entry}
+    sections = {key: value for key, value in entry.items() if key not in own}
+    try:
+        if other := [key for key in sections if str(key).partition(".")[0] not in OWN_SECTIONS]:
+            known = ", ".join(["name", "weight", *OWN_SECTIONS])
+            raise PacelineError(f"unknown key {other[0]}: an environment has {known}")
+        return own | _nest(flattened(sections, base), ())
+    except PacelineError as error:
+        raise PacelineError(f"environments.{entry['name']}: {error}") from None
+
+
+def _nest(settings: dict[str, Any], sections: Iterable[str] = SECTIONS) -> dict[str, Any]:
+    nested: dict[str, Any] = {section: {} for section in sections}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        (nested[section] if section else nested)[name] = value
+        (nested.setdefault(section, {}) if section else nested)[name] = value
     return nested
-
-
-def _explain(error: ErrorDetails) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] == "missing":
-        return f"{key} is required"
-    if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
-    is_unquoted = error["type"] == "string_type" and isinstance(error["input"], int | float)
-    hint = ": put quotes around it" if is_unquoted else ""
-    return f"{key}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}{hint}"

@@ -2,52 +2,37 @@
 
 import math
 import re
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import Field, JsonValue, ValidationError
 
 from paceline.config.algorithm import AlgorithmConfig
-from paceline.config.base import Count, Name, Natural, NonNegative, Positive, Section, checked
+from paceline.config.base import (
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    checked,
+    explain,
+)
+from paceline.config.data import DataConfig
+from paceline.config.environments import DEFAULT_ENVIRONMENT, OWN_SECTIONS, EnvironmentConfig
 from paceline.config.refit import RefitConfig
 from paceline.config.rewards import AgentConfig, Rewards, ScoringConfig
 from paceline.config.rollout import RolloutConfig
+from paceline.config.sampling import MAX_KEPT_IDS, EvalConfig, SamplingConfig
 from paceline.config.slurm import SlurmConfig
 from paceline.config.trainer import TrainerConfig
 
-MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
-DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
-DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
-MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
 _MIN_DEFAULT_TOKENS = 256  # A default length shrinks to fit those ids, but no further than this.
 MAX_IMAGE_TOKENS = 16_384
-HUB_PREFIX = "hf:"
-PLACEHOLDER = re.compile(r"\{\{ *([^\W\d][\w -]*?) *\}\}")  # "{{prompt}}", "{{ final answer }}"
 _WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")  # "project", "entity/project"
 
 
-def _checked_encoding(encoding: str) -> str:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise ValueError(f"{encoding!r} is no text encoding") from None
-    return encoding
-
-
-def _checked_sources(sources: Any) -> str | tuple[str, ...]:
-    items = sources if isinstance(sources, list | tuple) else [sources]
-    if not items or not all(isinstance(item, str | Path) and item != "" for item in items):
-        raise ValueError("expected a file, or a list of files")
-    return tuple(map(str, items)) if items is sources else str(sources)
-
-
-def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (sources,) if isinstance(sources, str) else sources
-
-
-Sources = Annotated[str | tuple[str, ...], BeforeValidator(_checked_sources)]
-_NO_PLACEHOLDER = "it needs a placeholder, such as {{{{prompt}}}}"  # Doubled for `str.format`.
-Template = Annotated[str, checked(PLACEHOLDER.search, _NO_PLACEHOLDER)]
 _BAD_PROJECT = r"expected project or entity/project, with none of \ # ? % :"
 WandbProject = Annotated[str, checked(_WANDB_PROJECT.fullmatch, _BAD_PROJECT)]
 
@@ -82,28 +67,6 @@ class ModelConfig(Section):
         return {"revision is for a model on the Hub, not a folder": self.revision and is_folder}
 
 
-class DataConfig(Section):
-    train: Sources
-    """The prompts to train on: a file, a pattern, `hf:owner/name[:subset][@split]`, or a list."""
-    eval: Sources | None = None
-    """Held-out prompts, scored before the first step and after the last."""
-    prompt_column: Name | None = None
-    """Default: the first of `prompt`, `question`, `problem` and `messages`, in any case."""
-    answer_column: Name | None = None
-    """Default: verl's `reward_model.ground_truth`, or the first of `answer`, `final_answer`,
-    `ground_truth` and `solution`."""
-    template: Template | None = None
-    """Builds the prompt. `{{prompt}}` and any other `{{column}}` stand for the row's values."""
-    encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = None
-    """Of text files that have no byte order mark, such as `windows-1251`. Default: UTF-8."""
-    system_prompt: Name | None = None
-    """Put before every prompt that has no system message."""
-    chat: bool | None = None
-    """Whether a plain prompt becomes a user message. Default: yes, if there is a chat template."""
-    shuffle: bool = True
-    """Take each epoch in a new seeded order."""
-
-
 class GrpoConfig(Section):
     steps: Count = 100
     """Optimizer steps. Step `s` trains version `s-1` and yields version `s`."""
@@ -123,39 +86,6 @@ class GrpoConfig(Section):
     def _conflicts(self) -> dict[str, object]:
         message = f"lead ({self.lead}) cannot be above max_lag ({self.max_lag})"
         return {message: self.batches_ahead > self.max_lag}
-
-
-class SamplingConfig(Section):
-    max_new_tokens: Count = DEFAULT_NEW_TOKENS
-    """Most tokens in a completion. Default: 4,096, or 16,384 if the chat template has a thinking
-    mode that is not switched off, within the model's context."""
-    temperature: Annotated[float, Field(ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)] = 1.0
-    """Divides the logits, in sampling and in training alike."""
-    stop_token_ids: tuple[Natural, ...] = ()
-    """Ids that end a completion, besides the model's own end-of-sequence ids."""
-    top_k: Annotated[int, Field(ge=2, le=MAX_TOP_K)] | None = None
-    """Draw from this many likeliest tokens. Default: all, or 256 when `top_p` is set."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Of those, draw from the fewest that hold this much of their probability."""
-
-    @property
-    def effective_top_k(self) -> int:
-        """An engine samples from this many token ids, and reports them. 0 stands for all."""
-        return self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0)
-
-
-class EvalConfig(Section):
-    every: Natural = 0
-    """Also evaluate after every this many steps."""
-    samples: Count = 1
-    """Completions sampled for each held-out prompt."""
-    max_prompts: Count | None = None
-    """Use only the first this many held-out prompts."""
-    pass_reward: float = 1.0
-    """A completion with this score or more counts as passed, for pass@k."""
-    pass_on: Name | None = None
-    """The reward whose own score decides that, by its name in the metrics, or `total` for the
-    weighted sum. Default: the first reward."""
 
 
 class LoraConfig(Section):
@@ -198,12 +128,16 @@ class Config(Section):
     """Holds every setting of a run, in sections."""
 
     model: ModelConfig
-    data: DataConfig
+    data: DataConfig = DataConfig()
     reward: Rewards = ()
     """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
     with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
     agent: AgentConfig = AgentConfig()
     scoring: ScoringConfig = ScoringConfig()
+    environments: tuple[EnvironmentConfig, ...] = ()
+    """Several tasks to train on at once, each with a `name`, a `weight`, and its own `data`,
+    `reward` or `agent`, `scoring`, `sampling` and `eval`.
+    Default: one, named `default`, of the top-level keys."""
     grpo: GrpoConfig = GrpoConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -216,6 +150,33 @@ class Config(Section):
     insight: InsightConfig = InsightConfig()
     slurm: SlurmConfig = SlurmConfig()
 
+    def by_environment(self) -> dict[str, "Config"]:
+        """Returns each environment's view: the config of a run that has that environment alone."""
+        if not self.environments:
+            return {DEFAULT_ENVIRONMENT: self}
+        return {entry.name: self._view(entry) for entry in self.environments}
+
+    def _view(self, entry: EnvironmentConfig) -> "Config":
+        sections: dict[str, Any] = {name: {} for name in OWN_SECTIONS if name != "reward"}
+        for key, value in (entry.inherited(self._shared) | entry.settings).items():
+            section, _, name = key.partition(".")
+            (sections[section] if name else sections)[name or key] = value
+        try:
+            return Config.model_validate(dict(self) | {"environments": (), "reward": ()} | sections)
+        except ValidationError as error:
+            raise ValueError(f"environments.{entry.name}: {explain(error)}") from None
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        """These are the top-level values that were set and that an entry may inherit, by key."""
+        sections = {name: getattr(self, name) for name in OWN_SECTIONS if name != "reward"}
+        return {"reward": self.reward} | {
+            f"{name}.{key}": value
+            for name, section in sections.items()
+            for key, value in section
+            if key in section.model_fields_set
+        }
+
     @property
     def longest_reportable_completion(self) -> int:
         """A group can report the top-k ids of each token for completions up to this length."""
@@ -223,12 +184,31 @@ class Config(Section):
         return MAX_KEPT_IDS // max(ids_a_token, 1)
 
     def _conflicts(self) -> dict[str, object]:
+        return self._conflicts_of_several() if self.environments else self._conflicts_of_one()
+
+    def _conflicts_of_several(self) -> dict[str, object]:
+        self.by_environment()  # Each view is checked as a run of its own.
+        names, shared = [entry.name for entry in self.environments], self._shared
+        used = {key for entry in self.environments for key in entry.inherited(shared)}
+        defaults = Config.model_construct()
+
+        def is_default(key: str) -> bool:
+            return bool(attrgetter(key)(self) == attrgetter(key)(defaults))
+
+        return {f"two environments are named {name}": names.count(name) > 1 for name in names} | {
+            f"{key} applies to no environment: set environments.NAME.{key}": not is_default(key)
+            for key in shared
+            if key not in used and not key.startswith("sampling.")  # Generate calls use those.
+        }
+
+    def _conflicts_of_one(self) -> dict[str, object]:
         grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
         has_length = "max_new_tokens" in sampling.model_fields_set
         length = sampling.max_new_tokens if has_length else _MIN_DEFAULT_TOKENS
         kept = max(grpo.group_size, self.eval.samples) * length * sampling.effective_top_k
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
         return {
+            "data.train is required": not self.data.train,
             "reward is required": not self.reward and not self.agent.name,
             "an agent returns its own reward, so reward and scoring cannot apply":
                 self.agent.name and (self.reward or sets_scoring),

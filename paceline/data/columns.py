@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from paceline.config.schema import PLACEHOLDER, DataConfig
+from paceline.config.data import PLACEHOLDER, DataConfig
 from paceline.data.chats import checked_message, checked_tools
 
 Row = dict[str, Any]

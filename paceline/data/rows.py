@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from paceline.config.schema import DataConfig, Sources, listed
+from paceline.config.data import DataConfig, Sources, listed
 from paceline.data.chats import without_padded_parts
 from paceline.data.columns import Columns, Row
 from paceline.data.limits import plain
@@ -52,8 +52,10 @@ class Rows(Sequence[Row]):
         return self._columns | marshal.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-def each_row(sources: Sources, settings: DataConfig) -> Iterator[Row]:
+def each_row(sources: Sources | None, settings: DataConfig) -> Iterator[Row]:
     """Yields the rows that `read_rows` would hold, without keeping them."""
+    if not sources:
+        raise PacelineError("data.train is required")
     return map(without_padded_parts, _checked_rows(sources, settings, (), "train"))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.config.schema import HUB_PREFIX
+from paceline.config.data import HUB_PREFIX
 from paceline.data.columns import Columns
 from paceline.data.json_rows import read_json
 from paceline.data.tables import read_table

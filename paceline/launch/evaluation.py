@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config import Config
+from paceline.config.data import HUB_PREFIX
 from paceline.config.load import flattened, read_settings, validated
-from paceline.config.schema import HUB_PREFIX
 from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError, Stopped
 from paceline.launch.local import Launcher, Screen, prepare

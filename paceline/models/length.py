@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from paceline.config import Config
-from paceline.config.schema import DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS
+from paceline.config.sampling import DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS
 from paceline.models.hub import check_model, model_file
 from paceline.models.validate import longest
 from paceline.thinking import has_thinking_mode, is_switched_off

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from paceline.config.base import refuse_if
-from paceline.config.schema import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
+from paceline.config.sampling import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
 from paceline.errors import PacelineError
 from paceline.v1 import rollout_pb2
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from paceline.config.schema import MIN_TEMPERATURE
+from paceline.config.sampling import MIN_TEMPERATURE
 from paceline.errors import PacelineError
 from paceline.images import Image
 from paceline.models.spec import ModelSpec

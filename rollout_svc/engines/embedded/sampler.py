@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from paceline.config.schema import MAX_TOP_K
+from paceline.config.sampling import MAX_TOP_K
 from rollout_svc.engines.base import Request
 from rollout_svc.engines.sampling import sample_inverse_cdf
 from rollout_svc.engines.sampling_params import MAX_TOP_LOGPROBS

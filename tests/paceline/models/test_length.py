@@ -5,7 +5,7 @@ import json
 import pytest
 
 from paceline.config import Config
-from paceline.config.schema import MAX_KEPT_IDS
+from paceline.config.sampling import MAX_KEPT_IDS
 from paceline.models.hub import check_model
 from paceline.models.length import with_default_length
 from paceline.models.probe import probe
