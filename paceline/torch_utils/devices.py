@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -22,6 +23,25 @@ def default_device() -> torch.device:
 def gpu_uuid(device: torch.device) -> str:
     """Returns an id that is the same in every process that uses this GPU, or nothing for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def describe_device() -> dict[str, str]:
+    """Returns where this rank computes, as the fields of a `Device` message."""
+    device = default_device()
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return {"host": socket.gethostname(), "gpu": gpu, "uuid": gpu_uuid(device)}
+
+
+@functools.cache
+def claim_gpu(uuid: str) -> bool:
+    """Returns whether no other process here has a claim. One lasts until its process ends."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0paceline-gpu-{uuid}")  # A name in no file system, so none is left over.
+        except OSError:
+            return False
+        claim.detach()
+    return True
 
 
 def total_memory(device: torch.device) -> int:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19paceline/v1/trainer.proto\x12\x0bpaceline.v1\"0\n\x0fRegisterRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03gpu\x18\x02 \x01(\t\"\x82\x02\n\x10RegisterResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x37\n\x05\x66iles\x18\x03 \x03(\x0b\x32(.paceline.v1.RegisterResponse.FilesEntry\x12\x15\n\rreward_sha256\x18\x04 \x01(\t\x12\x15\n\rgpu_is_shared\x18\x05 \x01(\x08\x12\x15\n\rend_token_ids\x18\x06 \x03(\r\x12\x18\n\x10kept_code_sha256\x18\x07 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"j\n\x0bJoinRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.paceline.v1.HelloH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.paceline.v1.HeartbeatH\x00\x42\t\n\x07message\"\xd2\x01\n\x05Hello\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\x30\n\x07\x64igests\x18\x05 \x03(\x0b\x32\x1f.paceline.v1.Hello.DigestsEntry\x12\x13\n\x0bmax_running\x18\x06 \x01(\r\x12\x11\n\ttransport\x18\x07 \x01(\t\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1d\n\tHeartbeat\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\"\x1d\n\x0cJoinResponse\x12\r\n\x05leave\x18\x01 \x01(\x08\"\x12\n\x10GetStatusRequest\"\xd0\x02\n\x11GetStatusResponse\x12\x14\n\x07version\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\r\x12,\n\x08replicas\x18\x04 \x03(\x0b\x32\x1a.paceline.v1.ReplicaStatus\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.paceline.v1.RunState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0e\n\x06\x66older\x18\x07 \x01(\t\x12<\n\x07metrics\x18\x08 \x03(\x0b\x32+.paceline.v1.GetStatusResponse.MetricsEntry\x12\x17\n\x0fwaiting_prompts\x18\t \x01(\r\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_version\"\xa9\x01\n\rReplicaStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x14\n\x07version\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x01(\r\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\r\x12\x11\n\ttransport\x18\x08 \x01(\tB\n\n\x08_version*\x80\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12RUN_STATE_STARTING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x14\n\x10RUN_STATE_PAUSED\x10\x03\x12\x14\n\x10RUN_STATE_ENDING\x10\x04\x32\xe6\x01\n\x0eTrainerService\x12G\n\x08Register\x12\x1c.paceline.v1.RegisterRequest\x1a\x1d.paceline.v1.RegisterResponse\x12?\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse(\x01\x30\x01\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19paceline/v1/trainer.proto\x12\x0bpaceline.v1\"0\n\x0fRegisterRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03gpu\x18\x02 \x01(\t\"\x82\x02\n\x10RegisterResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\x12\x37\n\x05\x66iles\x18\x03 \x03(\x0b\x32(.paceline.v1.RegisterResponse.FilesEntry\x12\x15\n\rreward_sha256\x18\x04 \x01(\t\x12\x15\n\rgpu_is_shared\x18\x05 \x01(\x08\x12\x15\n\rend_token_ids\x18\x06 \x03(\r\x12\x18\n\x10kept_code_sha256\x18\x07 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"j\n\x0bJoinRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.paceline.v1.HelloH\x00\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x16.paceline.v1.HeartbeatH\x00\x42\t\n\x07message\"\xf8\x01\n\x05Hello\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\x30\n\x07\x64igests\x18\x05 \x03(\x0b\x32\x1f.paceline.v1.Hello.DigestsEntry\x12\x13\n\x0bmax_running\x18\x06 \x01(\r\x12\x11\n\ttransport\x18\x07 \x01(\t\x12$\n\x07\x64\x65vices\x18\x08 \x03(\x0b\x32\x13.paceline.v1.Device\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x06\x44\x65vice\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\x12\x0c\n\x04uuid\x18\x03 \x01(\t\"\x1d\n\tHeartbeat\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\"\x1d\n\x0cJoinResponse\x12\r\n\x05leave\x18\x01 \x01(\x08\"\x12\n\x10GetStatusRequest\"\xf6\x02\n\x11GetStatusResponse\x12\x14\n\x07version\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\r\x12,\n\x08replicas\x18\x04 \x03(\x0b\x32\x1a.paceline.v1.ReplicaStatus\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.paceline.v1.RunState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0e\n\x06\x66older\x18\x07 \x01(\t\x12<\n\x07metrics\x18\x08 \x03(\x0b\x32+.paceline.v1.GetStatusResponse.MetricsEntry\x12\x17\n\x0fwaiting_prompts\x18\t \x01(\r\x12$\n\x07\x64\x65vices\x18\n \x03(\x0b\x32\x13.paceline.v1.Device\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_version\"\xcf\x01\n\rReplicaStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x14\n\x07version\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x01(\r\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\r\x12\x11\n\ttransport\x18\x08 \x01(\t\x12$\n\x07\x64\x65vices\x18\t \x03(\x0b\x32\x13.paceline.v1.DeviceB\n\n\x08_version*\x80\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12RUN_STATE_STARTING\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x14\n\x10RUN_STATE_PAUSED\x10\x03\x12\x14\n\x10RUN_STATE_ENDING\x10\x04\x32\xe6\x01\n\x0eTrainerService\x12G\n\x08Register\x12\x1c.paceline.v1.RegisterRequest\x1a\x1d.paceline.v1.RegisterResponse\x12?\n\x04Join\x12\x18.paceline.v1.JoinRequest\x1a\x19.paceline.v1.JoinResponse(\x01\x30\x01\x12J\n\tGetStatus\x12\x1d.paceline.v1.GetStatusRequest\x1a\x1e.paceline.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO_DIGESTSENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSRESPONSE_METRICSENTRY']._loaded_options = None
   _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=1268
-  _globals['_RUNSTATE']._serialized_end=1396
+  _globals['_RUNSTATE']._serialized_start=1433
+  _globals['_RUNSTATE']._serialized_end=1561
   _globals['_REGISTERREQUEST']._serialized_start=42
   _globals['_REGISTERREQUEST']._serialized_end=90
   _globals['_REGISTERRESPONSE']._serialized_start=93
@@ -48,21 +48,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINREQUEST']._serialized_start=353
   _globals['_JOINREQUEST']._serialized_end=459
   _globals['_HELLO']._serialized_start=462
-  _globals['_HELLO']._serialized_end=672
-  _globals['_HELLO_DIGESTSENTRY']._serialized_start=626
-  _globals['_HELLO_DIGESTSENTRY']._serialized_end=672
-  _globals['_HEARTBEAT']._serialized_start=674
-  _globals['_HEARTBEAT']._serialized_end=703
-  _globals['_JOINRESPONSE']._serialized_start=705
-  _globals['_JOINRESPONSE']._serialized_end=734
-  _globals['_GETSTATUSREQUEST']._serialized_start=736
-  _globals['_GETSTATUSREQUEST']._serialized_end=754
-  _globals['_GETSTATUSRESPONSE']._serialized_start=757
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1093
-  _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_start=1035
-  _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_end=1081
-  _globals['_REPLICASTATUS']._serialized_start=1096
-  _globals['_REPLICASTATUS']._serialized_end=1265
-  _globals['_TRAINERSERVICE']._serialized_start=1399
-  _globals['_TRAINERSERVICE']._serialized_end=1629
+  _globals['_HELLO']._serialized_end=710
+  _globals['_HELLO_DIGESTSENTRY']._serialized_start=664
+  _globals['_HELLO_DIGESTSENTRY']._serialized_end=710
+  _globals['_DEVICE']._serialized_start=712
+  _globals['_DEVICE']._serialized_end=761
+  _globals['_HEARTBEAT']._serialized_start=763
+  _globals['_HEARTBEAT']._serialized_end=792
+  _globals['_JOINRESPONSE']._serialized_start=794
+  _globals['_JOINRESPONSE']._serialized_end=823
+  _globals['_GETSTATUSREQUEST']._serialized_start=825
+  _globals['_GETSTATUSREQUEST']._serialized_end=843
+  _globals['_GETSTATUSRESPONSE']._serialized_start=846
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1220
+  _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_start=1162
+  _globals['_GETSTATUSRESPONSE_METRICSENTRY']._serialized_end=1208
+  _globals['_REPLICASTATUS']._serialized_start=1223
+  _globals['_REPLICASTATUS']._serialized_end=1430
+  _globals['_TRAINERSERVICE']._serialized_start=1564
+  _globals['_TRAINERSERVICE']._serialized_end=1794
 # @@protoc_insertion_point(module_scope)

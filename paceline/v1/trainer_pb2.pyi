@@ -98,7 +98,7 @@ class RegisterResponse(google.protobuf.message.Message):
     reward_sha256: builtins.str
     """The SHA-256 of the reward's source, which the replica imports from its own disk."""
     gpu_is_shared: builtins.bool
-    """Whether the trainer or another replica uses the caller's GPU too."""
+    """Whether a rank of the trainer, or of a replica in the fleet, uses the caller's GPU too."""
     kept_code_sha256: builtins.str
     """The SHA-256 of kept_code.json in the run folder, or empty. A replica that finds that very file
     on its own disk takes the reward's source from it.
@@ -175,6 +175,7 @@ class Hello(google.protobuf.message.Message):
     DIGESTS_FIELD_NUMBER: builtins.int
     MAX_RUNNING_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """From RegisterResponse."""
     name: builtins.str
@@ -191,6 +192,10 @@ class Hello(google.protobuf.message.Message):
     def digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Digests of what the engine was built from: "model", "tokenizer" and "engine settings"."""
 
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
+        """Where each of its ranks computes."""
+
     def __init__(
         self,
         *,
@@ -201,10 +206,35 @@ class Hello(google.protobuf.message.Message):
         digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         max_running: builtins.int = ...,
         transport: builtins.str = ...,
+        devices: collections.abc.Iterable[global___Device] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "digests", b"digests", "gpu", b"gpu", "incarnation", b"incarnation", "max_running", b"max_running", "name", b"name", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "devices", b"devices", "digests", b"digests", "gpu", b"gpu", "incarnation", b"incarnation", "max_running", b"max_running", "name", b"name", "transport", b"transport"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Device(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    UUID_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """The machine's name."""
+    gpu: builtins.str
+    """The GPU's model; empty on a CPU."""
+    uuid: builtins.str
+    """The GPU's UUID; empty on a CPU."""
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        gpu: builtins.str = ...,
+        uuid: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu", b"gpu", "host", b"host", "uuid", b"uuid"]) -> None: ...
+
+global___Device = Device
 
 @typing.final
 class Heartbeat(google.protobuf.message.Message):
@@ -277,6 +307,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     FOLDER_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     WAITING_PROMPTS_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The newest version of the weights, which is the last finished step. Absent while starting."""
     checksum: builtins.str
@@ -296,6 +327,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Of the last finished step, without its refit and its evaluation."""
 
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
+        """Where each of the trainer's ranks computes. Empty until they have all started."""
+
     def __init__(
         self,
         *,
@@ -308,9 +343,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         folder: builtins.str = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         waiting_prompts: builtins.int = ...,
+        devices: collections.abc.Iterable[global___Device] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "checksum", b"checksum", "folder", b"folder", "metrics", b"metrics", "model", b"model", "replicas", b"replicas", "state", b"state", "steps", b"steps", "version", b"version", "waiting_prompts", b"waiting_prompts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "checksum", b"checksum", "devices", b"devices", "folder", b"folder", "metrics", b"metrics", "model", b"model", "replicas", b"replicas", "state", b"state", "steps", b"steps", "version", b"version", "waiting_prompts", b"waiting_prompts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
@@ -327,6 +363,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     DRAINING_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     TRANSPORT_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     version: builtins.int
@@ -340,6 +377,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     """The most groups that it is sent at once. 0 for a server that only follows the weights."""
     transport: builtins.str
     """How its weights travel: "nccl", "gloo", "ipc" or "grpc". Empty while the trainer starts."""
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
+        """As in Hello."""
+
     def __init__(
         self,
         *,
@@ -351,9 +392,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         draining: builtins.bool = ...,
         capacity: builtins.int = ...,
         transport: builtins.str = ...,
+        devices: collections.abc.Iterable[global___Device] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_version", b"_version", "address", b"address", "capacity", b"capacity", "checksum", b"checksum", "draining", b"draining", "groups", b"groups", "name", b"name", "transport", b"transport", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "address", b"address", "capacity", b"capacity", "checksum", b"checksum", "devices", b"devices", "draining", b"draining", "groups", b"groups", "name", b"name", "transport", b"transport", "version", b"version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
 
 global___ReplicaStatus = ReplicaStatus
