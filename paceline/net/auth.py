@@ -93,7 +93,7 @@ def check_exposure(address: str) -> Credentials:
 
 
 def api_key(host: str) -> str:
-    """Returns the key that guards `paceline serve` on `host`. Raises if one is lacking."""
+    """Returns the key that guards `paceline serve` or `view` on `host`. Raises if it is lacking."""
     key = os.environ.get(_API_KEY, "")
     if not (key or is_loopback(host) or is_insecure()):
         raise PacelineError(f"{host} is not loopback: set {_API_KEY} or PACELINE_INSECURE=1")

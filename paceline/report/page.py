@@ -1,11 +1,11 @@
 """Renders one HTML page about a run, of a bounded size, with no script and nothing to fetch."""
 
 import itertools
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
-from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
@@ -18,9 +18,16 @@ from paceline.report.pace import Row, measure, recent_rows
 from paceline.report.verdict import diagnose, seconds
 from paceline.run_folder import RunFolder, read_jsonl, read_jsonl_backwards
 
-MAX_LAGS, MAX_ROLLOUTS_READ, MAX_CHARACTERS = 17, 256, 1500
+MAX_LAGS, MAX_ENVIRONMENTS, MAX_ROLLOUTS_READ, MAX_CHARACTERS = 17, 12, 256, 1500
 
 _KL, _ERROR = "mismatch/gen_kl_error/lag_", "mismatch/token_mult_prob_error/lag_"
+_POLICY = {
+    "entropy": "Entropy",
+    "clip_fraction": "Clipped fraction",
+    "kl": "KL to the reference",
+    "teacher/kl": "KL to the teacher",
+}
+_ENVIRONMENT = re.compile(r"(?:eval/)?env/([^/]+)/")
 
 
 def render(folder: RunFolder) -> str:
@@ -35,11 +42,14 @@ def render(folder: RunFolder) -> str:
         cause = describe(error) if isinstance(error, KeyError) else first_line(error)
         raise PacelineError(f"{folder.root} holds no run, or a damaged one: {cause}") from None
     jinja = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     jinja.filters |= {"seconds": seconds, "clipped": _clipped}
-    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    return jinja.from_string(template).render(values)
+    return jinja.get_template("page.html").render(values)
 
 
 def _template_values(folder: RunFolder) -> dict[str, Any]:
@@ -70,12 +80,19 @@ def _metrics(folder: RunFolder) -> dict[str, Any]:
         "lag/max": Series("largest", peak=True),
         "time/step": Series("whole step"),
         "time/exposed_generation": Series("waiting for groups"),
+        **{key: Series("mean") for key in _POLICY},
     }
+    charts = {title: [key] for key, title in _POLICY.items()}
     step, first, last = 0, Row(), Row()
     sums, counts = defaultdict[str, float](float), Counter[str]()
     for row in read_jsonl(folder.metrics):
         step = row["step"]
         for key, value in row.items():
+            if key not in counts and (name := _ENVIRONMENT.match(key)):
+                for title, lines in _environment_charts(name[1]).items():
+                    if title not in charts and len(charts) < len(_POLICY) + 2 * MAX_ENVIRONMENTS:
+                        charts[title] = list(lines)
+                        series |= lines
             if value is not None:
                 first.setdefault(key, value)
                 last[key] = value
@@ -103,7 +120,21 @@ def _metrics(folder: RunFolder) -> dict[str, Any]:
         "reward": chart("reward/mean", "eval/reward"),
         "lag": chart("lag/mean", "lag/max", whole=True),
         "time": chart("time/step", "time/exposed_generation"),
+        "others": {title: chart(*keys) for title, keys in charts.items() if last.keys() & keys},
         "mismatch": [(n, means[f"{_KL}{n}"], means.get(f"{_ERROR}{n}")) for n in lags[:MAX_LAGS]],
+    }
+
+
+def _environment_charts(name: str) -> dict[str, dict[str, Series]]:
+    return {
+        f"{name}: {title}": {
+            f"env/{name}/{trained}": Series("training"),
+            f"eval/env/{name}/{held_out}": Series("held out"),
+        }
+        for title, trained, held_out in [
+            ("reward", "reward/mean", "reward"),
+            ("tokens a completion", "length", "length"),
+        ]
     }
 
 
@@ -112,7 +143,7 @@ def _samples(rollouts: Iterator[Row]) -> tuple[int, list[Row]]:
     rows, groups = list(itertools.islice(rollouts, MAX_ROLLOUTS_READ)), defaultdict(list)
     for row in rows:
         if row["step"] == rows[0]["step"]:
-            groups[row["prompt_id"]].append(row)
+            groups[row.get("environment"), row["prompt_id"]].append(row)
 
     def spread(group: list[Row]) -> float:
         return statistics.pstdev([row["reward"] or 0 for row in group])

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
@@ -18,10 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.errors import PacelineError, describe
 from paceline.images import Image
-from paceline.net.auth import is_insecure
+from paceline.net.access import AccessError, HttpGuard
 from rollout_svc.engines.runner import WrongVersionError
 from rollout_svc.inference.generator import Output, TooLongError
-from rollout_svc.openai import access
 from rollout_svc.openai.backend import Backend
 from rollout_svc.openai.replies import Reply
 from rollout_svc.openai.requests import (
@@ -57,9 +55,8 @@ class App:
         max_queue: int,
         allowed: Allowed | None = None,
     ) -> None:
-        self._backend, self._api_key, self._max_queue = backend, api_key, max_queue
+        self._backend, self._guard, self._max_queue = backend, HttpGuard(api_key), max_queue
         self._allowed = allowed or Allowed()
-        self._is_private = not (api_key or is_insecure())
         self.completions = 0
         """This counts the completions that are queued or being sampled."""
         post = partial(Route, methods=["POST"])
@@ -76,10 +73,9 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             http, prefix = Request(scope), ""
-            if self._is_private:
-                access.check_site(http)
+            self._guard.check_site(http)
             if scope["path"] != "/health":
-                self._authenticate(http)
+                self._guard.check_caller(http)
                 prefix = scope["path"].partition("/v1")[0]
             # With an app in the scope, the router raises its 404 and 405 instead of sending them.
             extra = {"app": self, "root_path": prefix, "backend": self._backend(prefix)}
@@ -111,13 +107,6 @@ class App:
                 gone.cancel()
 
         return respond
-
-    def _authenticate(self, http: Request) -> None:
-        if self._is_private:
-            access.check_user(http)
-        given = http.headers.get("authorization", "").encode("latin-1")
-        if self._api_key and not hmac.compare_digest(given, f"Bearer {self._api_key}".encode()):
-            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
     async def _answer(
         self, backend: Backend, request: Common, kind: type[AnyReply], send: Send
@@ -214,6 +203,8 @@ def _as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case AccessError(status=status):
+            return ApiError(status, str(error), "invalid_api_key" if status == 401 else None)
         case HTTPException(status_code=405):
             return ApiError(405, "use POST")
         case HTTPException():

@@ -48,13 +48,16 @@ class RunRecorder:
 
     def __post_init__(self) -> None:
         self._pending: asyncio.Task[None] | None = None
+        self._saving: asyncio.Task[None] | None = None
         self._changed, self._is_closed = asyncio.Event(), False
 
     async def finish_step(self, batch: Batch, stats: Metrics, rollouts: RolloutStats) -> None:
-        """Writes the step's rollouts, and makes its metrics the `latest`."""
+        """Begins to write the step's rollouts, and makes its metrics the `latest`."""
         self.timeline.begin("save")
+        await self.flush_rollouts()
         rows = rollout_rows(batch.step, batch.groups)
-        await asyncio.to_thread(append_rows, self.folder.rollouts, rows)
+        write = asyncio.to_thread(append_rows, self.folder.rollouts, rows)
+        self._saving = asyncio.create_task(write)
         seconds = self.timeline.lap()
         self.latest = {
             "step": batch.step,
@@ -68,7 +71,8 @@ class RunRecorder:
 
     async def log(self, refit: Report, scores: Metrics) -> None:
         """Writes the latest step's row once its refit has ended. Training does not wait."""
-        await self.flush()
+        if self._pending:
+            await self._pending
         times = self.timeline.take_row(self.latest["step"], self.latest.get("fleet/replicas", 0))
         self._pending = asyncio.create_task(self._write(self.latest | scores, refit, times))
 
@@ -90,11 +94,17 @@ class RunRecorder:
         self._is_closed = True
         self._changed.set()
 
+    async def flush_rollouts(self) -> None:
+        if self._saving:
+            await asyncio.shield(self._saving)  # An operator's call may be cancelled.
+
     async def flush(self) -> None:
+        await self.flush_rollouts()
         if self._pending:
             await self._pending
 
     async def _write(self, metrics: Metrics, refit: Report, times: dict[str, Any]) -> None:
+        await self.flush_rollouts()  # Whoever reads a step's metrics finds its rollouts.
         if metrics["step"]:
             await refit.settled.wait()
             metrics = metrics | {
@@ -114,27 +124,39 @@ class RunRecorder:
             listener(row)
 
 
-def rollout_rows(step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
-    for group in groups:
-        for completion in group.completions:
+def rollout_rows(
+    step: int, groups: list[Group], advantages: Sequence[Sequence[float | None]] = ()
+) -> Iterator[dict[str, Any]]:
+    """Yields a row for each completion. The order of the keys lets `paceline view` skip arrays."""
+    for number, group in enumerate(groups):
+        prompt = group.prompt
+        for index, completion in enumerate(group.completions):
             turns = [
                 {"context": turn.context.tolist(), "length": turn.length, "extends": turn.extends}
                 for turn in completion.turns
             ]
+            optional = {
+                "extra": completion.extra,
+                "messages": json.loads(completion.messages_json or "[]"),
+                "turns": turns,
+            }
             yield {
                 "step": step,
-                "prompt_id": group.prompt.id,
-                "epoch": group.prompt.epoch,
-                "prompt": group.prompt.row["prompt"],
-                "prompt_tokens": turns[0]["context"] if turns else group.prompt.tokens.tolist(),
+                "environment": prompt.environment,
+                "prompt_id": prompt.id,
+                "epoch": prompt.epoch,
+                "prompt": prompt.row["prompt"],
+                "answer": prompt.row.get("answer"),
+                "prompt_tokens": turns[0]["context"] if turns else prompt.tokens.tolist(),
                 "tokens": completion.tokens.tolist(),
                 "logprobs": completion.logprobs.tolist(),
                 "versions": completion.versions.tolist(),
                 "completion": completion.text,
                 "reward": completion.reward,
                 "rewards": completion.scores,
+                "advantage": advantages[number][index] if advantages else None,
                 "finish_reason": completion.finish_reason,
-                **({"turns": turns} if turns else {}),
+                **{key: value for key, value in optional.items() if value},
             }
 
 

@@ -78,6 +78,17 @@ def test_a_run_with_no_timeline_has_a_page(tmp_path):
     assert "Completions of step 5" in render(folder)
 
 
+def test_the_policy_and_each_environment_are_charted_where_they_were_logged(tmp_path):
+    folder = write_run(tmp_path, 2)
+    row = {"entropy": 2, "teacher/kl": 0.5, "kl": None, "eval/env/held/reward": 1}
+    row |= {f"env/e{n}/{key}": n for n in range(40) for key in ("reward/mean", "length")}
+    write_rows(folder.metrics, [{"step": step} | row for step in (1, 2)])
+    text = Page(render(folder)).text
+    shown = "Entropy", "KL to the teacher", "held: reward", "e0: reward", "e10: tokens"
+    absent = "KL to the reference", "Clipped", "held: tokens", "e11: reward"
+    assert [title for title in shown + absent if title in text] == list(shown)
+
+
 def test_a_long_run_takes_no_more_memory_or_page(tmp_path):
     def cost(count):
         folder = write_run(tmp_path, count)
