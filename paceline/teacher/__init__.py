@@ -1,0 +1,1 @@
+"""A teacher gives its logprob of each sampled token, for on-policy distillation."""

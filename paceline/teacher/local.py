@@ -1,0 +1,109 @@
+"""Runs a teacher in this process, as Transformers' own model."""
+
+import asyncio
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.config.schema import ModelConfig
+from paceline.config.teacher import TeacherConfig
+from paceline.errors import PacelineError
+from paceline.models import hf, padded
+from paceline.models.head import logits_of
+from paceline.models.hub import check_model, model_folder
+from paceline.models.probe import probe
+from paceline.models.spec import ModelSpec
+from paceline.teacher.base import PROBE_TEXT, Targets
+from paceline.types import Floats
+
+_BATCH_TOKENS = 8192
+_CHUNK_LOGITS = 1 << 26  # 256 MiB in float32, beside a KV cache that takes most of the GPU.
+
+
+def teacher_spec(settings: TeacherConfig, student: ModelSpec, with_weights: bool) -> ModelSpec:
+    """Describes the teacher, or raises if it cannot read what the student samples."""
+    dtype = "bfloat16" if student.dtype == torch.bfloat16 else "float32"
+    model = ModelConfig(name=settings.name, revision=settings.revision, dtype=dtype)
+    try:
+        check_model(model)
+        folder = model_folder(model, with_weights)
+        spec = ModelSpec.of(folder, model, torch.device("cpu"), 1 << 30, prefers_text=True)
+    except PacelineError as error:
+        raise PacelineError(f"teacher.name: {str(error).removeprefix('model.name: ')}") from None
+    if difference := _difference(spec, student):
+        raise PacelineError(
+            f"teacher.name: the tokenizer of {model.name} differs from the model's: {difference}"
+        )
+    if spec.max_length < student.max_length:
+        raise PacelineError(
+            f"teacher.name: {model.name} reads only {spec.max_length} tokens: "
+            "set model.max_length to that or less"
+        )
+    return spec
+
+
+def _difference(teacher: ModelSpec, student: ModelSpec) -> str | None:
+    theirs, ours = teacher.tokenizer.get_vocab(), student.tokenizer.get_vocab()
+    if unequal := theirs.items() ^ ours.items():
+        token = min(unequal, key=lambda item: item[::-1])[0]
+        return f"the id of {token!r} is {theirs.get(token)} there, and {ours.get(token)} here"
+    first, second = (
+        spec.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) for spec in (teacher, student)
+    )
+    return None if first == second else "it splits the same text into other tokens"
+
+
+class LocalTeacher:
+    """Scores groups one at a time, on a thread of its own, while the engine decodes."""
+
+    def __init__(self, settings: TeacherConfig, student: ModelSpec, device: torch.device) -> None:
+        self._spec, self._device = teacher_spec(settings, student, with_weights=True), device
+        self._model, self._path = hf.load_model(self._spec, device), probe(self._spec)
+        self._thread = ThreadPoolExecutor(1, "teacher")
+
+    async def logprobs(self, sequences: list[Targets], temperature: float) -> list[Floats]:
+        """They are of the distribution that the student's sampling settings make of its logits."""
+        return await asyncio.wrap_future(self._thread.submit(self._score, sequences, temperature))
+
+    def sleep(self) -> None:
+        self._thread.submit(self._model.cpu).result()
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def _score(self, sequences: list[Targets], temperature: float) -> list[Floats]:
+        model, found = self._model.to(self._device), {}
+        lengths = [len(one.tokens) - 1 for one in sequences]
+        for batch in padded.batches(lengths, _BATCH_TOKENS, self._path.pads):
+            inputs = [self._known(sequences[index].tokens[:-1]) for index in batch]
+            rows = padded.forward(model, inputs, with_head=not self._path.chunks_logits)
+            for index, row in zip(batch, rows, strict=True):
+                found[index] = self._of_targets(row, sequences[index], temperature)
+        return [found[index].cpu().numpy() for index in range(len(sequences))]
+
+    def _of_targets(self, row: Tensor, targets: Targets, temperature: float) -> Tensor:
+        """`row` has the hidden states of a sequence, or its logits if the head cannot run apart."""
+        head = functools.partial(logits_of, self._model) if self._path.chunks_logits else None
+        size, parts = max(1, _CHUNK_LOGITS // self._spec.vocab_size), []
+        for start in range(0, len(targets.positions), size):
+            positions = targets.positions[start : start + size]
+            before = row[torch.as_tensor(positions - 1, device=self._device)]
+            logits = (head(before) if head else before).float() / temperature
+            if kept := targets.kept[start : start + size]:
+                rows = torch.as_tensor(np.repeat(np.arange(len(kept)), [*map(len, kept)]))
+                is_dropped = torch.ones_like(logits, dtype=torch.bool)
+                is_dropped[rows.to(self._device), self._known(np.concatenate(kept))] = False
+                logits = logits.masked_fill(is_dropped, -torch.inf)
+            labels = self._known(targets.tokens[positions])
+            parts.append(logits.log_softmax(-1).gather(1, labels[:, None])[:, 0])
+        return torch.cat(parts)
+
+    def _known(self, ids: np.ndarray) -> Tensor:
+        """Models pad one vocabulary to different sizes, so the last id stands for any past it."""
+        return (
+            torch.as_tensor(ids.astype(np.int64))
+            .clamp(max=self._spec.vocab_size - 1)
+            .to(self._device)
+        )
