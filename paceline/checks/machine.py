@@ -5,13 +5,13 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from paceline.checks.gpus import MIB, Gpu
 from paceline.checks.preflight import check_packages
 from paceline.config import Config
 from paceline.errors import PacelineError, first_line
@@ -20,7 +20,6 @@ from paceline.models.memory import GIB, Memory
 from paceline.net.address import listen, split_address
 from paceline.net.auth import check_exposure
 
-MIB = 1 << 20
 SHARED_MEMORY = Path("/dev/shm")
 
 _LEAST_SHARED_MEMORY = GIB
@@ -34,31 +33,6 @@ class Finding:
 
     text: str
     is_fatal: bool = False
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """Holds what nvidia-smi reports of a GPU. Sizes are bytes, or 0 where it does not say."""
-
-    index: int
-    memory: int
-    used: int
-    driver: int
-
-
-def visible_gpus() -> list[Gpu]:
-    query = "--query-gpu=index,uuid,memory.total,memory.used,driver_version"
-    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-    try:
-        rows = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    visible, gpus = os.environ.get("CUDA_VISIBLE_DEVICES"), []
-    for index, uuid, *sizes, driver in re.findall(r"^(\d+), (\S+), (.+), (.+), (\d+)", rows, re.M):
-        if visible is None or {index, uuid} & set(visible.split(",")):
-            memory, used = (int(mib) * MIB if mib.isdecimal() else 0 for mib in sizes)
-            gpus.append(Gpu(int(index), memory, used, int(driver)))
-    return gpus
 
 
 def is_meant_for_elsewhere(config: Config, gpus: list[Gpu]) -> bool:
@@ -129,10 +103,10 @@ def _gpus(config: Config, gpus: list[Gpu]) -> Iterator[Finding]:
             yield Finding(f"{what} needs {ranks} GPUs, and this machine shows {len(gpus)}")
     for gpu in gpus:
         if gpu.used > gpu.memory / 10:
-            yield Finding(f"GPU {gpu.index} has {size(gpu.used)} of {size(gpu.memory)} in use")
+            yield Finding(f"GPU {gpu.name} has {size(gpu.used)} of {size(gpu.memory)} in use")
     if not (cuda := _torch_cuda_version()):
         yield Finding("this torch is not built for CUDA, so the GPUs would stay idle")
-    elif gpus[0].driver < _OLDEST_DRIVER.get(cuda, 0):
+    elif 0 < gpus[0].driver < _OLDEST_DRIVER.get(cuda, 0):
         yield Finding(
             f"torch is built for CUDA {cuda}, which needs driver {_OLDEST_DRIVER[cuda]} or later, "
             f"not {gpus[0].driver}: see docs/install.md",

@@ -1,6 +1,8 @@
 """Holds the arguments and the steps that several commands share."""
 
+import contextlib
 import io
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -77,5 +79,10 @@ def become_service() -> None:
     processes.die_with_parent()
     logs.log_to_stderr()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Slurm hands on the login node's soft limits. Rank 0 has two sockets for each rank, and
+    # InfiniBand locks its buffers.
+    for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
     # The event loop shares the GIL with a busy model thread, and must not wait long.
     sys.setswitchinterval(0.0005)

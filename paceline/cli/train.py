@@ -30,6 +30,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Check the settings, the data, the reward, the model and this machine. Trains nothing."""
     from paceline.checks import machine
+    from paceline.checks.gpus import find_gpus
     from paceline.checks.preflight import check_inputs, check_run_folder
     from paceline.config import load_config
     from paceline.errors import PacelineError
@@ -40,7 +41,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
     settings = with_default_length(load_config(config, overrides or []))
     check_run_folder(settings)
-    inputs, gpus = check_inputs(settings), machine.visible_gpus()
+    inputs, gpus = check_inputs(settings), find_gpus()
     dims, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
     memory = estimate(settings, dims, length)
     print(

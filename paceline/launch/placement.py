@@ -1,6 +1,7 @@
 """Decides which nodes and GPUs each process of a run gets. The launchers render the result."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,9 +16,14 @@ class Process:
     """Says where all the ranks of a trainer or a replica run. Nodes and GPUs count from 0."""
 
     role: str
+    ranks: int
     nodes: range
     gpus: Sequence[int]
     """It has these of the run's GPUs on each of its nodes."""
+
+    def overlaps(self, other: "Process") -> bool:
+        """Returns whether both have a rank on one GPU."""
+        return bool({*self.nodes} & {*other.nodes} and {*self.gpus} & {*other.gpus})
 
 
 def place(
@@ -63,18 +69,27 @@ def allocate(role: str, ranks: int, nodes: int, capacity: int, used: list[int]) 
         raise PacelineError(f"a job has at most {MAX_NODES} nodes")
     taken = used[first] if first < len(used) else 0
     used[first : first + nodes] = [taken + gpus] * nodes
-    return Process(role, range(first, first + nodes), range(taken, taken + gpus))
+    return Process(role, ranks, range(first, first + nodes), range(taken, taken + gpus))
+
+
+def most_ranks_on_a_node(processes: list[Process]) -> int:
+    ranks = Counter[int]()
+    for process in processes:
+        ranks.update(dict.fromkeys(process.nodes, process.ranks // len(process.nodes)))
+    return max(ranks.values())
 
 
 def _on_one_node(config: Config, gpus: range, trains: bool) -> list[Process]:
     rollout, processes = config.rollout, []
     if trains:
-        processes.append(Process("trainer", range(1), gpus[: config.trainer.ranks]))
+        processes.append(
+            Process("trainer", config.trainer.ranks, range(1), gpus[: config.trainer.ranks])
+        )
         spare = gpus[config.trainer.ranks :]
         if rollout.colocate == "auto" and len(spare) >= rollout.ranks:
             gpus = spare
     each = min(rollout.ranks, len(gpus))
     for index in range(rollout.replicas):
         own = [gpus[(index * each + rank) % len(gpus)] for rank in range(each)]
-        processes.append(Process("replica", range(1), own))
+        processes.append(Process("replica", rollout.ranks, range(1), own))
     return processes

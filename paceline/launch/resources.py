@@ -2,7 +2,7 @@
 
 import os
 
-from paceline.checks import machine
+from paceline.checks.gpus import find_gpus
 from paceline.config import Config
 from paceline.launch.placement import Process
 from paceline.models.dims import ModelDims
@@ -26,7 +26,7 @@ def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) ->
 def shares_gpu(replica: Process, processes: list[Process], time_shared: bool) -> bool:
     """Returns whether another process uses one of the replica's GPUs while it does."""
     active = (other for other in processes if other.role == "replica" or not time_shared)
-    return any(set(replica.gpus) & set(other.gpus) for other in active if other is not replica)
+    return any(replica.overlaps(other) for other in active if other is not replica)
 
 
 def environment(config: Config, gpus: list[str]) -> dict[str, str]:
@@ -43,7 +43,5 @@ def environment(config: Config, gpus: list[str]) -> dict[str, str]:
 
 def visible_gpus() -> tuple[list[str], int]:
     """Returns the GPUs' names for CUDA_VISIBLE_DEVICES, and the bytes of the smallest, or 0."""
-    found = machine.visible_gpus()
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in found))
-    least = min((gpu.memory for gpu in found), default=0)
-    return [name for name in names.split(",") if name and name != "-1"], least
+    found = find_gpus()
+    return [gpu.name for gpu in found], min((gpu.memory for gpu in found), default=0)

@@ -26,7 +26,8 @@ def kv_cache_bytes(
     """Returns the size of the cache on each GPU. `token_bytes` defaults to the config's, and
     `state_bytes` is what a sequence takes at any length."""
     size = _budget(config, max_running, token_bytes, state_bytes)
-    log.info("The KV cache takes %.2f GiB", size / GIB)
+    where = ", on a GPU that it shares" if config.shares_gpu else ""
+    log.info("The KV cache takes %.2f GiB%s", size / GIB, where)
     return size
 
 

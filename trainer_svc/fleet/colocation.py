@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 GpuLock = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 _SLEEP_SECONDS = 600
+START_SECONDS = 900
+"""Once one replica has joined, the learner waits this long for the others."""
 
 
 class ColocationLock:
@@ -57,11 +59,21 @@ class ColocationLock:
                     return
 
     async def _wait_until_idle(self) -> None:
-        await self._fleet.wait_until(lambda: len(self._fleet.workers) >= self._replicas_to_start)
-        self._replicas_to_start = 0
+        if self._replicas_to_start:
+            await _wait_for_replicas(self._fleet, self._replicas_to_start)
+            self._replicas_to_start = 0
         while self._engine_users:
             self._released.clear()
             await self._released.wait()
+
+
+async def _wait_for_replicas(fleet: Fleet, count: int) -> None:
+    await fleet.wait_until(lambda: bool(fleet.workers))
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            await fleet.wait_until(lambda: len(fleet.workers) >= count)
+    except TimeoutError:
+        log.warning("Training begins with %d of %d replicas", len(fleet.workers), count)
 
 
 async def _put_to_sleep(replica: ReplicaHandle) -> None:

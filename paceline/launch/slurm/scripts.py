@@ -1,5 +1,6 @@
 """Writes sbatch scripts from the templates beside this file, and submits them."""
 
+import functools
 import math
 import os
 import re
@@ -16,7 +17,8 @@ from paceline.checks.preflight import ROWS_AT_LAUNCH, check_inputs, check_run_fo
 from paceline.config import Config, load_config
 from paceline.config.slurm import SlurmConfig
 from paceline.errors import PacelineError
-from paceline.launch.placement import Process, allocate, place
+from paceline.launch.placement import Process, allocate, most_ranks_on_a_node, place
+from paceline.launch.resources import shares_gpu
 from paceline.models.length import with_default_length
 from paceline.net.address import is_loopback, is_wildcard, split_address
 from paceline.net.auth import Credentials, is_insecure
@@ -98,7 +100,10 @@ def _render_run(template: str, path: Path, config: Config, **values: Any) -> str
     # Without --no-kill, one failed node would end the job.
     options = [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
     mounts = [path.absolute().parent, config.run.dir]
-    values |= {"config": config, "folder": RunFolder(config.run.dir)}
+    shares = functools.partial(
+        shares_gpu, processes=processes, time_shared=config.rollout.time_shared
+    )
+    values |= {"config": config, "folder": RunFolder(config.run.dir), "shares_gpu": shares}
     return _render(template, slurm, processes, options, mounts, **values)
 
 
@@ -123,6 +128,7 @@ def _render(
     return environment.get_template(f"{template}.sh.j2").render(
         options=[*_resources(slurm, processes, name), *options, *slurm.options],
         processes=processes,
+        ranks_a_node=most_ranks_on_a_node(processes),
         slurm=slurm,
         paceline=paceline,
         srun=srun,

@@ -11,6 +11,8 @@ from paceline.images import MAX_IMAGES
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.vllm.compat import FOR_IMAGES, QUANTIZATION, config_overrides
 
+_BLACKWELL = 10, 0
+
 
 def vllm_config(config: EngineConfig, max_running: int) -> Any:
     arguments = _arguments(config, max_running) | config.settings.engine_args
@@ -58,6 +60,9 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         # vLLM's own all-reduces are for distinct GPUs of one machine. NCCL does the rest.
         arguments["disable_custom_all_reduce"] = True
         os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
+    if config.reports_experts and torch.cuda.get_device_capability() >= _BLACKWELL:
+        # Its default there chooses the experts inside one kernel, which reports none of them.
+        arguments["moe_backend"] = "deep_gemm" if settings.quantization == "mxfp8" else "triton"
     return arguments | {
         # Decodes as fast as full compilation, and starts a minute sooner.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},

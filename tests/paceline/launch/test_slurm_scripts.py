@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from paceline.cli.commands import app
 from paceline.errors import PacelineError
+from paceline.launch.slurm import scripts
 from tests.deploy.support import AWKWARD
 
 SERVE = "--", "serve", "--model", "m"
@@ -67,6 +68,30 @@ def places(script):
 )
 def test_the_layout(write, overrides, expected):
     assert places(write("config.yaml", *overrides.split())) == expected
+
+
+@pytest.mark.parametrize(
+    ("colocate", "told"), [("side_by_side", "012"), ("turns", ""), ("auto", "")]
+)
+def test_replicas_on_the_trainers_gpus_are_told_to_leave_room(write, colocate, told):
+    layout = "trainer.ranks=3", "rollout.replicas=10", f"rollout.colocate={colocate}"
+    assert re.findall(r"replica (\d) .* --shared-gpu &", write("config.yaml", *layout)) == [*told]
+
+
+def test_a_task_gets_its_gpus_and_its_share_of_the_cores(write, monkeypatch):
+    monkeypatch.setattr(scripts, "PACELINE", ["printenv"])
+    script = write("config.yaml", "trainer.ranks=6", "rollout.replicas=2")
+    task = re.search(r"^task\(\).*?^}", script, re.M | re.S)[0]
+
+    def run(**env):
+        command = ["bash", "-c", task + "; task 6 2 CUDA_VISIBLE_DEVICES OMP_NUM_THREADS"]
+        env |= {"SLURM_CPUS_ON_NODE": "96"}
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+    assert run(CUDA_VISIBLE_DEVICES="a,b,c,d,e,f,g,h").stdout.split() == ["g,h", "12"]
+    assert run(CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7", OMP_NUM_THREADS="3").stdout == "6,7\n3\n"
+    for refused in run(), run(CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6"):
+        assert refused.returncode == 1 and "fewer than 8 GPUs" in refused.stderr
 
 
 @pytest.mark.parametrize(

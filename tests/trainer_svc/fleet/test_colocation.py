@@ -5,6 +5,7 @@ import pytest
 from paceline.net.channels import connect
 from paceline.net.server import Server
 from paceline.v1 import rollout_pb2_grpc
+from trainer_svc.fleet import colocation
 from trainer_svc.fleet.colocation import ColocationLock
 from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 
@@ -69,3 +70,15 @@ async def test_a_stop_ends_the_wait_for_replicas_that_never_start():
     stop.set()
     await learning
     assert events == ["learn"]
+
+
+async def test_the_learner_does_not_wait_for_ever_for_a_replica_that_never_starts(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(colocation, "START_SECONDS", 0)
+    monkeypatch.setattr(colocation, "_put_to_sleep", lambda replica: asyncio.sleep(0))
+    fleet = Fleet()
+    fleet.add(ReplicaHandle("only", "", None, None, capacity=8))
+    lock = ColocationLock(fleet, 2, asyncio.Event())
+    async with asyncio.timeout(60), lock.for_learner(None):
+        assert "Training begins with 1 of 2 replicas" in caplog.text
