@@ -132,7 +132,7 @@ async def measure(path, engine):
         RewardPool(config, WeightedReward(config).sha256),
         Server("127.0.0.1:0"),
     )
-    server.add("RolloutService", RolloutService(runner, spec, config, reward_pool))
+    server.add("RolloutService", RolloutService(runner, spec, config, {"default": reward_pool}))
     await asyncio.gather(reward_pool.start(), server.start())
     stub = rollout_pb2_grpc.RolloutServiceStub(connect(server.address))
     found = await rates(bare=runner.bare, served=partial(served, stub))

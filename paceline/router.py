@@ -17,6 +17,7 @@ class ReplicaState:
     load: int = 0  # Groups in flight.
     generations: int = 0  # Generate calls in flight.
     draining: bool = False
+    is_reserved: bool = False  # For held-out prompts, while it stays on their version.
 
 
 R = TypeVar("R", bound=ReplicaState)
@@ -32,16 +33,20 @@ class Router(Generic[R, T]):
     def __init__(self, replicas: Collection[R]) -> None:
         """Routes among `replicas`, which may be a live view of a changing fleet."""
         self._replicas = replicas
-        self._waiting: list[tuple[int, T, Collection[R]]] = []
+        self._training: list[tuple[int, T, Collection[R]]] = []
+        self._held_out: list[tuple[int, T, Collection[R]]] = []
         self._newest_open = -1
 
-    def submit(self, prompt: T, min_version: int, avoid: Collection[R] = ()) -> None:
+    def submit(
+        self, prompt: T, min_version: int, avoid: Collection[R] = (), held_out: bool = False
+    ) -> None:
         """Queues a prompt. It goes to a replica in `avoid` only if no other is free."""
-        bisect.insort(self._waiting, (min_version, prompt, avoid), key=lambda entry: entry[0])
+        waiting = self._held_out if held_out else self._training
+        bisect.insort(waiting, (min_version, prompt, avoid), key=lambda entry: entry[0])
 
     def has_spread(self, version: int) -> bool:
-        """Returns whether every replica that takes prompts holds `version`."""
-        return all(r.version == version for r in self._replicas if r.open_for >= 0)
+        """Returns whether every replica that takes training prompts holds `version`."""
+        return all(r.version == version or r.is_reserved for r in self._replicas if r.open_for >= 0)
 
     def open(self) -> None:
         """Lets each replica take prompts for the version that it holds now."""
@@ -52,17 +57,26 @@ class Router(Generic[R, T]):
 
     def assign(self) -> Iterator[tuple[T, R]]:
         """Yields each prompt that can start, with its replica, whose slot is held to `release`."""
+        yield from self._assign(self._training, is_reserved=False)
+        if self._held_out:
+            has_own = any(r.is_reserved and not r.draining for r in self._replicas)
+            yield from self._assign(self._held_out, is_reserved=has_own)
+
+    def _assign(
+        self, waiting: list[tuple[int, T, Collection[R]]], is_reserved: bool
+    ) -> Iterator[tuple[T, R]]:
         costed_for = None  # The costs of one prompt also serve the like ones behind it.
-        while self._waiting and self._waiting[0][0] <= self._newest_open:
-            min_version, prompt, avoid = self._waiting[0]
+        while waiting and waiting[0][0] <= self._newest_open:
+            min_version, prompt, avoid = waiting[0]
             if costed_for != (min_version, avoid):
-                costed_for, replicas = (min_version, avoid), list(self._replicas)
+                costed_for = min_version, avoid
+                replicas = [r for r in self._replicas if r.is_reserved == is_reserved]
                 costs = [_cost(replica, min_version, avoid) for replica in replicas]
             if (least := min(costs, default=math.inf)) == math.inf:
                 return  # The prompts behind this one ask for no older version.
             index = costs.index(least)
             replicas[index].load += 1
-            del self._waiting[0]
+            del waiting[0]
             yield prompt, replicas[index]
             costs[index] = _cost(replicas[index], min_version, avoid)
 

@@ -46,6 +46,10 @@ class Prompt:
     """If there are images, this row also holds the data URLs that `row` leaves out."""
     environment: str = DEFAULT_ENVIRONMENT
 
+    def __str__(self) -> str:
+        is_only = self.environment == DEFAULT_ENVIRONMENT
+        return f"prompt {self.id}" + ("" if is_only else f" of {self.environment}")
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:

@@ -32,10 +32,11 @@ from refit.service import RefitService
 from refit.transports.base import Source
 from rollout_svc import membership, metrics
 from rollout_svc.api.generate import GenerateService
-from rollout_svc.api.rollout import RolloutService
+from rollout_svc.api.rollout import RewardPools, RolloutService
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.runner import EngineRunner
 from rollout_svc.envs.reward_pool import RewardPool
+from rollout_svc.envs.teachers import Teachers
 from rollout_svc.inference.generator import Generator
 
 log = logging.getLogger(__name__)
@@ -125,10 +126,13 @@ class Replica:
     async def _build(self, run: RegisterResponse, config: Config) -> _Services:
         options, host = self._options, local_host_towards(self._options.trainer)
         server = Server(options.listen or join_address(host, 0))
-        reward_pool = await self._start_reward_pool(run, config)
+        reward_pools = await self._start_reward_pools(run, config)
         await asyncio.to_thread(write_files, self._folder, run.files, config.model)
         spec = ModelSpec.load(self._folder, config, self._device)
         file_digests, shapes = digests(dict(run.files), config), weight_shapes(spec)
+        teachers = None
+        if not options.observes:  # They load first, as an engine takes what is left of the GPU.
+            teachers = await asyncio.to_thread(Teachers, config, spec, self._device)
 
         max_running = options.max_batch or config.rollout.max_running
         engine_config = EngineConfig(
@@ -144,7 +148,7 @@ class Replica:
         await asyncio.wrap_future(runner.started)
         # A full collection of the objects that exist by now would stop decoding for 0.4 s.
         gc.freeze()
-        rollouts = RolloutService(runner, spec, config, reward_pool)
+        rollouts = RolloutService(runner, spec, config, reward_pools, teachers)
         receiver = Receiver(shapes, runner.swap, self._device)
         refits = RefitService(receiver, self._device, functools.partial(self._on_commit, server))
         generator = Generator(runner, spec, set(run.end_token_ids))
@@ -161,23 +165,24 @@ class Replica:
         metrics.REFIT_PAUSE_SECONDS.observe(pause)
         await server.set_serving(self._in_fleet)
 
-    async def _start_reward_pool(self, run: RegisterResponse, config: Config) -> RewardPool:
+    async def _start_reward_pools(self, run: RegisterResponse, config: Config) -> RewardPools:
         kept = await asyncio.to_thread(kept_code.load, config.run.dir, run.kept_code_sha256)
-        reward_pool = RewardPool(config, run.reward_sha256, kept)
+        views = zip(config.by_environment().items(), run.reward_sha256.split(","), strict=True)
+        pools = {name: RewardPool(view, sha256, kept) for (name, view), sha256 in views}
         if not self._options.observes:
-            await reward_pool.start()
-        return reward_pool
+            await asyncio.gather(*(pool.start() for pool in pools.values()))
+        return pools
 
     async def _follow(self, services: _Services, run: RegisterResponse, config: Config) -> None:
         """Joins the fleet, and joins again after an eviction or a restart of the trainer."""
         while not await self._join(services, run, config) and not self._draining.is_set():
             await asyncio.sleep(0.25)
-            incarnation, reward_pool = run.incarnation, services.rollouts.reward_pool
+            incarnation, reward_pools = run.incarnation, services.rollouts.reward_pools
             run, config = await self._register()
-            if run.incarnation != incarnation:  # The reward may have changed.
-                reward_pool.close()
-                reward_pool = await self._start_reward_pool(run, config)
-            services.rollouts.follow(config, reward_pool)
+            if run.incarnation != incarnation:  # The rewards may have changed.
+                services.rollouts.close_pools()
+                reward_pools = await self._start_reward_pools(run, config)
+            services.rollouts.follow(config, reward_pools)
             services.generate.follow(config)
 
     async def _join(self, services: _Services, run: RegisterResponse, config: Config) -> bool:

@@ -18,6 +18,8 @@ class Batch:
 
     step: int
     groups: list[Group] = field(default_factory=list)
+    advantages: list[list[float | None]] = field(default_factory=list)
+    """Each group lists its completions' mean advantages, with None for one that is not trained."""
     minibatches: list[list[MicroBatch]] = field(default_factory=list)
     summed_loss: float = 0.0
     """The loss of the first minibatch, whose gradient is accumulated as its groups arrive."""
@@ -35,6 +37,7 @@ class Batch:
         return {
             **{name: statistics.fmean(values) for name, values in means.items() if values},
             **mean_scores("rewards/", completions),
+            **teacher_kl("", completions),
             "reward/unscored": len(completions) - len(rewards),
             "reward/vetoed": sum(completion.is_vetoed for completion in completions),
             "reward/errors": sum(bool(group.reward_error) for group in self.groups),
@@ -76,3 +79,9 @@ def mean_scores(prefix: str, completions: list[Completion]) -> dict[str, float]:
         for name, score in completion.scores.items():
             scores[name].append(score)
     return {prefix + name: statistics.fmean(values) for name, values in scores.items()}
+
+
+def teacher_kl(prefix: str, completions: list[Completion]) -> dict[str, float]:
+    """Returns the sampler's KL to the teacher, over the tokens that a teacher has scored."""
+    gaps = [c.logprobs - c.teacher_logprobs for c in completions if len(c.teacher_logprobs)]
+    return {f"{prefix}teacher/kl": float(np.concatenate(gaps).mean())} if gaps else {}

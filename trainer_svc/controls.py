@@ -60,6 +60,7 @@ class RunControls:
     async def pause(self) -> int:
         self._lock.unpaused.clear()
         async with self._lock.between_steps():
+            await self.recorder.flush_rollouts()
             log.info("Paused after step %d", self._rollouts.step)
             return self._rollouts.step
 

@@ -1,4 +1,4 @@
-"""Checks everything that can be checked before a model loads. Imports no torch."""
+"""Checks everything that can be checked before a model loads. Only a teacher needs torch."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -87,6 +87,11 @@ def check_inputs(config: Config, first_rows: int | None = None) -> RunInputs:
         (check_images if shows_images else refuse_images)(rows.name, rows)
     if config.algorithm.loss:
         load_loss(config.algorithm.loss)
+    for view in config.by_environment().values():
+        if view.teacher.is_set:
+            from paceline.teacher.check import check_teacher  # It loads torch.
+
+            check_teacher(view, shows_images)
     required = user_code.required_columns
     return RunInputs(train, held_out, model, user_code.sha256, required, shows_images)
 
@@ -103,7 +108,8 @@ def _check_pass_on(config: Config) -> None:
         raise PacelineError(
             "eval.pass_on=total could be the weighted sum or the function total: rename that"
         )
-    if wanted not in (None, "total", *names):
+    # The names of an agent's rewards are known only once it has run.
+    if wanted not in (None, "total", *names) and not config.agent.name:
         known = ", ".join([*names, "total"])
         raise PacelineError(f"eval.pass_on: there is no reward {wanted!r}: use one of {known}")
 

@@ -1,6 +1,7 @@
 """Defines the entries of `environments`, and how each one inherits the top-level sections."""
 
 import re
+import zlib
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -10,12 +11,17 @@ from paceline.config.rewards import Rewards
 
 DEFAULT_ENVIRONMENT = "default"
 """The name of the only environment of a run that lists none."""
-OWN_SECTIONS = ("data", "reward", "agent", "scoring", "sampling", "eval")
+OWN_SECTIONS = ("data", "reward", "agent", "scoring", "teacher", "sampling", "eval")
 RUN_WIDE = ("sampling.temperature", "sampling.top_k", "sampling.top_p", "eval.every")
 """The keys of those sections that all environments share."""
 
 _BAD_NAME = "{!r} must be up to 64 letters, digits, _ or -"
 _NAME = re.compile(r"[\w-]{1,64}")  # "sums", "tool-use"
+
+
+def environment_seed(seed: int, name: str) -> int:
+    """Returns an environment's own seed, which does not depend on its place in the list."""
+    return seed if name == DEFAULT_ENVIRONMENT else seed << 32 | zlib.crc32(name.encode())
 
 
 class EnvironmentConfig(Section):
@@ -27,6 +33,7 @@ class EnvironmentConfig(Section):
     reward: Rewards = ()
     agent: dict[str, Any] = Field(default_factory=dict)
     scoring: dict[str, Any] = Field(default_factory=dict)
+    teacher: dict[str, Any] = Field(default_factory=dict)
     sampling: dict[str, Any] = Field(default_factory=dict)
     eval: dict[str, Any] = Field(default_factory=dict)
 
@@ -46,10 +53,18 @@ class EnvironmentConfig(Section):
             unused += [k for k in shared if k.startswith("scoring.") and k != "scoring.patience"]
         elif self.reward or not merged.get("agent.name"):
             unused += [key for key in shared if key.startswith("agent.")]
+        if own.keys() & {"teacher.name", "teacher.url"}:
+            unused += ["teacher.name", "teacher.url", "teacher.revision"]
+        teachers = own if "teacher.name" in unused else shared
+        if not (teachers.get("teacher.name") or teachers.get("teacher.url")):
+            unused += ["teacher.weight"]
         if not merged.get("data.eval"):
             unused += [key for key in shared if key.startswith("eval.")]
         return {key: value for key, value in shared.items() if key not in (*own, *unused)}
 
     def _conflicts(self) -> dict[str, object]:
-        return {f"{key} is for the whole run: set it at the top": key in self.settings
-                for key in RUN_WIDE}  # fmt: skip
+        return {
+            f"the name {self.name} is for a run that lists none": self.name == DEFAULT_ENVIRONMENT,
+            **{f"{key} is for the whole run: set it at the top": key in self.settings
+               for key in RUN_WIDE},
+        }  # fmt: skip

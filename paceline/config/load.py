@@ -13,6 +13,7 @@ from paceline.config.base import explain
 from paceline.config.data import HUB_PREFIX
 from paceline.config.environments import OWN_SECTIONS
 from paceline.config.escapes import check_characters
+from paceline.config.rewards import GYM_PREFIX
 from paceline.config.schema import Config
 from paceline.config.yaml_io import load_yaml, parse_yaml
 from paceline.errors import LineError, PacelineError
@@ -114,6 +115,8 @@ def _flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield _checked_key(str(key), value), value
         elif isinstance(value, Mapping):
             yield from ((_checked_key(f"{key}.{name}", item), item) for name, item in value.items())
+        elif key == "teacher" and isinstance(value, str | os.PathLike):
+            yield "teacher.name", value
         elif value is not None:
             example = next(known for known in KEYS if known.startswith(f"{key}."))
             raise PacelineError(f"{key} is a section, with keys such as {example}, not {value!r}")
@@ -149,13 +152,13 @@ def _absolute_paths(key: str, value: Any, base: Path) -> Any:
         return [_absolute_paths(key, item, base) for item in value]
     if isinstance(value, dict) and key == "reward" and "name" in value:
         return value | {"name": _absolute_paths(key, value["name"], base)}
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value.startswith(GYM_PREFIX):
         return value
     if key in PATH_KEYS and value.startswith(HUB_PREFIX):
         return HUB_PREFIX + folder_or_hub_name(value.removeprefix(HUB_PREFIX))
     if key in PATH_KEYS:
         return absolute(value) if value else None
-    if key == "model.name" and value:
+    if key in ("model.name", "teacher.name") and value:
         return folder_or_hub_name(value)
     if key in ("reward", "algorithm.loss", "agent.name"):
         if value.endswith(".py"):

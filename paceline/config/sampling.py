@@ -10,6 +10,7 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactl
 DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
 MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
+_MIN_DEFAULT_TOKENS = 256  # A default length shrinks to fit those ids, but no further than this.
 
 
 class SamplingConfig(Section):
@@ -30,6 +31,17 @@ class SamplingConfig(Section):
         """An engine samples from this many token ids, and reports them. 0 stands for all."""
         return self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether tokens are drawn from the model's own distribution."""
+        return self.temperature == 1 and not self.effective_top_k
+
+    @property
+    def fewest_kept_ids(self) -> int:
+        """A completion of full length reports this many ids, even if its default length shrinks."""
+        has_length = "max_new_tokens" in self.model_fields_set
+        return (self.max_new_tokens if has_length else _MIN_DEFAULT_TOKENS) * self.effective_top_k
+
 
 class EvalConfig(Section):
     every: Natural = 0
@@ -43,3 +55,25 @@ class EvalConfig(Section):
     pass_on: Name | None = None
     """The reward whose own score decides that, by its name in the metrics, or `total` for the
     weighted sum. Default: the first reward."""
+    max_new_tokens: Count | None = None
+    """Default: `sampling.max_new_tokens`."""
+    temperature: Annotated[float, Field(ge=0, le=MAX_TEMPERATURE)] | None = None
+    """0 takes the likeliest token. Default: `sampling.temperature`."""
+    top_k: Annotated[int, Field(ge=0, le=MAX_TOP_K)] | None = None
+    """0 is as if `sampling.top_k` were not set. Default: `sampling.top_k`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Default: `sampling.top_p`."""
+
+    def applied_to(self, training: SamplingConfig) -> SamplingConfig:
+        """Returns the settings with which held-out prompts are sampled."""
+        own = self.model_dump(include=set(SamplingConfig.model_fields), exclude_none=True)
+        greedy = {"top_k": None, "top_p": 1.0} if self.temperature == 0 else {}
+        return training.model_copy(update=own | greedy)
+
+    def _conflicts(self) -> dict[str, object]:
+        return {
+            f"temperature must be 0, or {MIN_TEMPERATURE} or more":
+                0 < (self.temperature or 0) < MIN_TEMPERATURE,
+            "at temperature 0 all samples are equal, so samples, top_k and top_p cannot apply":
+                self.temperature == 0 and (self.samples > 1 or self.top_k or (self.top_p or 1) < 1),
+        }  # fmt: skip

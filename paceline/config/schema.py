@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,9 +27,9 @@ from paceline.config.rewards import AgentConfig, Rewards, ScoringConfig
 from paceline.config.rollout import RolloutConfig
 from paceline.config.sampling import MAX_KEPT_IDS, EvalConfig, SamplingConfig
 from paceline.config.slurm import SlurmConfig
+from paceline.config.teacher import TeacherConfig
 from paceline.config.trainer import TrainerConfig
 
-_MIN_DEFAULT_TOKENS = 256  # A default length shrinks to fit those ids, but no further than this.
 MAX_IMAGE_TOKENS = 16_384
 _WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")  # "project", "entity/project"
 
@@ -134,9 +135,10 @@ class Config(Section):
     with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
     agent: AgentConfig = AgentConfig()
     scoring: ScoringConfig = ScoringConfig()
+    teacher: TeacherConfig = TeacherConfig()
     environments: tuple[EnvironmentConfig, ...] = ()
     """Several tasks to train on at once, each with a `name`, a `weight`, and its own `data`,
-    `reward` or `agent`, `scoring`, `sampling` and `eval`.
+    `reward` or `agent`, `scoring`, `teacher`, `sampling` and `eval`.
     Default: one, named `default`, of the top-level keys."""
     grpo: GrpoConfig = GrpoConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -178,10 +180,21 @@ class Config(Section):
         }
 
     @property
+    def longest_completion(self) -> int:
+        """No environment samples more tokens at once, in training or in evaluation."""
+        return max(sampling.max_new_tokens for _, sampling in self._samplings())
+
+    @property
     def longest_reportable_completion(self) -> int:
         """A group can report the top-k ids of each token for completions up to this length."""
-        ids_a_token = max(self.grpo.group_size, self.eval.samples) * self.sampling.effective_top_k
+        ids_a_token = max(size * sampling.effective_top_k for size, sampling in self._samplings())
         return MAX_KEPT_IDS // max(ids_a_token, 1)
+
+    def _samplings(self) -> Iterator[tuple[int, SamplingConfig]]:
+        """Yields each way in which the run samples a group, with the group's size."""
+        for view in self.by_environment().values():
+            yield view.grpo.group_size, view.sampling
+            yield view.eval.samples, view.eval.applied_to(view.sampling)
 
     def _conflicts(self) -> dict[str, object]:
         return self._conflicts_of_several() if self.environments else self._conflicts_of_one()
@@ -202,14 +215,18 @@ class Config(Section):
         }
 
     def _conflicts_of_one(self) -> dict[str, object]:
-        grpo, sampling, trainer, rollout = self.grpo, self.sampling, self.trainer, self.rollout
-        has_length = "max_new_tokens" in sampling.model_fields_set
-        length = sampling.max_new_tokens if has_length else _MIN_DEFAULT_TOKENS
-        kept = max(grpo.group_size, self.eval.samples) * length * sampling.effective_top_k
+        grpo, trainer, rollout = self.grpo, self.trainer, self.rollout
+        kept = max(size * sampling.fewest_kept_ids for size, sampling in self._samplings())
+        has_reward = self.reward or self.agent.name
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
         return {
             "data.train is required": not self.data.train,
-            "reward is required": not self.reward and not self.agent.name,
+            "reward is required": not has_reward and not self.teacher.is_set,
+            "algorithm.dynamic_sampling needs a reward":
+                self.teacher.is_set and not has_reward and self.algorithm.dynamic_sampling,
+            "a teacher at a url gives logprobs at temperature 1 over all tokens, so "
+            "sampling.temperature, top_k and top_p cannot apply":
+                self.teacher.url and not self.sampling.is_plain,
             "an agent returns its own reward, so reward and scoring cannot apply":
                 self.agent.name and (self.reward or sets_scoring),
             "the agent settings need agent.name":

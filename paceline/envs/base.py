@@ -31,7 +31,8 @@ class UserCode(Protocol):
     required_columns: Collection[str] = ()
     ambiguous_columns: Collection[str] = ()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the result, or a coroutine for it, which the worker awaits beside other calls."""
 
 
 class Episode(Protocol):
@@ -65,6 +66,7 @@ class Environment(Protocol):
     name: str
     """This names the user's code. It is empty if the config chooses another kind."""
     workers: int
+    """With 0, there is no user code to run."""
     timeout: float
     """A worker is killed if one call takes more seconds than this."""
     max_turns: int = 0

@@ -9,5 +9,6 @@ ENVIRONMENTS: list[type[Environment]] = [AgentEnvironment, SingleTurnEnvironment
 
 
 def environment_of(config: Config) -> Environment:
-    """Returns the environment whose code the config names."""
-    return next(env for env in (kind(config) for kind in ENVIRONMENTS) if env.name)
+    """Returns the environment whose code the config names. A teacher alone needs no code."""
+    named = (env for env in (kind(config) for kind in ENVIRONMENTS) if env.name)
+    return next(named, None) or SingleTurnEnvironment(config)

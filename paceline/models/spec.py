@@ -50,7 +50,7 @@ class ModelSpec:
 
     @classmethod
     def load(cls, folder: Path, run: Config, device: torch.device) -> Self:
-        length = run.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
+        length = run.longest_completion + DEFAULT_PROMPT_ROOM
         return cls.of(folder, run.model, device, length, prefers_text=True)
 
     @classmethod
@@ -167,10 +167,13 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
     of_the_fleet = {"replicas", "lease", "stall_timeout", "max_retries", "max_restarts"}
     engine = run.rollout.model_dump(exclude=of_the_fleet), run.trainer.router_replay
     model = run.model.dtype, run.model.max_length, run.model.chat_template_kwargs
+    views = run.by_environment().items()
+    teachers = {name: view.teacher.model_dump(exclude={"weight"}) for name, view in views}
     parts = {
         "model": files["config.json"],
         "tokenizer": b"".join(files[name] for name in sorted(files) if name != "config.json"),
         "engine settings": repr((model, engine)).encode(),
+        "teacher": repr(teachers).encode(),
     }
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
 

@@ -31,7 +31,8 @@ def check_fit(config: Config, model_config: dict[str, object]) -> None:
 
 def check_trainer(config: Config, dims: ModelDims, length: int) -> None:
     """Raises if the trainer's settings do not fit the model, or sequences of `length`."""
-    trainer, samples = config.trainer, max(config.grpo.group_size, config.eval.samples)
+    held_out = (view.eval.samples for view in config.by_environment().values())
+    trainer, samples = config.trainer, max(config.grpo.group_size, *held_out)
     replayed = samples * length * dims.replayed_bytes
     refuse_if(_indivisible("trainer", trainer.parallel, dims, True) | {
         "trainer.router_replay needs a model with experts":
@@ -100,6 +101,6 @@ def longest(config: Config, model_config: dict[str, object]) -> int:
     text = model_config.get("text_config")
     text = text if isinstance(text, dict) else model_config
     limit = next((text[key] for key in _CONTEXT_KEYS if key in text), None)
-    default = config.sampling.max_new_tokens + DEFAULT_PROMPT_ROOM
+    default = config.longest_completion + DEFAULT_PROMPT_ROOM
     default = min(default, rope_switch(text) or default)
     return config.model.max_length or (min(limit, default) if isinstance(limit, int) else default)

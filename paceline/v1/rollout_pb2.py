@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19paceline/v1/rollout.proto\x12\x0bpaceline.v1\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\xf9\x01\n\x0eRolloutRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x0c\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12\x10\n\x08row_json\x18\x06 \x01(\t\x12\x13\n\x0bincarnation\x18\x07 \x01(\t\x12\x13\n\x0bmin_version\x18\x08 \x01(\r\x12\r\n\x05top_k\x18\t \x01(\r\x12\r\n\x05top_p\x18\n \x01(\x01\x12\"\n\x06images\x18\x0b \x03(\x0b\x32\x12.paceline.v1.Image\"3\n\x05Image\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x0b\n\x03rgb\x18\x03 \x01(\x0c\"\x91\x01\n\x0fRolloutResponse\x12)\n\x08progress\x18\x01 \x01(\x0b\x32\x15.paceline.v1.ProgressH\x00\x12#\n\x05group\x18\x02 \x01(\x0b\x32\x12.paceline.v1.GroupH\x00\x12#\n\x05image\x18\x03 \x01(\x0b\x32\x12.paceline.v1.ImageH\x00\x42\t\n\x07message\"\x1a\n\x08Progress\x12\x0e\n\x06tokens\x18\x01 \x01(\x04\"\x93\x01\n\x05Group\x12,\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x17.paceline.v1.Completion\x12\x14\n\x0creward_error\x18\x02 \x01(\t\x12\'\n\x08\x64\x65\x63oding\x18\x03 \x01(\x0b\x32\x15.paceline.v1.Decoding\x12\x1d\n\x15reward_error_is_fatal\x18\x04 \x01(\x08\"?\n\x08\x44\x65\x63oding\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x14\n\x0cmicroseconds\x18\x03 \x01(\x04\"\xfe\x03\n\nCompletion\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x13\n\x06reward\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x33\n\x06scores\x18\x07 \x03(\x0b\x32#.paceline.v1.Completion.ScoresEntry\x12\x13\n\x0bkept_counts\x18\x08 \x01(\x0c\x12\x10\n\x08kept_ids\x18\t \x01(\x0c\x12 \n\x05turns\x18\n \x03(\x0b\x32\x11.paceline.v1.Turn\x12\x0f\n\x07\x65xperts\x18\x0b \x01(\x0c\x12\x11\n\tis_vetoed\x18\x0c \x01(\x08\x12\x14\n\x0c\x66irst_reward\x18\r \x01(\t\x12\x18\n\x10teacher_logprobs\x18\x0e \x01(\x0c\x12\x31\n\x05\x65xtra\x18\x0f \x03(\x0b\x32\".paceline.v1.Completion.ExtraEntry\x12\x15\n\rmessages_json\x18\x10 \x01(\t\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nExtraEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"H\n\x04Turn\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\x0c\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x0f\n\x07\x65xtends\x18\x03 \x01(\x08\x12\x0e\n\x06images\x18\x04 \x03(\r2\x98\x01\n\x0eRolloutService\x12\x46\n\x07Rollout\x12\x1b.paceline.v1.RolloutRequest\x1a\x1c.paceline.v1.RolloutResponse0\x01\x12>\n\x05Sleep\x12\x19.paceline.v1.SleepRequest\x1a\x1a.paceline.v1.SleepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19paceline/v1/rollout.proto\x12\x0bpaceline.v1\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\xac\x02\n\x0eRolloutRequest\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x0c\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12\x10\n\x08row_json\x18\x06 \x01(\t\x12\x13\n\x0bincarnation\x18\x07 \x01(\t\x12\x13\n\x0bmin_version\x18\x08 \x01(\r\x12\r\n\x05top_k\x18\t \x01(\r\x12\r\n\x05top_p\x18\n \x01(\x01\x12\"\n\x06images\x18\x0b \x03(\x0b\x32\x12.paceline.v1.Image\x12\x13\n\x0b\x65nvironment\x18\x0c \x01(\t\x12\x0e\n\x06greedy\x18\r \x01(\x08\x12\x0c\n\x04stop\x18\x0e \x03(\t\"3\n\x05Image\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x0b\n\x03rgb\x18\x03 \x01(\x0c\"\x91\x01\n\x0fRolloutResponse\x12)\n\x08progress\x18\x01 \x01(\x0b\x32\x15.paceline.v1.ProgressH\x00\x12#\n\x05group\x18\x02 \x01(\x0b\x32\x12.paceline.v1.GroupH\x00\x12#\n\x05image\x18\x03 \x01(\x0b\x32\x12.paceline.v1.ImageH\x00\x42\t\n\x07message\"\x1a\n\x08Progress\x12\x0e\n\x06tokens\x18\x01 \x01(\x04\"\x93\x01\n\x05Group\x12,\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x17.paceline.v1.Completion\x12\x14\n\x0creward_error\x18\x02 \x01(\t\x12\'\n\x08\x64\x65\x63oding\x18\x03 \x01(\x0b\x32\x15.paceline.v1.Decoding\x12\x1d\n\x15reward_error_is_fatal\x18\x04 \x01(\x08\"?\n\x08\x44\x65\x63oding\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x14\n\x0cmicroseconds\x18\x03 \x01(\x04\"\xfe\x03\n\nCompletion\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x10\n\x08logprobs\x18\x02 \x01(\x0c\x12\x10\n\x08versions\x18\x03 \x01(\x0c\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x13\n\x06reward\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x33\n\x06scores\x18\x07 \x03(\x0b\x32#.paceline.v1.Completion.ScoresEntry\x12\x13\n\x0bkept_counts\x18\x08 \x01(\x0c\x12\x10\n\x08kept_ids\x18\t \x01(\x0c\x12 \n\x05turns\x18\n \x03(\x0b\x32\x11.paceline.v1.Turn\x12\x0f\n\x07\x65xperts\x18\x0b \x01(\x0c\x12\x11\n\tis_vetoed\x18\x0c \x01(\x08\x12\x14\n\x0c\x66irst_reward\x18\r \x01(\t\x12\x18\n\x10teacher_logprobs\x18\x0e \x01(\x0c\x12\x31\n\x05\x65xtra\x18\x0f \x03(\x0b\x32\".paceline.v1.Completion.ExtraEntry\x12\x15\n\rmessages_json\x18\x10 \x01(\t\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nExtraEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_reward\"H\n\x04Turn\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\x0c\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x0f\n\x07\x65xtends\x18\x03 \x01(\x08\x12\x0e\n\x06images\x18\x04 \x03(\r2\x98\x01\n\x0eRolloutService\x12\x46\n\x07Rollout\x12\x1b.paceline.v1.RolloutRequest\x1a\x1c.paceline.v1.RolloutResponse0\x01\x12>\n\x05Sleep\x12\x19.paceline.v1.SleepRequest\x1a\x1a.paceline.v1.SleepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,25 +40,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SLEEPRESPONSE']._serialized_start=58
   _globals['_SLEEPRESPONSE']._serialized_end=73
   _globals['_ROLLOUTREQUEST']._serialized_start=76
-  _globals['_ROLLOUTREQUEST']._serialized_end=325
-  _globals['_IMAGE']._serialized_start=327
-  _globals['_IMAGE']._serialized_end=378
-  _globals['_ROLLOUTRESPONSE']._serialized_start=381
-  _globals['_ROLLOUTRESPONSE']._serialized_end=526
-  _globals['_PROGRESS']._serialized_start=528
-  _globals['_PROGRESS']._serialized_end=554
-  _globals['_GROUP']._serialized_start=557
-  _globals['_GROUP']._serialized_end=704
-  _globals['_DECODING']._serialized_start=706
-  _globals['_DECODING']._serialized_end=769
-  _globals['_COMPLETION']._serialized_start=772
-  _globals['_COMPLETION']._serialized_end=1282
-  _globals['_COMPLETION_SCORESENTRY']._serialized_start=1180
-  _globals['_COMPLETION_SCORESENTRY']._serialized_end=1225
-  _globals['_COMPLETION_EXTRAENTRY']._serialized_start=1227
-  _globals['_COMPLETION_EXTRAENTRY']._serialized_end=1271
-  _globals['_TURN']._serialized_start=1284
-  _globals['_TURN']._serialized_end=1356
-  _globals['_ROLLOUTSERVICE']._serialized_start=1359
-  _globals['_ROLLOUTSERVICE']._serialized_end=1511
+  _globals['_ROLLOUTREQUEST']._serialized_end=376
+  _globals['_IMAGE']._serialized_start=378
+  _globals['_IMAGE']._serialized_end=429
+  _globals['_ROLLOUTRESPONSE']._serialized_start=432
+  _globals['_ROLLOUTRESPONSE']._serialized_end=577
+  _globals['_PROGRESS']._serialized_start=579
+  _globals['_PROGRESS']._serialized_end=605
+  _globals['_GROUP']._serialized_start=608
+  _globals['_GROUP']._serialized_end=755
+  _globals['_DECODING']._serialized_start=757
+  _globals['_DECODING']._serialized_end=820
+  _globals['_COMPLETION']._serialized_start=823
+  _globals['_COMPLETION']._serialized_end=1333
+  _globals['_COMPLETION_SCORESENTRY']._serialized_start=1231
+  _globals['_COMPLETION_SCORESENTRY']._serialized_end=1276
+  _globals['_COMPLETION_EXTRAENTRY']._serialized_start=1278
+  _globals['_COMPLETION_EXTRAENTRY']._serialized_end=1322
+  _globals['_TURN']._serialized_start=1335
+  _globals['_TURN']._serialized_end=1407
+  _globals['_ROLLOUTSERVICE']._serialized_start=1410
+  _globals['_ROLLOUTSERVICE']._serialized_end=1562
 # @@protoc_insertion_point(module_scope)

@@ -47,6 +47,9 @@ class RolloutRequest(google.protobuf.message.Message):
     TOP_K_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    GREEDY_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.bytes
     """int32 token ids."""
     max_new_tokens: builtins.int
@@ -61,6 +64,10 @@ class RolloutRequest(google.protobuf.message.Message):
     """Draw from this many likeliest tokens, and report which they were. 0 keeps all."""
     top_p: builtins.float
     """Of those, keep the fewest that hold this much of their probability. Needs top_k. 0 means 1."""
+    environment: builtins.str
+    """Which of the run's environments the row belongs to. Empty in a run that lists none."""
+    greedy: builtins.bool
+    """For evaluation: take the likeliest token, in place of temperature, top_k and top_p."""
     @property
     def seeds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One completion is sampled for each seed."""
@@ -72,6 +79,10 @@ class RolloutRequest(google.protobuf.message.Message):
     @property
     def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
         """In the order of their tokens in the prompt. All completions of the group share them."""
+
+    @property
+    def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A completion ends with, and includes, the token that completes the first of these in its text."""
 
     def __init__(
         self,
@@ -87,8 +98,11 @@ class RolloutRequest(google.protobuf.message.Message):
         top_k: builtins.int = ...,
         top_p: builtins.float = ...,
         images: collections.abc.Iterable[global___Image] | None = ...,
+        environment: builtins.str = ...,
+        greedy: builtins.bool = ...,
+        stop: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["images", b"images", "incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "greedy", b"greedy", "images", b"images", "incarnation", b"incarnation", "max_new_tokens", b"max_new_tokens", "min_version", b"min_version", "prompt_tokens", b"prompt_tokens", "row_json", b"row_json", "seeds", b"seeds", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___RolloutRequest = RolloutRequest
 

@@ -47,6 +47,8 @@ class SamplingParams:
     @classmethod
     def for_rollout(cls, message: rollout_pb2.RolloutRequest) -> Self:
         """Returns a Rollout call's settings. Raises ValueError for any unfit for training."""
+        if message.greedy:
+            return cls(message.max_new_tokens, temperature=0)
         if not MIN_TEMPERATURE <= message.temperature <= MAX_TEMPERATURE:
             raise ValueError(f"the temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
         num_top_k_ids = len(message.seeds) * message.max_new_tokens * message.top_k

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.router import ReplicaState, Router
 
@@ -26,6 +26,8 @@ class ReplicaHandle(ReplicaState):
     generate_stub: "GenerateServiceAsyncStub"
     checksum: str = ""
     transport: str = ""
+    devices: Sequence[Any] = ()
+    """Each rank has one, as a `Device` message."""
     is_gone: bool = False
 
 
@@ -71,14 +73,14 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def slot(
-        self, min_version: int, avoid: Collection[ReplicaHandle] = ()
+        self, min_version: int, avoid: Collection[ReplicaHandle] = (), held_out: bool = False
     ) -> AsyncIterator[ReplicaHandle]:
         """Holds a slot on the least loaded replica that has `min_version` or later.
 
         This wait alone has no deadline: with no replica, the run waits for one.
         """
         assigned = asyncio.Future[ReplicaHandle]()
-        self.router.submit(assigned, min_version, avoid)
+        self.router.submit(assigned, min_version, avoid, held_out)
         self._assign()
         try:
             yield await assigned
@@ -86,6 +88,18 @@ class Fleet:
             if not assigned.cancel() and not assigned.cancelled():
                 self.router.release(assigned.result())
                 self._assign()
+
+    @contextlib.contextmanager
+    def reserving(self, replicas: Collection[ReplicaHandle]) -> Iterator[None]:
+        """Sends the held-out prompts to these replicas alone, and all others elsewhere."""
+        for replica in replicas:
+            replica.is_reserved = True
+        try:
+            yield
+        finally:
+            for replica in replicas:
+                replica.is_reserved = False
+            self._assign()
 
     def _open(self) -> None:
         if self._timer:

@@ -55,7 +55,7 @@ class RunRecorder:
         """Begins to write the step's rollouts, and makes its metrics the `latest`."""
         self.timeline.begin("save")
         await self.flush_rollouts()
-        rows = rollout_rows(batch.step, batch.groups)
+        rows = rollout_rows(batch.step, batch.groups, batch.advantages)
         write = asyncio.to_thread(append_rows, self.folder.rollouts, rows)
         self._saving = asyncio.create_task(write)
         seconds = self.timeline.lap()

@@ -6,10 +6,13 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.config import Config
+from paceline.config.environments import DEFAULT_ENVIRONMENT, environment_seed
+from paceline.envs.base import Environment
 from paceline.envs.registry import environment_of
 from paceline.errors import PacelineError, describe
 from paceline.images import Image, ImageError
@@ -30,6 +33,24 @@ class PromptFailedError(PacelineError):
     """Every attempt at one prompt failed."""
 
 
+@dataclass(frozen=True)
+class _Task:
+    """Holds what the client needs for one environment's prompts."""
+
+    config: Config
+    environment: Environment
+    validator: CompletionValidator
+    retrier: RewardRetrier
+
+    @classmethod
+    def of(cls, view: Config, spec: ModelSpec) -> "_Task":
+        environment = environment_of(view)
+        replayed = spec.dims if view.trainer.router_replay else None
+        limits = spec.vocab_size, spec.max_length, environment.max_turns, replayed
+        retrier = RewardRetrier(view.scoring.patience)
+        return cls(view, environment, CompletionValidator(*limits), retrier)
+
+
 class RolloutClient:
     """Samples a prompt on a replica, validates the answer, and retries elsewhere on a failure."""
 
@@ -46,27 +67,27 @@ class RolloutClient:
         self.timeline = timeline
         self._newest_version, self._engine_lock = newest_version, engine_lock
         self._config, self._spec, self._fleet, self._incarnation = config, spec, fleet, incarnation
-        self._stop_ids = sorted(spec.end_ids() | set(config.sampling.stop_token_ids))
-        replayed = spec.dims if config.trainer.router_replay else None
-        self._environment = environment_of(config)
-        max_turns = self._environment.max_turns
-        self._validator = CompletionValidator(spec.vocab_size, spec.max_length, max_turns, replayed)
-        self._retrier = RewardRetrier(config.scoring.patience)
+        self._end_ids = spec.end_ids()
+        self._tasks = {name: _Task.of(view, spec) for name, view in config.by_environment().items()}
 
     async def sample(self, prompt: Prompt, min_version: int, *, held_out: bool = False) -> Group:
-        request = self._request(prompt, min_version, held_out)
-        if prompt.images and self._environment.uses_prompt:
+        task, request = (
+            self._tasks[prompt.environment],
+            self._request(prompt, min_version, held_out),
+        )
+        if prompt.images and task.environment.uses_prompt:
             request.images.extend(await asyncio.to_thread(_decoded, prompt, held_out))
-        group = await self._retrier.scored(lambda: self._attempt(request, prompt, held_out))
+        group = await task.retrier.scored(lambda: self._attempt(request, prompt, held_out))
         if not group.completions:
-            raise PromptFailedError(f"the agent never called the model for prompt {prompt.id}")
+            raise PromptFailedError(f"the agent never called the model for {prompt}")
         return group
 
     async def _attempt(self, request: pb.RolloutRequest, prompt: Prompt, held_out: bool) -> Group:
         """Returns the group of the first replica that answers soundly, whether it scored or not."""
         tried = list[ReplicaHandle]()
         while True:
-            async with self._engine_lock(), self._fleet.slot(request.min_version, tried) as replica:
+            slot = self._fleet.slot(request.min_version, tried, held_out)
+            async with self._engine_lock(), slot as replica:
                 try:
                     began = time.monotonic()
                     group = await self._call_rollout(replica, request, prompt)
@@ -74,7 +95,7 @@ class RolloutClient:
                     break
                 except (*rpc.CALL_FAILURES, ValueError) as error:
                     tried.append(replica)
-                    cause = f"prompt {prompt.id} failed on {replica.name}: {describe(error)}"
+                    cause = f"{prompt} failed on {replica.name}: {describe(error)}"
             if len(tried) > self._config.rollout.max_retries:
                 raise PromptFailedError(f"{cause}; that was attempt {len(tried)}, the last")
             # The loss of a replica is reported once, not for each of its prompts.
@@ -84,23 +105,26 @@ class RolloutClient:
         return group
 
     def _request(self, prompt: Prompt, min_version: int, held_out: bool) -> pb.RolloutRequest:
-        config = self._config
-        tokens, row = prompt.tokens, prompt.row
-        if not self._environment.uses_prompt:  # It shows the model the row's images itself.
+        task, name = self._tasks[prompt.environment], prompt.environment
+        config, tokens, row = task.config, prompt.tokens, prompt.row
+        if not task.environment.uses_prompt:  # It shows the model the row's images itself.
             tokens, row = tokens[:1], prompt.row_with_images or row
         samples = config.eval.samples if held_out else config.grpo.group_size
-        seeds = np.random.SeedSequence([config.run.seed, int(held_out), prompt.epoch, prompt.id])
+        sampling = config.eval.applied_to(config.sampling) if held_out else config.sampling
+        entropy = environment_seed(config.run.seed, name), int(held_out), prompt.epoch, prompt.id
         return pb.RolloutRequest(
             prompt_tokens=tokens.tobytes(),
-            seeds=seeds.generate_state(samples, np.uint64).tolist(),
-            max_new_tokens=min(config.sampling.max_new_tokens, self._spec.max_length - len(tokens)),
-            temperature=config.sampling.temperature,
-            stop_token_ids=self._stop_ids,
+            seeds=np.random.SeedSequence(entropy).generate_state(samples, np.uint64).tolist(),
+            max_new_tokens=min(sampling.max_new_tokens, self._spec.max_length - len(tokens)),
+            temperature=sampling.temperature,
+            stop_token_ids=sorted(self._end_ids.union(sampling.stop_token_ids)),
             row_json=json.dumps(row),
             incarnation=self._incarnation,
             min_version=min_version,
-            top_k=config.sampling.effective_top_k,
-            top_p=config.sampling.top_p,
+            top_k=sampling.effective_top_k,
+            top_p=sampling.top_p,
+            environment="" if name == DEFAULT_ENVIRONMENT else name,
+            greedy=not sampling.temperature,
         )
 
     async def _call_rollout(
@@ -124,11 +148,12 @@ class RolloutClient:
         finally:
             call.cancel()
         completions = [Completion.from_proto(c, images) for c in response.group.completions]
-        least = len(request.seeds) if self._environment.completes_every_seed else 0
+        task = self._tasks[prompt.environment]
+        least = len(request.seeds) if task.environment.completes_every_seed else 0
         if not least <= len(completions) <= len(request.seeds):
             raise PacelineError(f"{len(completions)} completions for {len(request.seeds)} seeds")
         for completion in completions:
-            self._validator.check(completion, request, self._newest_version())
+            task.validator.check(completion, request, self._newest_version())
             if any(turn.images for turn in completion.turns):
                 check_images(completion.prompts(prompt), self._spec.vision)
         work = response.group.decoding
@@ -145,4 +170,4 @@ def _decoded(prompt: Prompt, held_out: bool) -> list[pb.Image]:
             for i in prompt.images
         ]
     except ImageError as error:
-        raise PromptFailedError(f"prompt {prompt.id}: {error}") from None
+        raise PromptFailedError(f"{prompt}: {error}") from None

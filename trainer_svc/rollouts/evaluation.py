@@ -9,7 +9,7 @@ from paceline.config import Config
 from paceline.config.schema import EvalConfig
 from paceline.net.rpc import unless_stopped
 from paceline.types import Completion, Group, Prompt
-from trainer_svc.batch import mean_scores
+from trainer_svc.batch import mean_scores, teacher_kl
 from trainer_svc.rollouts.client import RolloutClient
 
 
@@ -56,6 +56,7 @@ def summary(groups: list[Group], settings: EvalConfig) -> dict[str, float]:
             for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
         },
         **mean_scores("eval/rewards/", completions),
+        **teacher_kl("eval/", completions),
         **({"eval/vetoed": vetoed} if vetoed else {}),
         "eval/prompts": len(groups),
         "eval/completions": len(rewards),

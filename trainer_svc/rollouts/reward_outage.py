@@ -86,7 +86,7 @@ class RewardRetrier:
             count, error = self._unscored_in_a_row, group.reward_error.rstrip()
             raise PacelineError(f"the reward failed on {count} groups in a row:\n{error}")
         if group.reward_error:
-            log.warning("The reward failed on prompt %d: %s", group.prompt.id, _cause(group))
+            log.warning("The reward failed on %s: %s", group.prompt, _cause(group))
 
 
 def _has_failed(group: Group) -> bool:

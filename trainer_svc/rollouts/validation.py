@@ -1,5 +1,6 @@
 """Validates a replica's completions before they may reach the loss."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +46,12 @@ class CompletionValidator:
             raise PacelineError(f"a completion's versions fall, or pass the newest, {newest}")
         if completion.finish_reason not in ("stop", "length"):
             raise PacelineError("a completion has no known finish reason")
+        taught = completion.teacher_logprobs
+        is_sound = np.isfinite(taught).all() and taught.max(initial=0) <= MAX_LOGPROB
+        if len(taught) not in (0, len(tokens)) or not is_sound:
+            raise PacelineError("the teacher's logprobs do not match the tokens, or are unsound")
+        if completion.messages_json and not _is_list_of_objects(completion.messages_json):
+            raise PacelineError("an episode's messages are not a JSON list of objects")
         self._check_kept(completion, request.top_k)
         self._check_experts(completion.experts, len(request.prompt_tokens) // 4 + len(tokens) - 1)
 
@@ -87,6 +94,14 @@ class CompletionValidator:
 
     def _are_known(self, ids: np.ndarray) -> bool:
         return ids.min(initial=0) >= 0 and ids.max(initial=0) < self.vocab_size
+
+
+def _is_list_of_objects(text: str) -> bool:
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(items, list) and all(isinstance(item, dict) for item in items)
 
 
 def check_images(prompts: list[Prompt], vision: Vision | None) -> None:

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from paceline.config import Config, load_config
+from paceline.config.teacher import TeacherConfig
 from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError
 
@@ -87,3 +88,14 @@ def test_a_mistake_names_its_environment(load, override, message):
     with pytest.raises(PacelineError) as error:
         load(override)
     assert message in str(error.value) and "\n" not in str(error.value)
+
+
+def test_an_entrys_teacher_replaces_the_top_level_one_but_for_its_weight(load):
+    top = "teacher={name: org/big, revision: v1, weight: 2}"
+    sums, tools = load(top, "environments.tools.teacher=./own").by_environment().values()
+    assert (sums.teacher.name, sums.teacher.revision) == ("org/big", "v1")
+    assert tools.teacher == TeacherConfig(name=f"{Path.cwd()}/own", weight=2)
+    assert (
+        load(top, "environments.tools.teacher.name=null").by_environment()["tools"].teacher
+        == TeacherConfig()
+    )

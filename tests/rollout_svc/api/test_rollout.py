@@ -37,9 +37,8 @@ class Served:
         runner = EngineRunner(EngineConfig(config.rollout, self.spec, DEVICE))
         runner.started.result()  # While an engine builds, no model's weights are initialised.
         runner.swap(named_weights(random_model("qwen3")), Version("run", 0))
-        self.service = RolloutService(
-            runner, self.spec, config, RewardPool(config, environment_of(config).load().sha256)
-        )
+        pool = RewardPool(config, environment_of(config).load().sha256)
+        self.service = RolloutService(runner, self.spec, config, {"default": pool})
         self.server = Server("127.0.0.1:0")
         self.server.add("RolloutService", self.service)
         await self.server.start()
@@ -69,7 +68,7 @@ async def served(models):
     served = Served()
     await served.start(models())
     yield served
-    served.service.reward_pool.close()
+    served.service.close_pools()
     await served.server.stop()
 
 
@@ -147,7 +146,7 @@ async def scored_by(models, tmp_path):
         return served
 
     yield start
-    served.service.reward_pool.close()
+    served.service.close_pools()
     await served.server.stop()
 
 

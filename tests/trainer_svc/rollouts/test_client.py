@@ -127,6 +127,9 @@ async def test_a_long_rollout_that_makes_progress_is_never_timed_out(bench):
         ({"versions": np.array([-1, 0], np.int32)}, "older than version 0"),
         ({"versions": np.array([0, 1], np.int32)}, "pass the newest, 0"),
         ({"logprobs": np.array([0, 0.5], np.float32)}, "is positive"),
+        ({"teacher_logprobs": np.float32([-1])}, "the teacher's logprobs"),
+        ({"teacher_logprobs": np.float32([-1, -np.inf])}, "the teacher's logprobs"),
+        ({"messages_json": "[1]"}, "not a JSON list of objects"),
     ],
 )
 async def test_nonsense_never_reaches_the_loss_and_ends_the_run_if_it_is_all_there_is(
