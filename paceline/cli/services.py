@@ -28,7 +28,15 @@ def trainer(config: ConfigFile, overrides: Overrides = None) -> None:
         if given.rank:
             rank(given.world_size)
         overrides.append(f"trainer.ranks={given.world_size}")
+        _open_rendezvous(given.host, given.port)
     _serve_as_trainer(config, overrides, eval_only=False)
+
+
+def _open_rendezvous(host: str, port: int) -> None:
+    """Lets the other ranks wait for as long as it takes to fetch the data and the model."""
+    from paceline.distributed.rendezvous import open_at
+
+    open_at(host, port)
 
 
 def evaluator(config: ConfigFile) -> None:
@@ -89,6 +97,8 @@ def rollout(
     for own in listen, prometheus:  # Before torch loads. A default is checked once it is known.
         check_exposure(own or "localhost:0")
     become_service()
+    if rendezvous:
+        _open_rendezvous(*split_address(rendezvous))
     from rollout_svc.replica import Options, serve
 
     name = name or f"{socket.gethostname()}-{os.getpid()}"

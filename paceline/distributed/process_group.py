@@ -1,7 +1,6 @@
 """Brings a rank into torch's default group, which the ranks of one service share."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.nccl import prepare_nccl
-from paceline.distributed.rank_info import START_SECONDS, RankInfo
-from paceline.errors import PacelineError, first_line
-from paceline.net.address import is_loopback, join_address, local_host_towards, reachable_host
+from paceline.distributed.rank_info import RankInfo
+from paceline.distributed.rendezvous import own_host
+from paceline.net.address import is_loopback
 
 COLLECTIVE_SECONDS = 1800
 """A rank has this long to reach a collective, as it may first download or load a model."""
@@ -37,29 +36,10 @@ class Network:
         prepare_nccl(on_loopback=self.on_loopback, host_id=host_id, spans_nodes=self.spans_nodes)
 
 
-def private_file() -> int:
-    """Returns the descriptor of a file with no name, which no other user can open.
-
-    It must stay open, as a store in it lasts as long as the process.
-    """
-    with tempfile.TemporaryFile(dir="/dev/shm") as file:
-        return os.dup(file.fileno())
-
-
-def file_store(descriptor: int) -> dist.Store:
-    """Returns a rendezvous for the processes that share a `private_file`."""
-    store = dist.FileStore(f"/proc/self/fd/{descriptor}")
-    store.set_timeout(timedelta(seconds=START_SECONDS))
-    return store
-
-
-def dial(host: str, port: int) -> dist.Store:
-    try:
-        patience = timedelta(seconds=START_SECONDS)
-        return dist.TCPStore(host, port, timeout=patience, wait_for_workers=False)
-    except dist.DistError as error:
-        address = join_address(host, port)
-        raise PacelineError(f"no rendezvous at {address}: {first_line(error)}") from None
+def select_gpu() -> None:
+    """Makes this rank's GPU the calling thread's. A new thread would open a context on GPU 0."""
+    if torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
 
 def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
@@ -67,7 +47,7 @@ def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
     os.environ.update(rank.env)
     if gpus := torch.cuda.device_count():
         os.environ["LOCAL_RANK"] = str(rank.local_rank % gpus)  # vLLM takes it for the GPU.
-        torch.cuda.set_device(rank.local_rank % gpus)
+    select_gpu()
     if interface := _interface_towards(rank):
         # gloo would use the host's name, which often stands for loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -83,7 +63,6 @@ def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
 def _interface_towards(rank: RankInfo) -> str | None:
     if is_loopback(rank.host):
         return "lo"
-    own = local_host_towards(join_address(rank.host, rank.port))
-    own = reachable_host("0.0.0.0") if is_loopback(own) else own
+    own = own_host(rank.host)
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, found in interfaces if own in (a.address for a in found)), None)

@@ -14,16 +14,16 @@ from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from paceline.distributed import process_group
+from paceline.distributed import process_group, rendezvous
+from paceline.distributed.handshake import authenticate
 from paceline.distributed.rank_info import START_SECONDS, STORE_FD, RankInfo
 from paceline.distributed.socket_channel import SocketChannel, make_sendable
 from paceline.errors import PacelineError, describe
+from paceline.net.auth import Credentials
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 EXIT = "exit"
-RENDEZVOUS_KEY = "workers"
-"""Under this key, rank 0 publishes its port, the world size and the number of nodes."""
 
 _in_order: dict[str, Callable[..., Any]] = {}
 _concurrent: dict[str, Callable[..., Any]] = {}
@@ -69,13 +69,11 @@ def follow(rank: RankInfo, build_worker: Callable[[dict[str, Any]], object]) -> 
     for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)  # Rank 0 needs this rank for its last checkpoint.
     if store_fd := os.environ.pop(STORE_FD, ""):
-        store = process_group.file_store(int(store_fd))
+        store = rendezvous.in_file(int(store_fd))
     else:
-        store = process_group.dial(rank.host, rank.port)
-    port, _, _ = _read_rendezvous(store)
-    connection = socket.create_connection((rank.host, port), START_SECONDS)
-    connection.sendall(b"%8d" % rank.rank)
-    channel, inbox = SocketChannel(connection), queue.SimpleQueue[Call]()
+        store = rendezvous.dial(rank.host, rank.port)
+    port, _, _ = rendezvous.wait_for_invitation(store)
+    channel, inbox = _connect(rank, port), queue.SimpleQueue[Call]()
     network, job = channel.receive()
     worker = concurrent.futures.Future[object]()
     threading.Thread(target=_listen, args=[channel, inbox, worker], daemon=True).start()
@@ -96,6 +94,17 @@ def follow(rank: RankInfo, build_worker: Callable[[dict[str, Any]], object]) -> 
             os._exit(1)
 
 
+def _connect(rank: RankInfo, port: int) -> SocketChannel:
+    credentials = Credentials.from_environment()
+    try:
+        connection = socket.create_connection((rendezvous.leader_host(rank.host), port), START_SECONDS)
+        authenticate(connection, credentials, is_leader=False)
+        connection.sendall(b"%8d" % rank.rank)
+    except (OSError, PacelineError) as error:
+        raise PacelineError(f"cannot join rank 0 at {rank.host}: {describe(error)}") from None
+    return SocketChannel(connection)
+
+
 def _listen(
     channel: SocketChannel,
     inbox: queue.SimpleQueue[Call],
@@ -105,7 +114,9 @@ def _listen(
 
     def run(call: Call) -> None:
         try:
-            channel.send(Reply(call.id, _concurrent[call.method](worker.result(), *call.arguments)))
+            built = worker.result()
+            process_group.select_gpu()
+            channel.send(Reply(call.id, _concurrent[call.method](built, *call.arguments)))
         except Exception as error:
             channel.send(Reply(call.id, error=describe(error)))
 
@@ -123,7 +134,7 @@ def _listen(
 
 def run_node(host: str, port: int, node: int) -> None:
     """Starts the ranks of a machine other than the first, and waits for their end."""
-    _, world_size, nodes = _read_rendezvous(process_group.dial(host, port))
+    _, world_size, nodes = rendezvous.wait_for_invitation(rendezvous.dial(host, port))
     if not 0 < node < nodes:
         raise PacelineError(f"--node-rank must be from 1 to {nodes - 1}")
     per_node = world_size // nodes
@@ -136,10 +147,3 @@ def run_node(host: str, port: int, node: int) -> None:
         time.sleep(0.2)
     if any(statuses):
         raise PacelineError("a rank failed or was lost: see the first node's log")
-
-
-def _read_rendezvous(store: dist.Store) -> list[int]:
-    try:
-        return list(map(int, store.get(RENDEZVOUS_KEY).split()))
-    except dist.DistError:
-        raise PacelineError("rank 0 did not come to the rendezvous") from None

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
-import os
+import logging
 import socket
 import subprocess
 import threading
@@ -16,14 +16,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch.distributed as dist
 
 from paceline.distributed import process_group
-from paceline.distributed.nccl import BACKLOG, host_store
+from paceline.distributed.handshake import authenticate
+from paceline.distributed.nccl import BACKLOG
 from paceline.distributed.rank_info import START_SECONDS, RankInfo
+from paceline.distributed.rendezvous import in_file, invite, open_at, own_host, private_file
 from paceline.distributed.socket_channel import SocketChannel
-from paceline.distributed.worker import EXIT, RENDEZVOUS_KEY, Call
-from paceline.errors import PacelineError
+from paceline.distributed.worker import EXIT, Call
+from paceline.errors import PacelineError, describe
 from paceline.net.address import is_loopback, listen, split_address
-from paceline.net.auth import is_insecure
-from paceline.net.peers import is_own_user
+from paceline.net.auth import Credentials
+
+log = logging.getLogger(__name__)
 
 W = TypeVar("W")
 P = ParamSpec("P")
@@ -31,6 +34,8 @@ T = TypeVar("T")
 Future = concurrent.futures.Future
 Method = Callable[Concatenate[W, P], T]
 """A method of the worker class `W`, whose arguments are passed by position."""
+
+_HANDSHAKE_SECONDS = 10
 
 
 class WorkerGroup:
@@ -69,17 +74,12 @@ class WorkerGroup:
             raise PacelineError("a model on several GPUs needs a process of its own")
         host, port = split_address(rendezvous or "127.0.0.1:0")
         leader = given or RankInfo(0, size, 0, host, port)
-        # The name of rank 0's machine may stand for loopback there, and nowhere else.
-        own = leader.host if is_loopback(leader.host) else "::" if ":" in leader.host else "0.0.0.0"
         # Any user could write to torch's TCP store, so ranks that all start here meet in a file.
-        store_fd = None if given or rendezvous else process_group.private_file()
-        if store_fd is None:
-            store, leader = _rendezvous(own, leader)
-        else:
-            store = process_group.file_store(store_fd)
+        store_fd = None if given or rendezvous else private_file()
+        store = open_at(leader.host, leader.port) if store_fd is None else in_file(store_fd)
         network = replace(network, on_loopback=on_loopback and is_loopback(leader.host))
-        with listen(own, backlog=BACKLOG) as listener:
-            store.set(RENDEZVOUS_KEY, f"{listener.getsockname()[1]} {size} {nodes}")
+        with listen(own_host(leader.host), backlog=BACKLOG) as listener:
+            invite(store, listener.getsockname()[1], size, nodes)
             local = range(1, 1 if given else size // nodes)
             children = [replace(leader, rank=r, local_rank=r).start(store_fd) for r in local]
             self._accept(listener, size, children)
@@ -135,20 +135,27 @@ class WorkerGroup:
         self, listener: socket.socket, size: int, children: list[subprocess.Popen[bytes]]
     ) -> None:
         listener.settimeout(0.2)
-        deadline = time.monotonic() + START_SECONDS
+        deadline, credentials = time.monotonic() + START_SECONDS, Credentials.from_environment()
         while missing := sorted(set(range(1, size)) - self._channels.keys()):
             if any(child.poll() is not None for child in children):
                 raise PacelineError("a rank ended as it started: see its output above")
             if time.monotonic() > deadline:
                 raise PacelineError(f"ranks {missing} did not come within {START_SECONDS} s")
-            with contextlib.suppress(OSError, ValueError):
-                connection = listener.accept()[0]
-                if _is_another_user(connection):
-                    connection.close()
-                    continue
-                connection.settimeout(5)
-                if (rank := int(connection.recv(8, socket.MSG_WAITALL))) in missing:
-                    self._channels[rank] = SocketChannel(connection)
+            with contextlib.suppress(OSError):
+                self._admit(*listener.accept(), credentials, missing)
+
+    def _admit(
+        self, connection: socket.socket, peer: Any, credentials: Credentials, missing: list[int]
+    ) -> None:
+        try:
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            authenticate(connection, credentials, is_leader=True)
+            if (rank := int(connection.recv(8, socket.MSG_WAITALL))) not in missing:
+                raise PacelineError(f"no rank {rank} is awaited")
+            self._channels[rank] = SocketChannel(connection)
+        except (OSError, ValueError, PacelineError) as error:
+            log.warning("Refused a rank from %s: %s", peer[0], describe(error))
+            connection.close()
 
     def _send(self, rank: int, message: Call) -> None:
         try:
@@ -175,20 +182,3 @@ class WorkerGroup:
                 with contextlib.suppress(OSError):
                     channel.send(Call(EXIT, (status,)))
                 channel.close()
-
-
-def _is_another_user(connection: socket.socket) -> bool:
-    """Returns False for a peer on another machine, as only this one's users can be told apart."""
-    peer, local = connection.getpeername(), connection.getsockname()
-    is_here = is_loopback(peer[0]) or peer[0] == local[0]
-    return is_here and not is_insecure() and not is_own_user(peer, local)
-
-
-def _rendezvous(own_host: str, leader: RankInfo) -> tuple[dist.Store, RankInfo]:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun is its host.
-        return process_group.dial(leader.host, leader.port), leader
-    try:
-        store = host_store(own_host, START_SECONDS, leader.port)
-    except OSError as error:
-        raise PacelineError(f"cannot listen on port {leader.port}: {error.strerror}") from None
-    return store, replace(leader, port=store.port)

@@ -11,7 +11,7 @@ import grpc
 import httpx
 import pytest
 
-from paceline.distributed import worker_group
+from paceline.distributed import handshake
 from paceline.net import address, http, peers
 from paceline.net.auth import Credentials
 from paceline.net.channels import connect
@@ -99,7 +99,7 @@ def test_another_users_socket_is_no_rank(kernel, host, dialled):
     with listen(host) as listener:
         words = command("tcp", dialled, listener.getsockname()[1])
         with subprocess.Popen(words), listener.accept()[0] as accepted:
-            assert worker_group._is_another_user(accepted)
+            assert handshake._is_another_user(accepted)
 
 
 @contextlib.asynccontextmanager
