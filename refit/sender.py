@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 
@@ -74,6 +74,7 @@ class Sender:
         self._snapshots = snapshots
         self._transports = {name: kind.sender(context) for name, kind in TRANSPORTS.items()}
         self._tasks: dict[Peer, asyncio.Task[None]] = {}
+        self._held: dict[Peer, asyncio.Event] = {}
         self.report: Report | None = None
         """The report of the newest version."""
 
@@ -90,6 +91,7 @@ class Sender:
         snapshot = await self._snapshots.take(version, weights, on_owner, PATIENCE)
         report.checksum, report.seconds = snapshot.checksum, time.monotonic() - report.began
         report.awaited = {peer for peer in self._tasks if peer.version is not None}
+        report.awaited -= self._held.keys()
         if not report.awaited:
             report.settled.set()
         if self.report:
@@ -107,6 +109,19 @@ class Sender:
         if self.report:
             self.report.drop(peer)
 
+    @contextlib.contextmanager
+    def holding(self, names: Collection[str]) -> Iterator[None]:
+        """Keeps these peers, which are up to date, on their version. Nothing waits for them."""
+        peers, released = [peer for peer in self._tasks if peer.name in names], asyncio.Event()
+        for peer in peers:
+            self._held[peer] = released
+            self._transports[peer.transport].forget(peer)
+        try:
+            yield
+        finally:
+            self._held = {peer: end for peer, end in self._held.items() if end is not released}
+            released.set()
+
     def close(self) -> None:
         for peer in list(self._tasks):
             self.remove(peer)
@@ -116,9 +131,13 @@ class Sender:
     async def _keep_up_to_date(self, peer: Peer) -> None:
         transport, failures = self._transports[peer.transport], 0
         while True:
-            while peer.version == self._snapshots.version:
+            if released := self._held.get(peer):
+                await released.wait()
+                continue
+            if peer.version == self._snapshots.version:
                 transport.expect(peer)
                 await self._snapshots.wait_for_next()
+                continue
             async with self._engine_lock():
                 delivery = Delivery(peer, self._offer, self._timeout)
                 try:

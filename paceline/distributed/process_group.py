@@ -1,5 +1,6 @@
 """Brings a rank into torch's default group, which the ranks of one service share."""
 
+import json
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,7 @@ from paceline.distributed.nccl import prepare_nccl
 from paceline.distributed.rank_info import RankInfo
 from paceline.distributed.rendezvous import own_host
 from paceline.net.address import is_loopback
+from paceline.torch_utils.devices import describe_device
 
 COLLECTIVE_SECONDS = 1800
 """A rank has this long to reach a collective, as it may first download or load a model."""
@@ -48,6 +50,7 @@ def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
     if gpus := torch.cuda.device_count():
         os.environ["LOCAL_RANK"] = str(rank.local_rank % gpus)  # vLLM takes it for the GPU.
     select_gpu()
+    store.set(f"device-{rank.rank}", json.dumps(describe_device()))
     if interface := _interface_towards(rank):
         # gloo would use the host's name, which often stands for loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -58,6 +61,11 @@ def join(store: dist.Store, rank: RankInfo, network: Network) -> None:
         world_size=rank.world_size,
         timeout=timedelta(seconds=COLLECTIVE_SECONDS),
     )
+
+
+def devices(store: dist.Store, size: int) -> list[dict[str, str]]:
+    """Returns what each rank said of its device as it joined."""
+    return [json.loads(store.get(f"device-{rank}")) for rank in range(size)]
 
 
 def _interface_towards(rank: RankInfo) -> str | None:

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-import torch.distributed as dist
-
 from paceline.distributed import process_group, rendezvous
 from paceline.distributed.handshake import authenticate
 from paceline.distributed.rank_info import START_SECONDS, STORE_FD, RankInfo
@@ -97,7 +95,9 @@ def follow(rank: RankInfo, build_worker: Callable[[dict[str, Any]], object]) -> 
 def _connect(rank: RankInfo, port: int) -> SocketChannel:
     credentials = Credentials.from_environment()
     try:
-        connection = socket.create_connection((rendezvous.leader_host(rank.host), port), START_SECONDS)
+        connection = socket.create_connection(
+            (rendezvous.leader_host(rank.host), port), START_SECONDS
+        )
         authenticate(connection, credentials, is_leader=False)
         connection.sendall(b"%8d" % rank.rank)
     except (OSError, PacelineError) as error:

@@ -25,6 +25,7 @@ from paceline.distributed.worker import EXIT, Call
 from paceline.errors import PacelineError, describe
 from paceline.net.address import is_loopback, listen, split_address
 from paceline.net.auth import Credentials
+from paceline.torch_utils.devices import describe_device
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class WorkerGroup:
     def __init__(self) -> None:
         self.failed: Future[None] = Future()
         """Gets the error of the first rank to fail. The other ranks then exit."""
+        self.devices: list[dict[str, str]] = []
+        """Describes the device of each rank, once they have started."""
         self._channels: dict[int, SocketChannel] = {}
         self._pending: dict[int, Future[Any]] = {}
         self._call_ids = itertools.count(1)
@@ -69,6 +72,7 @@ class WorkerGroup:
             raise PacelineError("--rendezvous HOST:PORT goes with more than one node, and only so")
         if size == 1:
             network.prepare()
+            self.devices = [describe_device()]
             return
         if dist.is_initialized():
             raise PacelineError("a model on several GPUs needs a process of its own")
@@ -88,6 +92,7 @@ class WorkerGroup:
             threading.Thread(target=self._receive_replies, args=[rank], daemon=True).start()
         with self.surface_worker_errors():
             process_group.join(store, leader, network)
+            self.devices = process_group.devices(store, size)
 
     def broadcast(self, method: Method[W, P, object], *args: P.args, **_: P.kwargs) -> None:
         """Has every other rank call a `remote` method of its worker, and waits for no reply."""

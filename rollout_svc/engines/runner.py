@@ -44,9 +44,9 @@ class EngineRunner:
         self._can_sleep = config.settings.time_shared
         self._is_asleep = False
         self._sleep_requests: list[Future[None]] = []
-        self._workers = WorkerGroup()
+        self.workers = WorkerGroup()
         # When a rank is lost, the thread may be stuck in a collective with it.
-        self._workers.failed.add_done_callback(lambda failed: self._crash(failed.exception()))
+        self.workers.failed.add_done_callback(lambda failed: self._crash(failed.exception()))
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
         threading.Thread(target=self._run, args=[config], name="engine", daemon=True).start()
 
@@ -82,7 +82,7 @@ class EngineRunner:
     def close(self) -> None:
         """Ends the thread. Whoever still waits gets an error."""
         self._crash(PacelineError("the model is closed"))
-        self._workers.close()
+        self.workers.close()
 
     def progress(self, request: Request) -> int:
         """Returns a count that grows while `request`, or one queued before it, gets tokens."""
@@ -113,7 +113,7 @@ class EngineRunner:
 
     def _run(self, config: EngineConfig) -> None:
         try:
-            self._engine = make_engine(config, self._workers)
+            self._engine = make_engine(config, self.workers)
             _resolve(self.started, self._engine)
             while not self.crashed.done():
                 if self._running and self._has_weights and self._commands.empty():

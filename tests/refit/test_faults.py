@@ -81,6 +81,16 @@ async def test_transports_mix_and_a_joiner_streams_once_then_enters_the_group(ri
         assert_identical(sink.weights, rig.weights)
 
 
+async def test_a_held_member_keeps_its_version_holds_nobody_up_and_then_catches_up(rig):
+    _, held = await group_of(rig, "free", "held")
+    with rig.sender.holding(["held"]):
+        for _ in range(2):
+            await (await rig.publish()).settled.wait()
+        assert (rig.peers["free"].version, held.versions) == (3, [0, 1])
+    await rig.reach()
+    assert held.versions == [0, 1, 3]
+
+
 async def test_a_group_is_kept_while_its_members_stay(rig, caplog):
     caplog.set_level("INFO")
     await group_of(rig, "a", "b")
