@@ -5,6 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -62,6 +63,19 @@ def crc(path: Path) -> int:
         while block := file.read(16 << 20):
             total = zlib.crc32(block, total)
     return total
+
+
+def damage(folder: Path, crcs: dict[str, int]) -> str:
+    """Says what is wrong with one of these files, or nothing if each has its CRC."""
+
+    def check(name: str) -> str:
+        try:
+            return "" if crc(folder / name) == crcs[name] else f"{name} fails its checksum"
+        except OSError as error:
+            return f"{name} cannot be read: {error.strerror}"
+
+    with ThreadPoolExecutor(4) as pool:
+        return max(pool.map(check, crcs), default="")
 
 
 def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:

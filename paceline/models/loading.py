@@ -1,4 +1,4 @@
-"""Reads tensors from a model's or a checkpoint's files, under the names that they have there."""
+"""Reads tensors from a model's files, under the names that they have there."""
 
 import hashlib
 import json
@@ -74,17 +74,17 @@ class TensorFiles:
     Safetensors are mapped, so only the parts that are used are ever read.
     """
 
-    def __init__(self, folder: Path, stem: str = "model") -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._readers: dict[str, Read] = {}
-        has_safetensors = any(folder.glob(f"{stem}*.safetensors"))
+        has_safetensors = any(folder.glob("model*.safetensors"))
         try:
             if not has_safetensors and any(folder.glob("pytorch_model*.bin")):  # An older model.
                 for path in _shards(folder / "pytorch_model.bin"):
                     tensors = load_state_dict(str(path))
                     self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
             else:
-                for path in _shards(folder / f"{stem}.safetensors"):
+                for path in _shards(folder / "model.safetensors"):
                     file = safetensors.safe_open(path, "pt")
                     self._readers |= dict.fromkeys(file.keys(), file.get_tensor)
         except Exception as error:

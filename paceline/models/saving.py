@@ -9,11 +9,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from paceline.models.loading import InitialWeights, TensorFiles
+from paceline.models.loading import InitialWeights
 from paceline.models.naming import FileNaming
 from paceline.models.quantization import without_quantization
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Read, Weights
+from paceline.models.weights import Weights
 
 MAX_FILE_BYTES = 4 << 30
 
@@ -23,10 +23,6 @@ _KEPT_FILES = (
     "configuration_*.py", "modeling_*.py",
 )  # fmt: skip
 _FILES_WITH_A_TEMPLATE = ("chat_template.json", "tekken.json")
-
-
-def tensor_reader(folder: Path, stem: str = "model") -> Read:
-    return TensorFiles(folder, stem).read
 
 
 def host_copy(tensors: Weights) -> dict[str, Tensor]:

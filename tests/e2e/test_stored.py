@@ -2,25 +2,30 @@
 
 import shutil
 
+import pytest
 import torch
 import transformers
 
-from paceline.models.saving import tensor_reader
 from tests.conftest import ROOT
 from tests.support.history import check_history
+from trainer_svc.learners.state_files import StateFiles
 
 STORED = ROOT / "tests/stored"
 
 
-def test_a_run_of_format_1_exports_reports_and_resumes(project):
-    """Two ranks wrote it, in a run of two steps."""
-    shutil.copytree(STORED / "format_1", project.root, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1])
+def test_a_stored_run_exports_reports_and_resumes(project, version):
+    """Each is a run of two steps, on the same model and data. Two ranks of FSDP wrote format 1,
+    and two data-parallel ranks of Megatron format 2."""
+    shutil.copytree(STORED / "format_1/model", project.root / "model")
+    shutil.copy(STORED / "format_1/train.jsonl", project.root)
+    shutil.copytree(STORED / f"format_{version}/run", project.folder.root)
     project.set({"model.name": str(project.root / "model"), "run.resume": True})
     before = project.metrics()
 
     project.start("export", project.folder.root, "exported", "--base", "./model").finish()
     head = transformers.AutoModelForCausalLM.from_pretrained(project.root / "exported").lm_head
-    read = tensor_reader(project.folder.checkpoints / "step_2", "state")
+    read = StateFiles(project.folder.checkpoints / "step_2").read
     assert torch.equal(head.weight, read("weights/lm_head.weight"))
 
     project.start("report", project.folder.root).finish()

@@ -9,10 +9,10 @@ import transformers
 
 from paceline.config import load_config
 from paceline.errors import STOPPED
-from paceline.models.saving import tensor_reader
 from tests.support.children import assert_gone, child_with, descendants
 from tests.support.history import check_history
 from tests.support.project import wait_until, write_rows
+from trainer_svc.learners.state_files import StateFiles
 
 METRICS = {
     "step",
@@ -48,7 +48,7 @@ def test_a_run_shows_its_progress_and_fills_its_folder(project):
         "replica-0.log",
     }
     trained = transformers.AutoModelForCausalLM.from_pretrained(folder.model).lm_head.weight
-    saved = tensor_reader(folder.checkpoints / "step_8", "state")("weights/lm_head.weight")
+    saved = StateFiles(folder.checkpoints / "step_8").read("weights/lm_head.weight")
     initial = transformers.AutoModelForCausalLM.from_pretrained(project.config().model.name)
     assert torch.equal(trained, saved.to(trained.dtype))
     assert not torch.equal(saved, initial.lm_head.weight)

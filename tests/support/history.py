@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from paceline.models.saving import tensor_reader
 from tests.support.models import plain_logprobs
+from trainer_svc.learners.state_files import StateFiles
 
 
 def check_history(project, steps=None):
@@ -42,7 +42,7 @@ def check_provenance(project):
     model = transformers.AutoModelForCausalLM.from_pretrained(config.model.name)
     for version, rollouts in sorted(by_version.items()):
         if version:
-            read = tensor_reader(project.folder.checkpoints / f"step_{version}", "state")
+            read = StateFiles(project.folder.checkpoints / f"step_{version}").read
             model.load_state_dict({name: read(f"weights/{name}") for name in model.state_dict()})
         for r in rollouts:
             count = r["versions"].count(version)

@@ -1,18 +1,21 @@
 """One real step on a tiny model, and the same batch under plain Transformers."""
 
 import asyncio
+import itertools
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed as dist
 
 from paceline.distributed.worker_group import WorkerGroup
-from paceline.models.saving import host_copy
+from paceline.models.saving import host_copy, save_index
 from tests.support.groups import arriving, completion, group
 from tests.support.models import DEVICE, configure, plain_logprobs, random_model
 from trainer_svc.learners.registry import make_learner
+from trainer_svc.learners.state_files import STEM, StateFiles
 from trainer_svc.train_step import TrainStep
 from trainer_svc.workers.learner_group import LearnerGroup, start_workers
 from trainer_svc.workers.learner_worker import LearnerWorker
@@ -36,16 +39,25 @@ def sampled(noise):
 
 
 def saved(learner):
-    """All of its state, by way of a checkpoint's files if it has ranks."""
-    if not isinstance(learner, LearnerGroup):
-        return host_copy(learner.state())
-    with tempfile.TemporaryDirectory() as folder:
-        learner.capture()(Path(folder))
-        files = map(safetensors.torch.load_file, Path(folder).iterdir())
-        return host_copy(item for file in files for item in file.items())
+    """All of its state as whole tensors. Each rank of a bare learner must ask for them."""
+    if isinstance(learner, LearnerGroup):
+        with tempfile.TemporaryDirectory() as folder:
+            written = learner.capture()(Path(folder))
+            save_index(Path(folder), {k: v for files, _ in written for k, v in files.items()}, STEM)
+            files = StateFiles(Path(folder))
+            return host_copy((name, files.read(name)) for name in files.names)
+    shares, state = [[b._replace(values=b.values.cpu().clone()) for b in learner.state()]], {}
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_gather_object(shares := shares * dist.get_world_size(), shares[0])
+    for block in itertools.chain(*shares):
+        state.setdefault(block.name, torch.full(block.shape, torch.nan))[block.where] = block.values
+    return state
 
 
 def restore(learner, state):
+    if not isinstance(learner, LearnerGroup):
+        learner.load_state(lambda block: block.values.copy_(state[block.name][block.where]))
+        return
     with tempfile.TemporaryDirectory() as folder:
         safetensors.torch.save_file(state, f"{folder}/state.safetensors")
         learner.restore(Path(folder))

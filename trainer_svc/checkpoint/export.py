@@ -12,15 +12,16 @@ from paceline.config import Config
 from paceline.errors import PacelineError, describe
 from paceline.models import hf
 from paceline.models.hub import check_model, model_folder
-from paceline.models.loading import TensorFiles, weights_fingerprint
+from paceline.models.loading import weights_fingerprint
 from paceline.models.lora import Adapters
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
 from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
 from paceline.run_folder import RunFolder
-from trainer_svc.checkpoint.manager import verified
+from trainer_svc.checkpoint.manager import DAMAGE, verified
 from trainer_svc.checkpoint.resume import check_lora_base
+from trainer_svc.learners.state_files import StateFiles
 
 _CPU = torch.device("cpu")
 
@@ -40,7 +41,7 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
         raise PacelineError(f"{out} is not empty")
     try:
         metadata = verified(checkpoint)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except DAMAGE as error:
         raise PacelineError(f"the checkpoint {checkpoint} is damaged: {describe(error)}") from None
     if Path(model.get("name", "")).is_absolute():  # A folder has no revisions.
         model["revision"] = None
@@ -55,7 +56,7 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     spec = ModelSpec.load(model_folder(config.model), config, _CPU)
     if config.lora.rank:
         check_lora_base(metadata, config.model.name, weights_fingerprint(spec.folder))
-    state = TensorFiles(checkpoint, "state")
+    state = StateFiles(checkpoint)
     adapters = _adapters(config, spec, state) if config.lora.rank else None
     with storage.atomic_folder(out) as partial:
         if adapters and adapter:
@@ -66,7 +67,7 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     return checkpoint
 
 
-def _trained(spec: ModelSpec, state: TensorFiles) -> Weights:
+def _trained(spec: ModelSpec, state: StateFiles) -> Weights:
     """Yields the parameters one at a time, so that a model of any size can be exported."""
     model = hf.empty_model(spec, torch.device("meta"))
     known = {f"weights/{name}" for name in model.state_dict()}
@@ -81,7 +82,7 @@ def _trained(spec: ModelSpec, state: TensorFiles) -> Weights:
             yield name, saved if is_exact else saved.to(parameter.dtype)
 
 
-def _adapters(config: Config, spec: ModelSpec, state: TensorFiles) -> Adapters:
+def _adapters(config: Config, spec: ModelSpec, state: StateFiles) -> Adapters:
     model = hf.load_model(spec, _CPU)
     matches = (re.match(r"weights/(.+)\.lora_A\.", name) for name in state.names)
     layers = sorted(match[1] for match in matches if match)
@@ -94,7 +95,7 @@ def _adapters(config: Config, spec: ModelSpec, state: TensorFiles) -> Adapters:
     return adapters
 
 
-def _saved(state: TensorFiles, name: str, parameter: Tensor, spec: ModelSpec) -> Tensor:
+def _saved(state: StateFiles, name: str, parameter: Tensor, spec: ModelSpec) -> Tensor:
     if (saved := state.read(f"weights/{name}")).shape != parameter.shape:
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {name}")
     return saved

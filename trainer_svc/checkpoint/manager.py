@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from paceline import storage
 from paceline.errors import PacelineError, describe
 from paceline.models.saving import save_index
 from paceline.run_folder import RunFolder
-from trainer_svc.workers.learner_group import Captured
+from trainer_svc.learners.state_files import STEM
+from trainer_svc.workers.learner_group import Captured, LearnerGroup
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "checkpoint.json"
+DAMAGE = OSError, ValueError, KeyError, TypeError
+"""What `verified` raises for a damaged checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -40,24 +44,30 @@ class CheckpointManager:
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, keep
         self._writing: asyncio.Future[None] | None = None
+        self.spared: set[int] = set()
+        """The steps whose checkpoints are neither deleted nor counted among those to keep."""
 
     def newest(self) -> CheckpointMetadata | None:
-        """Returns the newest checkpoint that is whole. Newer, damaged ones are set aside."""
+        """Returns the newest checkpoint that is whole."""
+        return self.restore(None) if self._folder.steps_saved() else None
+
+    def restore(self, learner: LearnerGroup | None) -> CheckpointMetadata:
+        """Loads the newest checkpoint that is whole. Newer, damaged ones are set aside."""
         damaged = []
         for path in reversed(self._folder.steps_saved()):
             try:
-                metadata = verified(path)
-            except (OSError, ValueError, KeyError, TypeError) as error:
+                metadata = verified(path, learner.damage if learner else storage.damage)
+            except DAMAGE as error:
                 log.warning("The checkpoint %s is damaged: %s", path, describe(error))
                 damaged.append(path)
                 continue
             for bad in damaged:
                 aside = bad.rename(bad.with_name(f"damaged_{bad.name}_{int(time.time())}"))
                 log.warning("Falling back to %s; the damaged one is now %s", path.name, aside.name)
+            if learner:
+                learner.restore(path)
             return metadata
-        if damaged:
-            raise PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
-        return None
+        raise self._all_damaged()
 
     def write(self, metadata: CheckpointMetadata, captured: Captured) -> None:
         """Starts writing in the background. Call `flush` before the next capture."""
@@ -82,7 +92,7 @@ class CheckpointManager:
                 crcs |= rank_crcs
             if lost := [name for name in crcs if not (partial / name).exists()]:
                 raise PacelineError(f"{lost[0]} is not in {partial}: all ranks must share run.dir")
-            save_index(partial, file_of, "state")
+            save_index(partial, file_of, STEM)
             crcs |= {p.name: storage.crc(p) for p in partial.iterdir() if p.name not in crcs}
             body = asdict(metadata) | {"files": crcs}
             manifest = {"format_version": FORMAT_VERSION, "crc32": _crc_of(body), **body}
@@ -91,15 +101,21 @@ class CheckpointManager:
             storage.fsync(self._folder.metrics)
             storage.fsync(self._folder.rollouts)
         log.info("Wrote the checkpoint of step %d", metadata.step)
-        for old in self._folder.steps_saved()[: -self._keep]:
+        spared = {self.path(step) for step in self.spared.copy()}
+        for old in [one for one in self._folder.steps_saved() if one not in spared][: -self._keep]:
             with storage.writing(old):
                 storage.remove_folder(old)
 
     def path(self, step: int) -> Path:
         return self._folder.checkpoints / f"step_{step}"
 
+    def _all_damaged(self) -> PacelineError:
+        return PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
 
-def verified(path: Path) -> CheckpointMetadata:
+
+def verified(
+    path: Path, damage: Callable[[Path, dict[str, int]], str] = storage.damage
+) -> CheckpointMetadata:
     """Returns a checkpoint's metadata, once each of its files has passed its checksum."""
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:
@@ -108,9 +124,11 @@ def verified(path: Path) -> CheckpointMetadata:
         )
     if body.pop("crc32") != _crc_of(body):
         raise ValueError(f"{_MANIFEST} fails its checksum")
-    for name, expected in body.pop("files").items():
-        if storage.crc(path / name) != expected:
-            raise ValueError(f"{name} fails its checksum")
+    crcs = body.pop("files")
+    # The index is small, and would put each rank's share of the other files off by one.
+    small = {name: crcs.pop(name) for name in list(crcs) if name.endswith(".json")}
+    if problem := storage.damage(path, small) or damage(path, crcs):
+        raise ValueError(problem)
     return CheckpointMetadata(**body)
 
 

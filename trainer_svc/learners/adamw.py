@@ -1,15 +1,19 @@
 """Defines the optimizer that both learners use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from paceline.config.trainer import TrainerConfig
+from paceline.models.blocks import Block
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SLOTS = ("weights", *MOMENTS)
+
+Locate = Callable[[str, Tensor], Iterable[Block]]
+"""Takes a master's name and a tensor like it, and says where that lies in the whole model."""
 
 
 class AdamW(torch.optim.AdamW):
@@ -40,18 +44,25 @@ class AdamW(torch.optim.AdamW):
         torch._foreach_mul_([cast(Tensor, m.grad) for m in self._masters.values()], scale)
         return norm
 
-    def slot(self, slot: str, name: str) -> Tensor:
+    def tensors(self) -> Iterator[Tensor]:
+        return (self._slot(slot, name) for name in self._masters for slot in SLOTS)
+
+    def blocks(self, locate: Locate, with_updates: bool) -> Iterator[Block]:
+        """Yields views of the master weights and the moments, and perhaps the count of updates."""
+        if with_updates:
+            yield Block.whole("updates", next(iter(self.state.values()))["step"])
+        for slot in SLOTS:
+            for name in self._masters:
+                for block in locate(name, self._slot(slot, name)):
+                    yield block._replace(name=f"{slot}/{block.name}")
+
+    def load_blocks(self, locate: Locate, fill: Callable[[Block], None]) -> None:
+        for block in self.blocks(locate, with_updates=True):
+            fill(block)
+        first, *others = self.state.values()
+        for state in others:
+            state["step"].copy_(first["step"])
+
+    def _slot(self, slot: str, name: str) -> Tensor:
         master = self._masters[name]
         return master.detach() if slot == "weights" else self.state[master][slot]
-
-    def tensors(self) -> Iterator[Tensor]:
-        return (self.slot(slot, name) for name in self._masters for slot in SLOTS)
-
-    @property
-    def updates(self) -> Tensor:
-        return next(iter(self.state.values()))["step"]
-
-    @updates.setter
-    def updates(self, count: Tensor) -> None:
-        for state in self.state.values():
-            state["step"].copy_(count)

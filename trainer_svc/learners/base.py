@@ -1,12 +1,13 @@
 """A learner holds the model and its optimizer. It is synchronous and lives on one thread."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from paceline.models.weights import Read, Weights
+from paceline.models.blocks import Block
+from paceline.models.weights import Weights
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 
@@ -42,10 +43,14 @@ class Learner(Protocol):
     def weights(self) -> Weights:
         """Yields what engines run: whole tensors, in Transformers' names and order."""
 
-    def state(self) -> Weights:
-        """Yields whole master weights and optimizer state, which any learner and layout loads."""
+    def state(self) -> Iterable[Block]:
+        """Yields this rank's share of the master weights and the optimizer's state.
 
-    def load_state(self, read: Read) -> None: ...
+        The ranks' shares make up each tensor exactly once, under Transformers' names.
+        """
+
+    def load_state(self, fill: Callable[[Block], None]) -> None:
+        """Has `fill` overwrite each block that this rank holds, and updates the model from them."""
 
     def tensors(self) -> Iterable[Tensor]:
         """Yields every tensor that the learner keeps on its device, for offloading."""

@@ -18,7 +18,8 @@ from refit.store import SnapshotStore
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.registry import choose_learner
-from trainer_svc.workers.learner_worker import LearnerWorker, Written
+from trainer_svc.learners.state_files import Written
+from trainer_svc.workers.learner_worker import LearnerWorker
 from trainer_svc.workers.sharded_snapshots import snapshot_store
 
 T = TypeVar("T")
@@ -70,6 +71,10 @@ class LearnerGroup:
         """Copies the state to host memory. Any thread may call the result to have it written."""
         self.workers.call_all(self._own, LearnerWorker.capture)
         return lambda folder: self.workers.call_all(self._own, LearnerWorker.write, str(folder))
+
+    def damage(self, folder: Path, crcs: dict[str, int]) -> str:
+        """Does what `storage.damage` does, with each rank reading a share of the files."""
+        return max(self.workers.call_all(self._own, LearnerWorker.damage, str(folder), crcs))
 
     def restore(self, folder: Path) -> None:
         self.workers.call_all(self._own, LearnerWorker.restore, str(folder))

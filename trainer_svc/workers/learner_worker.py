@@ -1,5 +1,6 @@
 """Does one rank's part of the trainer's work, on rank 0 too."""
 
+import re
 from collections import deque
 from pathlib import Path
 from typing import Self
@@ -13,7 +14,7 @@ from paceline.config import Config
 from paceline.distributed.socket_channel import make_sendable
 from paceline.distributed.worker import remote, remote_concurrent
 from paceline.models.hub import model_folder
-from paceline.models.saving import host_copy, save_tensors, tensor_reader
+from paceline.models.saving import host_copy
 from paceline.models.spec import ModelSpec
 from paceline.plugins import kept_code
 from paceline.torch_utils.devices import default_device, expandable_segments
@@ -22,10 +23,8 @@ from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput, Learner
 from trainer_svc.learners.registry import make_learner
+from trainer_svc.learners.state_files import STEM, StateFiles, Written, key_of, write_files
 from trainer_svc.workers.snapshot_worker import SnapshotWorker
-
-Written = tuple[dict[str, str], dict[str, int]]
-"""The file of each tensor, and the CRC of each file."""
 
 make_sendable(MicroBatch, MicroBatch.to_wire, MicroBatch.from_wire)
 make_sendable(ForwardOutput)
@@ -81,31 +80,32 @@ class LearnerWorker(SnapshotWorker):
 
     @remote
     def capture(self) -> None:
-        """Copies this rank's share of the state. Each tensor goes to the least loaded rank."""
-        loads = [0] * self._ranks
-        self._captured = {} if self._rank else {"rng": torch.get_rng_state()}
-        for name, tensor in self.learner.state():
-            owner = loads.index(min(loads))
-            loads[owner] += tensor.nbytes
-            if owner == self._rank:
-                self._captured |= host_copy([(name, tensor)])
+        """Copies this rank's share of the state to host memory. It holds no collective."""
+        blocks = (block for block in self.learner.state() if block.values.numel())
+        self._captured = host_copy((key_of(block), block.values) for block in blocks)
+        if not self._rank:
+            self._captured["rng"] = torch.get_rng_state()
 
     @remote_concurrent
     def write(self, folder: str) -> Written:
         tensors, self._captured = self._captured, {}
-        stem = "state" if self._ranks == 1 else f"state-rank{self._rank}"
-        with storage.writing(Path(folder)):
-            file_of = save_tensors(Path(folder), tensors.items(), stem)
-            paths = [Path(folder, name) for name in set(file_of.values())]
-            for path in paths:
-                storage.fsync(path)
-            return file_of, {path.name: storage.crc(path) for path in paths}
+        stem = STEM if self._ranks == 1 else f"{STEM}-rank{self._rank}"
+        return write_files(Path(folder), stem, tensors.items())
+
+    @remote
+    def damage(self, folder: str, crcs: dict[str, int]) -> str:
+        """Verifies this rank's share of the files: in an unchanged layout, those that it wrote."""
+        names = sorted(crcs, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
+        own = names[
+            len(names) * self._rank // self._ranks : len(names) * (self._rank + 1) // self._ranks
+        ]
+        return storage.damage(Path(folder), {name: crcs[name] for name in own})
 
     @remote
     def restore(self, folder: str) -> None:
-        read = tensor_reader(Path(folder), "state")
-        self.learner.load_state(read)
-        torch.set_rng_state(read("rng"))
+        files = StateFiles(Path(folder))
+        self.learner.load_state(files.fill)
+        torch.set_rng_state(files.read("rng"))
 
 
 def build_learner_worker(settings: str) -> LearnerWorker:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models import hf
+from paceline.models.blocks import Block
 from paceline.models.loading import InitialWeights
 from paceline.models.megatron import weight_map
 from paceline.models.megatron.weight_map import Piece, Split
 from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
-from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Read, Weights
 
 _IN_STAGE = "decoder.model."
@@ -64,32 +64,26 @@ class WeightLoader:
                 if _ONE_EXPERT.search(names[0]):
                     _stack_experts(self._tensors[name], hf_name, names, initial.read)
                 else:
-                    self._fill(self._tensors[name], piece, initial.read(names[-1]))
+                    stored = _checked(hf_name, initial.read(names[-1]), self._wholes[hf_name])
+                    piece.load(self._tensors[name], stored)
 
-    def read(self, name: str, into: Tensor, read: Read, prefix: str) -> None:
-        """Fills a tensor that is laid out as the parameter `name`, from a checkpoint."""
+    def blocks(self, name: str, flat: Tensor, span: slice, with_copies: bool) -> Iterator[Block]:
+        """Yields views of `flat`, which is a span of the flattened parameter `name`."""
+        layout = torch.empty(self._tensors[name].shape, device="meta")
         for piece in self._pieces[name]:
-            self._fill(into, piece, read(prefix + piece.tensor))
+            if with_copies or not self._is_copy(name, piece):
+                blocks = piece.blocks(layout, tuple(self._wholes[piece.tensor].shape))
+                for part in (part for block in blocks for part in block.stored_in(span)):
+                    like = part.values
+                    offset = flat.storage_offset() + like.storage_offset() - span.start
+                    yield part._replace(values=flat.as_strided(like.shape, like.stride(), offset))
 
     def weights(self) -> Weights:
         """Yields Transformers' tensors. It is a collective, unless this rank has all of them."""
         parameters = dict(self._skeleton.named_parameters())
         for hf_name in self._wholes:
             dtype = self._spec.dtype if hf_name in parameters else torch.float32
-            yield hf_name, self._gather(hf_name, lambda n: self._tensors[n].detach(), dtype, False)
-
-    def optimizer_state(self, local: Callable[[str], Tensor]) -> Weights:
-        """Yields a float32 tensor for each parameter that is trained. It is a collective.
-
-        `local` gives one that is laid out as the named parameter, with zeros wherever another
-        data-parallel rank has the numbers.
-        """
-        idle = idle_parameters(self._skeleton, bool(self._spec.vision))
-        for hf_name in [name for name, _ in self._skeleton.named_parameters() if name not in idle]:
-            yield hf_name, self._gather(hf_name, local, torch.float32, is_dp_sharded=True)
-
-    def _fill(self, into: Tensor, piece: Piece, stored: Tensor) -> None:
-        piece.load(into, _checked(piece.tensor, stored, self._wholes[piece.tensor]))
+            yield hf_name, self._gather(hf_name, dtype)
 
     def _locate(self, name: str) -> list[Piece]:
         spec, model = self._spec, self._model
@@ -110,21 +104,18 @@ class WeightLoader:
         hf_name = next(hf_name for hf_name, one in self._wholes.items() if one is weight)
         return [weight_map.vocabulary_piece(hf_name, spec.vocab_size, split)]
 
-    def _gather(
-        self, hf_name: str, local: Callable[[str], Tensor], dtype: torch.dtype, is_dp_sharded: bool
-    ) -> Tensor:
-        complete_ranks = 1 if is_dp_sharded else parallel_state.get_data_parallel_world_size()
-        needs_others = dist.get_world_size() > complete_ranks
+    def _gather(self, hf_name: str, dtype: torch.dtype) -> Tensor:
+        needs_others = dist.get_world_size() > parallel_state.get_data_parallel_world_size()
         needs_others |= self._model.config.expert_model_parallel_size > 1
         shape = self._wholes[hf_name].shape
         held = [one for one in self._by_hf_name.get(hf_name, ()) if not self._is_copy(*one)]
         if not needs_others and len(held) == 1:
             name, piece = held[0]
-            return piece.view(local(name)).reshape(shape)
+            return piece.view(self._tensors[name].detach()).reshape(shape)
         whole = torch.zeros(shape, dtype=dtype, device=next(self._model.parameters()).device)
         for name, piece in held:
-            if is_dp_sharded or not needs_others or _dp_rank(name) == 0:
-                piece.store(local(name), whole)
+            if not needs_others or _dp_rank(name) == 0:
+                piece.store(self._tensors[name].detach(), whole)
         if needs_others:  # Each byte comes from one rank, so this sum is exact, even for -0.
             dist.all_reduce(whole.view(torch.uint8))
         return whole

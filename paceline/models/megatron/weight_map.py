@@ -2,12 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.models.blocks import Block
 from paceline.models.dims import ModelDims
 from paceline.models.families.base import ModelFamily
 
@@ -29,6 +30,14 @@ class Piece:
 
     def store(self, parameter: Tensor, tensor: Tensor) -> None:
         tensor[self.where] = self.view(parameter).reshape(tensor[self.where].shape)
+
+    def blocks(self, parameter: Tensor, shape: tuple[int, ...]) -> Iterator[Block]:
+        """Yields views of the parameter as blocks of the tensor, which has this shape."""
+        own = self.view(parameter)
+        start = [axis.start or 0 for axis in self.where] + [0] * (len(shape) - len(self.where))
+        for rows in own if own.ndim > len(shape) else [own]:  # A fused one has an axis of groups.
+            yield Block(self.tensor, shape, tuple(start), rows)
+            start[0] += len(rows)
 
 
 @dataclass(frozen=True)

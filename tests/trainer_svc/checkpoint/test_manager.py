@@ -10,6 +10,7 @@ import torch
 
 from paceline import storage
 from paceline.errors import PacelineError
+from paceline.models.blocks import Block
 from paceline.run_folder import RunFolder
 from tests.support.steps import one_rank
 from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
@@ -25,10 +26,10 @@ class Tensors:
         self.weight = torch.full([5000], float(value))
 
     def state(self):
-        yield "weights/w", self.weight
+        yield Block.whole("weights/w", self.weight)
 
-    def load_state(self, read):
-        self.weight = read("weights/w")
+    def load_state(self, fill):
+        fill(*self.state())
 
 
 @pytest.fixture
@@ -56,9 +57,18 @@ async def test_the_newest_are_kept_and_restore_tensors_and_random_state(folder):
     expected = torch.rand(3)
     assert names(folder) == ["step_10", "step_9"]
     assert checkpoints.newest().ledger == {"next": 10}
-    one_rank(learner).restore(checkpoints.path(10))
+    assert checkpoints.restore(one_rank(learner)) == checkpoints.newest()
     assert learner.weight.unique().tolist() == [10]
     assert torch.equal(torch.rand(3), expected)
+
+
+async def test_a_spared_checkpoint_stays_beside_the_newest(folder):
+    checkpoints = CheckpointManager(folder, keep=1)
+    checkpoints.spared.add(2)
+    await save(checkpoints, 1, 2)
+    assert names(folder) == ["step_1", "step_2"]
+    await save(checkpoints, 3, 4)
+    assert names(folder) == ["step_2", "step_4"]
 
 
 def flip_a_bit(path):
@@ -89,18 +99,21 @@ async def test_a_damaged_checkpoint_is_set_aside_loudly_for_the_one_before(
     checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1, 2)
     damage(folder.checkpoints / "step_2" / file)
-    assert checkpoints.newest().step == 1
+    assert checkpoints.restore(one_rank(learner := Tensors(0))).step == 1
+    assert learner.weight.unique().tolist() == [1]
     assert "step_2 is damaged" in caplog.text
     assert "Falling back to step_1" in caplog.text
     assert names(folder)[0].startswith("damaged_step_2")
 
 
-async def test_with_every_checkpoint_damaged_nothing_is_touched(folder):
+@pytest.mark.parametrize("file", ["state.safetensors", "checkpoint.json"])
+async def test_with_every_checkpoint_damaged_nothing_is_touched(folder, file):
     checkpoints = CheckpointManager(folder, keep=2)
     await save(checkpoints, 1)
-    flip_a_bit(folder.checkpoints / "step_1/state.safetensors")
+    flip_a_bit(folder.checkpoints / "step_1" / file)
     with pytest.raises(PacelineError, match="every checkpoint"):
-        checkpoints.newest()
+        assert checkpoints.newest()
+        checkpoints.restore(one_rank(Tensors(0)))
     assert names(folder) == ["step_1"]
 
 

@@ -22,7 +22,7 @@ from tests.support.models import (
     rewrite_tensors,
     save_tiny_model,
 )
-from tests.support.steps import TEMPERATURE, distance, slot
+from tests.support.steps import TEMPERATURE, distance, restore, saved, slot
 from trainer_svc.learners import logprobs as objective
 
 MEGATRON = pytest.param("megatron", marks=pytest.mark.slow)
@@ -149,15 +149,15 @@ def test_a_step_with_every_token_masked_is_harmless(models, backend):
 
 def test_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(models, backend):
     learner, name = build(models(), backend, "bfloat16", lr=1e-4), "model.norm.weight"
-    state = host_copy(learner.state()) | {f"weights/{name}": torch.ones(128)}
-    learner.load_state(state.__getitem__)
+    state = saved(learner) | {f"weights/{name}": torch.ones(128)}
+    restore(learner, state)
     for step in range(100):
         if step == 50:
             state, learner = (
-                host_copy(learner.state()),
+                saved(learner),
                 build(models(), backend, "bfloat16", lr=1e-4),
             )
-            learner.load_state(state.__getitem__)
+            restore(learner, state)
         model = learner._model
         norm = model.decoder.final_layernorm if backend == "megatron" else model.model.norm
         norm.weight.sum().backward()
@@ -168,12 +168,12 @@ def test_updates_below_bfloat16s_resolution_add_up_and_survive_a_checkpoint(mode
 
 def test_a_non_finite_gradient_changes_nothing_and_does_not_linger(models, backend):
     learner = build(models(), backend)
-    before, (micro_batch,) = host_copy(learner.state()), micro_batches(uneven_groups())
+    before, (micro_batch,) = saved(learner), micro_batches(uneven_groups())
     learner.accumulate(
         [dataclasses.replace(micro_batch, advantages=[math.nan] * len(micro_batch.advantages))]
     )
     assert math.isnan(learner.step(10))
-    assert distance(host_copy(learner.state()), before) == 0
+    assert distance(saved(learner), before) == 0
     gradients = train(learner, uneven_groups())[2]
     assert distance(gradients, reference(random_model("qwen3"), uneven_groups())[1]) < 1e-4
 
@@ -196,14 +196,12 @@ def test_either_learner_continues_from_a_saved_state(models, backend):
     second = build(models("qwen2"), "transformers", betas=(0.9, 0.99))
     third = build(models("qwen2"), backend, betas=(0.9, 0.99))
     train(first, uneven_groups(1))
-    second.load_state(host_copy(first.state()).__getitem__)
-    third.load_state(host_copy(second.state()).__getitem__)
+    restore(second, saved(first))
+    restore(third, saved(second))
     for learner in first, third:
         train(learner, uneven_groups(2))
-    assert int(dict(third.state())["updates"]) == 2
-    assert distance(host_copy(third.state()), host_copy(first.state())) < (
-        1e-3 if DEVICE.type == "cuda" else 1e-9
-    )
+    assert int(saved(third)["updates"]) == 2
+    assert distance(saved(third), saved(first)) < (1e-3 if DEVICE.type == "cuda" else 1e-9)
 
 
 def test_weights_that_lack_a_tensor_are_refused(models, tmp_path, backend):

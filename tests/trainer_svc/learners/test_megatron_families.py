@@ -28,7 +28,7 @@ from tests.support.models import (
     save_tiny_model,
     tensors_in,
 )
-from tests.support.steps import TEMPERATURE, distance, slot
+from tests.support.steps import TEMPERATURE, distance, restore, saved, slot
 from trainer_svc.learners.registry import choose_learner
 
 pytestmark = pytest.mark.slow
@@ -80,7 +80,7 @@ def checkpoints(folders):
     learners = {kind: build(folder, "transformers") for kind, folder in folders.items()}
     for learner in learners.values():
         train(learner, uneven_groups(1))
-    return {kind: host_copy(learner.state()) for kind, learner in learners.items()}
+    return {kind: saved(learner) for kind, learner in learners.items()}
 
 
 def step(learner, groups, lanes):
@@ -103,8 +103,8 @@ def exercise(folders, checkpoints, parallel):
         learner = build(folder, "megatron", **settings)
         found[kind] = {"export": host_copy(learner.weights())}
         found[kind]["step"] = step(learner, uneven_groups(), lanes)
-        learner.load_state(checkpoints[kind].__getitem__)
-        found[kind]["resumed"] = host_copy(learner.state()), host_copy(learner.weights())
+        restore(learner, checkpoints[kind])
+        found[kind]["resumed"] = saved(learner), host_copy(learner.weights())
     learner = build(folders[REPLAYED], "megatron", router_replay=True, **settings)
     groups = groups_with_experts(splittable_model(REPLAYED))
     found[REPLAYED]["replayed"] = step(learner, groups, lanes)

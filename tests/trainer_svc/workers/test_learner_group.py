@@ -1,12 +1,13 @@
 """A trainer of several real processes, against one rank."""
 
 import pytest
+import safetensors.torch
 import torch
 
 from paceline.config.refit import RefitConfig
 from paceline.models.hf import named_weights
 from paceline.models.megatron.weight_map import Split, padded_vocabulary, vocabulary_piece
-from paceline.models.saving import host_copy
+from paceline.models.saving import host_copy, save_index
 from refit.plan import Plan
 from refit.sender import Sender
 from tests.support import receivers
@@ -14,6 +15,7 @@ from tests.support.groups import micro_batches, uneven_groups
 from tests.support.models import DEVICE, random_model, save_tiny_model
 from tests.support.receivers import Gate, at_bucket
 from tests.support.steps import distance, restore, saved, start_ranks
+from trainer_svc.learners.state_files import STEM
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,22 @@ def train(ranks, seed, chunks=1):
     return torch.cat(found), ranks.step(sum(map(len, found))), saved(ranks)
 
 
+def round_trip(ranks, folder):
+    """Writes a checkpoint and moves on. Returns the state then, and once it is restored."""
+    folder.mkdir()
+    file_of, crcs = {}, {}
+    for files, own in ranks.capture()(folder):
+        file_of, crcs = file_of | files, crcs | own
+    save_index(folder, file_of, STEM)
+    assert not ranks.damage(folder, crcs)
+    for name in crcs:  # Each is some rank's to verify.
+        assert name in ranks.damage(folder, crcs | {name: crcs[name] ^ 1})
+    before = saved(ranks) | host_copy(ranks.weights())
+    train(ranks, 1)
+    ranks.restore(folder)
+    return before, saved(ranks) | host_copy(ranks.weights())
+
+
 def exercise(folder, trainer, sections, foreign=None):
     ranks = start_ranks(folder, trainer, **sections)
     results, initial = {"export": host_copy(ranks.weights())}, saved(ranks)
@@ -53,6 +71,7 @@ def exercise(folder, trainer, sections, foreign=None):
         ranks.offload()
         results[chunks] = train(ranks, 0, chunks)
     results["trained"] = host_copy(ranks.weights())
+    results["round trip"] = round_trip(ranks, folder.parent / "checkpoint")
     ranks.workers.close()
     return results
 
@@ -88,7 +107,13 @@ def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_pa
         for state in (resumed, third)
     ]
     assert distance(*moved) < 2e-2
-    restore(alone, found[3][2])
+
+    torch.testing.assert_close(*found["round trip"], rtol=0, atol=0)
+    files = map(safetensors.torch.load_file, (tmp_path / "checkpoint").glob("*.safetensors"))
+    shares = [sum(tensor.numel() for tensor in file.values()) for file in files]
+    assert sum(shares) == sum(tensor.numel() for tensor in first.values())
+    assert max(shares) < 1.6 * sum(shares) / len(shares) < sum(shares)
+    alone.restore(tmp_path / "checkpoint")
     assert distance(host_copy(alone.weights()), found["trained"]) < 1e-6
 
 

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from paceline.models.blocks import Block
 from paceline.models.moe import Routers
 from trainer_svc.learners.logprobs import TargetLogprobs
 
@@ -45,11 +46,13 @@ def shard(root: Root, dtype: torch.dtype, device: torch.device) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
-def local_shard(whole: Tensor, like: DTensor) -> Tensor:
-    """Returns this rank's part of a tensor that every rank has, sharded as `like` is."""
-    return distribute_tensor(
-        whole, like.device_mesh, like.placements, src_data_rank=None
-    ).to_local()
+def block_of(name: str, local: Tensor, like: Tensor) -> Block:
+    """Says where this rank's part lies in a tensor that is sharded as `like` is, or not at all."""
+    start = [0] * like.ndim
+    if isinstance(like, DTensor):
+        each = -(-len(like) // dist.get_world_size())
+        start[0] = min(dist.get_rank() * each, len(like))
+    return Block(name, tuple(like.shape), tuple(start), local)
 
 
 def full_tensor(local: Tensor, like: DTensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +15,16 @@ from torch.distributed.tensor import DTensor
 
 from paceline.config import Config
 from paceline.models import hf, patches
+from paceline.models.blocks import Block
 from paceline.models.lora import Adapters, target_layers
 from paceline.models.moe import Routers
 from paceline.models.packed.forward import pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Read, Weights
+from paceline.models.weights import Weights
 from paceline.torch_utils.devices import to_device
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
-from trainer_svc.learners.adamw import SLOTS, AdamW
+from trainer_svc.learners.adamw import AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.hf import fsdp
 from trainer_svc.learners.hf.forward import Forward
@@ -37,7 +39,7 @@ class TransformersLearner:
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._ranks = config.trainer.ranks
-        self.dp_rank = dist.get_rank() if self._ranks > 1 else 0
+        self.dp_rank = self._rank = dist.get_rank() if self._ranks > 1 else 0
         # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
         self.is_sharded = self._ranks > 1 and not config.lora.rank
         self._run = Forward(config, spec, device, self.is_sharded)
@@ -94,25 +96,21 @@ class TransformersLearner:
             return
         for name, tensor in hf.named_weights(self._model):
             if self.is_sharded and name in self._masters:
-                tensor = self._whole(name, self._masters[name].to(self._spec.dtype))
+                local = self._masters[name].to(self._spec.dtype)
+                tensor = fsdp.full_tensor(local, self._parameters[name])
             elif isinstance(tensor, DTensor):  # A frozen one, such as a tower without images.
                 tensor = tensor.full_tensor().to(self._spec.dtype)
             yield name, tensor.detach()
 
-    def state(self) -> Weights:
-        yield "updates", self._optimizer.updates
-        for slot in SLOTS:
-            for name in self._masters:
-                yield f"{slot}/{name}", self._whole(name, self._optimizer.slot(slot, name))
+    def state(self) -> Iterator[Block]:
+        if self.is_sharded:
+            return self._optimizer.blocks(self._locate, with_updates=not self._rank)
+        blocks = self._optimizer.blocks(self._locate, with_updates=True)
+        return itertools.islice(blocks, self._rank, None, self._ranks)
 
     @torch.no_grad()
-    def load_state(self, read: Read) -> None:
-        self._optimizer.updates = read("updates")
-        for slot in SLOTS:
-            for name, parameter in self._parameters.items():
-                whole = read(f"{slot}/{name}")
-                local = fsdp.local_shard(whole, parameter) if self.is_sharded else whole
-                self._optimizer.slot(slot, name).copy_(local)
+    def load_state(self, fill: Callable[[Block], None]) -> None:
+        self._optimizer.load_blocks(self._locate, fill)
         self._copy_masters_to_model()
 
     def tensors(self) -> Iterator[Tensor]:
@@ -131,8 +129,8 @@ class TransformersLearner:
             fsdp.shard(root, self._spec.dtype, self._device)
         return root
 
-    def _whole(self, name: str, local: Tensor) -> Tensor:
-        return fsdp.full_tensor(local, self._parameters[name]) if self.is_sharded else local
+    def _locate(self, name: str, local: Tensor) -> list[Block]:
+        return [fsdp.block_of(name, local, self._parameters[name])]
 
     def _copy_masters_to_model(self) -> None:
         for name, parameter in self._parameters.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -16,13 +17,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from paceline.config import Config
+from paceline.models.blocks import Block
 from paceline.models.megatron.build import build_model
 from paceline.models.megatron.loader import WeightLoader
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Read, Weights
+from paceline.models.weights import Weights
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
-from trainer_svc.learners.adamw import SLOTS, AdamW
+from trainer_svc.learners.adamw import AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
 from trainer_svc.learners.megatron.forward import forward
@@ -78,9 +80,7 @@ class MegatronLearner:
         norm = self._adam.average_and_clip(total_norm, loss_denominator, lr)
         if math.isfinite(norm):
             self._adam.step()
-            for part in self._optimizer.chained_optimizers:
-                part._copy_main_params_to_model_params()
-            self._ddp.start_param_sync(force_sync=True)
+            self._copy_masters_to_model()
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
         return norm
@@ -88,30 +88,19 @@ class MegatronLearner:
     def weights(self) -> Weights:
         return self._loader.weights()
 
-    def state(self) -> Weights:
-        yield "updates", self._adam.updates
-        for slot in SLOTS:
+    def state(self) -> Iterator[Block]:
+        def locate(name: str, flat: Tensor) -> Iterator[Block]:
+            return self._loader.blocks(name, flat, self._spans[name], with_copies=False)
 
-            def padded(name: str, slot: str = slot) -> Tensor:
-                whole = torch.zeros(self._parameters[name].shape, device=self._device)
-                if name in self._spans:
-                    whole.view(-1)[self._spans[name]] = self._adam.slot(slot, name)
-                return whole
-
-            gathered = self._loader.optimizer_state(padded)
-            yield from ((f"{slot}/{name}", tensor) for name, tensor in gathered)
+        return self._adam.blocks(locate, with_updates=not dist.get_rank())
 
     @torch.no_grad()
-    def load_state(self, read: Read) -> None:
-        self._adam.updates = read("updates")
-        for name, parameter in self._parameters.items():
-            for slot in SLOTS if name in self._spans else SLOTS[:1]:
-                whole = torch.zeros(parameter.shape)
-                self._loader.read(name, whole, read, f"{slot}/")
-                if slot == "weights":
-                    parameter.copy_(whole)
-                if name in self._spans:
-                    self._adam.slot(slot, name).copy_(whole.view(-1)[self._spans[name]])
+    def load_state(self, fill: Callable[[Block], None]) -> None:
+        def locate(name: str, flat: Tensor) -> Iterator[Block]:
+            return self._loader.blocks(name, flat, self._spans[name], with_copies=True)
+
+        self._adam.load_blocks(locate, fill)
+        self._copy_masters_to_model()
 
     def tensors(self) -> Iterator[Tensor]:
         for parameter in self._parameters.values():
@@ -135,6 +124,11 @@ class MegatronLearner:
         model = build_model(self._spec, self._device, trainer.parallel, **options)
         WeightLoader(model, self._spec).load_initial()
         return model
+
+    def _copy_masters_to_model(self) -> None:
+        for part in self._optimizer.chained_optimizers:
+            part._copy_main_params_to_model_params()
+        self._ddp.start_param_sync(force_sync=True)
 
     def _shards(self) -> Iterator[tuple[str, slice, Tensor]]:
         """Yields the flat span of each parameter that this rank optimises, and its fp32 master."""
