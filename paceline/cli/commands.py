@@ -26,6 +26,7 @@ app.command()(inference.generate)
 app.command()(inference.serve)
 app.command()(status.status)
 app.command()(results.report)
+app.command()(results.view)
 app.command()(slurm.slurm)
 for internal in services.evaluator, services.rank, slurm.free_address, slurm.stop_when_deserted:
     app.command(hidden=True)(internal)

@@ -1,4 +1,4 @@
-"""Defines the commands that work on what a run has written: `eval`, `export` and `report`."""
+"""Defines the commands that work on a run's results: `eval`, `export`, `report` and `view`."""
 
 import json
 import shutil
@@ -88,3 +88,21 @@ def report(
     with writing(path):
         path.write_text(page, "utf-8", errors="replace")
     print(f"Wrote {path}")
+
+
+def view(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")
+    ],
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8765,
+) -> None:
+    """Browse runs' rollouts and curves in a browser. PACELINE_API_KEY, if set, is the password."""
+    import uvloop
+
+    from paceline.net.auth import api_key
+    from paceline.view.app import App, serve
+    from paceline.view.run import open_runs
+
+    host = host.strip("[]")
+    uvloop.run(serve(App(open_runs(runs), api_key(host)), host, port))

@@ -61,6 +61,8 @@ class Alerts:
         )
 
     def _flatness(self) -> str | None:
+        if any("teacher/kl" in row for row in self._rows):  # A teacher teaches in flat groups too.
+            return None
         if len(self._rows) < WINDOW or (flat := self._mean("reward/flat_groups")) < MAX_FLAT:
             return None
         return (

@@ -33,6 +33,10 @@ def test_a_few_bad_steps_are_no_cause(warnings):
     assert warnings([{}, {}, {}, bad, bad] * 10) == []
 
 
+def test_flat_groups_are_no_cause_with_a_teacher(warnings):
+    assert warnings([FLAT | {"teacher/kl": 0.3}] * 20) == []
+
+
 @pytest.mark.parametrize(
     ("change", "step", "cure"),
     [
