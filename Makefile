@@ -35,6 +35,7 @@ test: install
 # A program that cannot be installed stops only the tests that use it.
 test-all: install-all
 	-.ci/need shellcheck grpcurl
+	-.ci/need bwrap chromium
 	.venv-all/bin/$(FETCH_MODEL)
 	.venv-all/bin/pytest
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.errors import PacelineError
-from paceline.types import Group
-from trainer_svc.algorithm.advantages import trainable_completions
+from paceline.types import Advantage, Completion, Group
+from trainer_svc.algorithm.advantages import completion_advantages
 from trainer_svc.algorithm.losses import loss_denominator
 from trainer_svc.algorithm.lr_schedule import learning_rate
 from trainer_svc.batch import Batch
@@ -34,17 +34,19 @@ class TrainStep:
     on_learner: OnLearner
     _non_finite: int = 0
 
+    def __post_init__(self) -> None:
+        self._environments = self.config.by_environment()
+        self._longest = self.config.longest_completion
+
     async def forward_backward(self, step: int, groups: AsyncIterator[Group]) -> Batch:
         """Works on each group while the rest are still being sampled. Changes no weight."""
-        algorithm, longest = self.config.algorithm, self.config.sampling.max_new_tokens
         batch, packer = Batch(step), Packer(self.config.trainer.micro_batch_tokens)
-        minibatch_size = self.config.grpo.prompts_per_step // algorithm.minibatches
+        minibatch_size = self.config.grpo.prompts_per_step // self.config.algorithm.minibatches
         ready: list[MicroBatch] = []
         async for group in groups:
             if len(batch.groups) % minibatch_size == 0:
                 batch.minibatches.append([])
-            batch.groups.append(group)
-            ready += packer.add(group.prompt, trainable_completions(algorithm, longest, group))
+            ready += packer.add(group.prompt, self._add_group(batch, group))
             if len(batch.groups) % minibatch_size == 0:
                 ready += packer.flush()
                 count = len(ready)
@@ -54,6 +56,13 @@ class TrainStep:
                 await self._first_pass(batch, ready[:count])
                 del ready[:count]
         return batch
+
+    def _add_group(self, batch: Batch, group: Group) -> list[tuple[Completion, Advantage]]:
+        """Returns each of the group's completions that enters the loss, with its advantage."""
+        advantages = completion_advantages(self._environments[group.prompt.environment], group)
+        batch.groups.append(group)
+        batch.advantages.append([None if a is None else float(np.mean(a)) for a in advantages])
+        return [(c, a) for c, a in zip(group.completions, advantages, strict=True) if a is not None]
 
     async def _first_pass(self, batch: Batch, micro_batches: list[MicroBatch]) -> None:
         """Accumulates the first minibatch's gradient. Later ones need at most their logprobs."""
@@ -80,7 +89,7 @@ class TrainStep:
         """Updates the weights once for each minibatch of each pass, and returns the metrics."""
         step = batch.step
         lr = learning_rate(self.config.trainer, step, self.config.grpo.steps)
-        algorithm, longest = self.config.algorithm, self.config.sampling.max_new_tokens
+        algorithm, longest = self.config.algorithm, self._longest
         losses, norms, trained_tokens = [], [], 0
         for index, micro_batches in enumerate(batch.minibatches * algorithm.passes):
             lengths = [len(c.tokens) for micro in micro_batches for c in micro.completions]

@@ -14,9 +14,9 @@ from paceline.cli.common import ConfigFile, Overrides, outlive_the_terminal
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run a trainer and its replicas on this machine."""
-    from paceline.cli.progress import Display
     from paceline.config import load_config
     from paceline.launch.local import Launcher, prepare
+    from paceline.launch.progress import Display
     from paceline.models.length import with_default_length
 
     outlive_the_terminal()

@@ -1,9 +1,10 @@
-"""Runs a trainer and its replicas on this machine, for `paceline train` and `paceline eval`."""
+"""Runs a trainer and its replicas as child processes on this machine."""
 
 import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import grpc
 
@@ -27,12 +28,17 @@ _LEASES_TO_REJOIN = 3
 """An evicted replica that is still away after this many leases counts as frozen."""
 
 
-def prepare(config: Config) -> RunFolder:
-    """Checks that the run can start on this machine, and creates its folder."""
+def check_local(config: Config) -> None:
+    """Raises if the run's replicas cannot start on this machine."""
     if config.rollout.engine in ("vllm", "megatron"):
         require_installed(config.rollout.engine, "rollout.engine")
     if config.rollout.nodes > 1:
         raise PacelineError("rollout.nodes is above 1, and this is one machine: use paceline slurm")
+
+
+def prepare(config: Config) -> RunFolder:
+    """Checks that the run can start on this machine, and creates its folder."""
+    check_local(config)
     preflight(config, ROWS_AT_LAUNCH)
     folder = RunFolder(config.run.dir)
     folder.create()
@@ -41,6 +47,9 @@ def prepare(config: Config) -> RunFolder:
 
 class Screen:
     """Shows the launcher's messages on stderr, which leaves stdout to a command's result."""
+
+    wants_stop = False
+    """Setting this stops the run as an interrupt does."""
 
     def say(self, text: str) -> None:
         print(text, file=sys.stderr)
@@ -52,21 +61,32 @@ class Screen:
 class Launcher:
     """Starts the services as child processes, restarts failed replicas, and stops them all."""
 
-    def __init__(self, config: Config, folder: RunFolder, display: Screen) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        display: Screen,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Every child gets the variables in `env`."""
         self._config, self._folder, self._display = config, folder, display
+        self._env = dict(env or {})
         self._gpus, self._gpu_bytes = visible_gpus()
         self._replicas: list[Child] = []
         self._stub: trainer_pb2_grpc.TrainerServiceStub | None = None
         self._has_served: set[str] = set()
         self._last_seen: dict[str, float] = {}
         """When each replica's present process was last in the fleet."""
-        self._signals, self._asked_at = 0, 0.0
+        self._asked_at = 0.0
+        self.signals: list[int] = []
+        """These signals have asked the run to stop."""
 
     def run(self, command: str, arguments: list[str]) -> None:
         """Returns when the run has finished. `command` is `trainer`, or else `evaluator`."""
         self._trains = command == "trainer"
-        for number in stop_signals():
-            signal.signal(number, self._count_signal)
+        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+            for number in stop_signals():
+                signal.signal(number, self._count_signal)
         processes = place(self._config, len(self._gpus), one_node=True, trains=self._trains)
         time_shared = must_time_share(self._config, processes, self._gpu_bytes)
         if time_shared and not self._config.rollout.time_shared:
@@ -76,7 +96,7 @@ class Launcher:
         env = self._environment(processes[0].gpus if self._trains else ())
         self._trainer = Child(command, [command, "--", *arguments], env, log)
         try:
-            while self._trainer.status is None and not self._signals:
+            while self._trainer.status is None and not self._is_stopping:
                 if not self._stub and self._address_stamp() != old_address:
                     self._start_replicas(processes, time_shared)
                 self._tick()
@@ -85,21 +105,27 @@ class Launcher:
             self._stop_trainer()
             for child in self._trainer, *self._replicas:
                 child.kill()
-        if self._trainer.status == STOPPED or (self._signals and (self._trainer.status or 0) < 0):
+        if self._trainer.status == STOPPED or (
+            self._is_stopping and (self._trainer.status or 0) < 0
+        ):
             raise Stopped
         if self._trainer.status:
             raise PacelineError(self._trainer.failure_report())
 
+    @property
+    def _is_stopping(self) -> bool:
+        return bool(self.signals) or self._display.wants_stop
+
     def _count_signal(self, number: int, _: object) -> None:
         # A closing terminal sends SIGHUP twice, which must not pass for "skip the checkpoint".
-        if number != signal.SIGHUP or not self._signals:
-            self._signals += 1
+        if number != signal.SIGHUP or not self.signals:
+            self.signals.append(number)
 
     def _address_stamp(self) -> int:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
 
     def _environment(self, gpus: Sequence[int]) -> dict[str, str]:
-        return environment(self._config, [self._gpus[index] for index in gpus])
+        return environment(self._config, [self._gpus[index] for index in gpus]) | self._env
 
     def _start_replicas(self, processes: list[Process], time_shared: bool) -> None:
         # `trainer.advertise` is not used, as it may lead here only from outside.
@@ -177,8 +203,8 @@ class Launcher:
             if self._has_served and self._trains:
                 self._display.say("Writing a checkpoint. Interrupt again to stop without one.")
             self._trainer.terminate()
-        deadline, signals = time.monotonic() + _CHECKPOINT_SECONDS, self._signals
-        while self._trainer.status is None and self._signals == signals:
+        deadline, signals = time.monotonic() + _CHECKPOINT_SECONDS, len(self.signals)
+        while self._trainer.status is None and len(self.signals) == signals:
             self._tick()
             if time.monotonic() > deadline:
                 break

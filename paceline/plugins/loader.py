@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from paceline.errors import PacelineError, describe
-from paceline.plugins import user_modules
+from paceline.plugins import closures, user_modules
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.kept_code import KEPT, Code, Modules, Source
 
@@ -27,9 +27,12 @@ def load_function(spec: str, key: str) -> tuple[Callable[..., Any], Code]:
     if not source:
         raise PacelineError(f"{key}: {spec!r} is neither file.py:function nor module:function")
     try:
+        if closures.LABEL.fullmatch(source):
+            return closures.load(source)
         module, code = _load(os.path.abspath(source) if source.endswith(".py") else source)
     except (Exception, SystemExit) as error:
-        raise PacelineError(f"{key}: cannot import {source}: {describe(error)}") from None
+        what = f"load {name}" if closures.LABEL.fullmatch(source) else f"import {source}"
+        raise PacelineError(f"{key}: cannot {what}: {describe(error)}") from None
     if not callable(function := getattr(module, name, None)):
         raise PacelineError(f"{key}: {source} has no function {name!r}")
     return function, code

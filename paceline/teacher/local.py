@@ -25,8 +25,10 @@ _CHUNK_LOGITS = 1 << 26  # 256 MiB in float32, beside a KV cache that takes most
 
 def teacher_spec(settings: TeacherConfig, student: ModelSpec, with_weights: bool) -> ModelSpec:
     """Describes the teacher, or raises if it cannot read what the student samples."""
-    dtype = "bfloat16" if student.dtype == torch.bfloat16 else "float32"
-    model = ModelConfig(name=settings.name, revision=settings.revision, dtype=dtype)
+    dtype = str(student.dtype).removeprefix("torch.")
+    model = ModelConfig.model_validate(
+        settings.model_dump(include={"name", "revision"}) | {"dtype": dtype}
+    )
     try:
         check_model(model)
         folder = model_folder(model, with_weights)

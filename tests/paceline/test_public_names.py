@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 
 # Releases have promised these under "What stays stable" in docs/running.md. Never remove one.
 STABLE = {
-    "paceline": ["PacelineError", "Client", "AsyncClient", "CallError"],
+    "paceline": ["PacelineError", "Client", "AsyncClient", "CallError", "train", "Run"],
     "paceline.client": ["Status", "Replica", "Generation"],
     "paceline.config": ["load_config", "Config"],
     "paceline.rewards": ["math_reward", "exact_reward", "regex_reward"],

@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.types import Completion, Group, Prompt
-from trainer_svc.algorithm.advantages import trainable_completions
+from trainer_svc.algorithm.advantages import completion_advantages
 from trainer_svc.batching.packing import Packer
 
 
@@ -50,7 +50,8 @@ def micro_batches(groups, budget=10_000, **sections):
 def packed(config, groups):
     packer, found = Packer(config.trainer.micro_batch_tokens), []
     for one in groups:
-        scored = trainable_completions(config.algorithm, config.sampling.max_new_tokens, one)
+        pairs = zip(one.completions, completion_advantages(config, one), strict=True)
+        scored = [(c, advantage) for c, advantage in pairs if advantage is not None]
         found += packer.add(one.prompt, scored)
     return [*found, *packer.flush()]
 

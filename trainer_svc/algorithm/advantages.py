@@ -1,27 +1,38 @@
-"""Turns a group's rewards into advantages."""
+"""Turns a group's rewards, and its teacher's logprobs, into advantages."""
 
 import statistics
 from collections.abc import Sequence
 
+from paceline.config import Config
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.rewards.veto import VETO, with_vetoes_last
-from paceline.types import Completion, Group
+from paceline.types import Advantage, Completion, Group
+
+MAX_TEACHER_GAP = 10.0
+"""In nats. It keeps one token that the teacher rules out from deciding a whole update."""
 
 
-def trainable_completions(
-    settings: AlgorithmConfig, max_new_tokens: int, group: Group
-) -> list[tuple[Completion, float]]:
-    """Returns each completion that enters the loss, with its advantage."""
+def completion_advantages(config: Config, group: Group) -> list[Advantage | None]:
+    """Returns each completion's advantage, or None if it stays out of the loss.
+
+    `config` is that of the group's environment.
+    """
+    settings, limit = config.algorithm, config.sampling.max_new_tokens
     rewards = [
-        VETO if c.is_vetoed else shaped_reward(settings, max_new_tokens, c)
-        for c in group.completions
+        VETO if c.is_vetoed else shaped_reward(settings, limit, c) for c in group.completions
     ]
-    advantages = group_advantages(with_vetoes_last(rewards), settings.advantage)
-    return [
-        (c, advantage)
-        for c, advantage in zip(group.completions, advantages, strict=True)
-        if c.reward is not None and not (settings.mask_truncated and c.finish_reason == "length")
-    ]
+    of_rewards = group_advantages(with_vetoes_last(rewards), settings.advantage)
+
+    def total(completion: Completion, of_reward: float) -> Advantage | None:
+        if settings.mask_truncated and completion.finish_reason == "length":
+            return None
+        if not len(completion.teacher_logprobs):
+            return None if completion.reward is None else of_reward
+        # Its expectation is minus the reverse KL to the teacher, which the update so lowers.
+        gap = completion.teacher_logprobs - completion.logprobs
+        return of_reward + config.teacher.weight * gap.clip(-MAX_TEACHER_GAP, MAX_TEACHER_GAP)
+
+    return list(map(total, group.completions, of_rewards))
 
 
 def shaped_reward(settings: AlgorithmConfig, limit: int, completion: Completion) -> float | None:

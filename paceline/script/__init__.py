@@ -1,0 +1,1 @@
+"""Trains from a script or a notebook: `paceline.train`."""
