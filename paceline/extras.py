@@ -15,3 +15,12 @@ def require_installed(package: str, key: str) -> None:
             f"{key}={package}, but it is not installed: in the checkout, "
             f"run pip install '.[{package}]'"
         )
+
+
+def require_extra(extra: str, user: str) -> None:
+    """Raises unless the package of the extra's name is installed. `user` is what needs it."""
+    if not is_installed(extra.replace("-", "_")):
+        raise PacelineError(
+            f"{user} needs {extra}, which is not installed: in the checkout, "
+            f"run pip install '.[{extra}]'"
+        )

@@ -27,6 +27,8 @@ Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)]
 class AgentConfig(Section):
     name: Name | None = None
     """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Passed to the agent by name."""
     max_turns: Count = 16
     """Most calls to the model in one episode."""
     timeout: Positive = 600
@@ -42,6 +44,9 @@ class ScoringConfig(Section):
     """Seconds that the reward gets for one group before its process is killed."""
     workers: Count = 2
     """Most reward processes in each replica."""
+    concurrency: Count = 256
+    """Most groups that each replica scores at once. A process takes its next group while an async
+    reward waits."""
     patience: NonNegative = 300
     """Seconds for which a reward or an agent that stops working is retried, before the run ends."""
     completions: Literal["auto", "text", "chat"] = "auto"

@@ -20,6 +20,10 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
+class Sparse(str):
+    """Names a column that a file's rows may lack, if not all do. The reward skips those rows."""
+
+
 class Columns:
     """Turns records into rows that have a `prompt`, and an `answer` if there is one."""
 
@@ -47,7 +51,7 @@ class Columns:
         known = prompts | set(map(folded, [*self._answers, *self._required]))
         return len(present & known) if present & prompts else 0
 
-    def row(self, record: Any) -> Row:
+    def row(self, record: Any, in_file: bool = False) -> Row:
         """Returns the record as a row that starts with `prompt` and `answer`. Raises ValueError."""
         if not isinstance(record, dict):
             raise ValueError(f"expected an object with a prompt, not {record!r:.40}")
@@ -68,7 +72,7 @@ class Columns:
         if row["answer"] is None:
             del row["answer"]
         for name in *self._required, *self._placeholders:
-            if name not in row:
+            if name not in row and not (in_file and isinstance(name, Sparse)):
                 user = "the reward" if name in self._required else "data.template"
                 raise ValueError(f"the field {name!r} is missing, and {user} needs it")
         if self._settings.template:

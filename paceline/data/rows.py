@@ -11,7 +11,7 @@ from typing import Any
 
 from paceline.config.data import DataConfig, Sources, listed
 from paceline.data.chats import without_padded_parts
-from paceline.data.columns import Columns, Row
+from paceline.data.columns import Columns, Row, Sparse
 from paceline.data.limits import plain
 from paceline.data.pictures import anchor_images
 from paceline.data.sources import expand, records
@@ -77,14 +77,20 @@ def _checked_rows(
     columns = Columns(settings, required)
     for source in (file for pattern in listed(sources) for file in expand(pattern)):
         number, folder = 0, os.path.dirname(os.path.abspath(source))
+        unmet = [name for name in required if isinstance(name, Sparse)]
         for number, record in records(source, columns, settings.encoding, split):
             try:
                 anchor_images(record, folder)
-                yield columns.row(plain(record))
+                row = columns.row(plain(record), in_file=True)
             except ValueError as error:
                 raise PacelineError(f"{source}:{number}: {error}") from None
+            unmet = [name for name in unmet if row.get(name) is None]
+            yield row
         if not number:
             raise PacelineError(f"{source} has no rows")
+        if unmet:
+            cause = f"the field {unmet[0]!r} is missing, and the reward needs it"
+            raise PacelineError(f"{source}:1: {cause}. No later row has it either")
 
 
 def _chat_text(chat: list[Row]) -> str:

@@ -1,4 +1,4 @@
-"""Reads the records of the files and hub data sets that `data.train` names."""
+"""Reads the records of the files, hub data sets and generators that `data.train` names."""
 
 import contextlib
 import glob
@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.data import HUB_PREFIX
+from paceline.config.rewards import GYM_PREFIX
 from paceline.data.columns import Columns
+from paceline.data.gym import read_gym
 from paceline.data.json_rows import read_json
 from paceline.data.tables import read_table
 from paceline.data.text import open_bytes, read_text
@@ -26,7 +28,8 @@ _UNSUPPORTED = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an E
 
 def expand(source: str) -> list[str]:
     """Returns the files that a pattern matches, in order."""
-    if source.startswith(HUB_PREFIX) or Path(source).exists() or glob.escape(source) == source:
+    is_no_file = source.startswith((HUB_PREFIX, GYM_PREFIX))
+    if is_no_file or Path(source).exists() or glob.escape(source) == source:
         return [source]
     return sorted(glob.glob(source)) or [source]
 
@@ -35,6 +38,9 @@ def records(source: str, columns: Columns, encoding: str | None, split: str) -> 
     """Yields each record with its number from 1: its line in text, and its row otherwise."""
     if source.startswith(HUB_PREFIX):
         yield from enumerate(_read_hub(source, split), 1)
+        return
+    if source.startswith(GYM_PREFIX):
+        yield from enumerate(read_gym(source, split), 1)
         return
     try:
         yield from _read_file(Path(source), columns, encoding)

@@ -4,17 +4,19 @@ import asyncio
 import copy
 import inspect
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from paceline.config import Config
+from paceline.config.rewards import AgentConfig
 from paceline.data import Row
 from paceline.envs.base import CallWorker, Environment, GroupResult, Policy, UserCode
 from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.loader import load_function
 from paceline.rewards.errors import RewardError
-from paceline.rewards.veto import as_reward
+from paceline.rewards.veto import VETO, as_reward
 
 _GRACE_SECONDS = 10
 
@@ -24,22 +26,37 @@ class EpisodeResult(NamedTuple):
     """The reward is finite, a veto, or None."""
     error: str = ""
     timed_out: bool = False
+    scores: dict[str, float] | None = None
+    """These are the finite ones of the named rewards."""
+
+    @classmethod
+    def of(cls, returned: Any) -> Self:
+        """Takes a reward, or named rewards. Their total is the one named `reward`, or their sum."""
+        if not isinstance(returned, Mapping):
+            return cls(as_reward(returned))
+        named = {str(name): as_reward(value) for name, value in returned.items()}
+        scores = {name: v for name, v in named.items() if v is not None and v != VETO}
+        terms = [named["reward"]] if "reward" in named else named.values()
+        known = [term for term in terms if term is not None]
+        return cls(as_reward(sum(known)) if known else None, scores=scores)
 
 
 class Agent(UserCode):
     """Runs a user's async agent function, with all the episodes of a group at once."""
 
-    def __init__(self, name: str, timeout: float) -> None:
+    def __init__(self, settings: AgentConfig) -> None:
+        name, self._arguments = settings.name or "", settings.args
         self._function, code = load_function(name, "agent.name")
         self.code, self.sha256 = [code], code.sha256
-        self._timeout, self._runner = timeout, asyncio.Runner()
+        self._timeout, self._runner = settings.timeout, asyncio.Runner()
         try:
-            inspect.signature(self._function).bind("row", "base_url")
+            inspect.signature(self._function).bind("row", "base_url", **self._arguments)
             if not inspect.iscoroutinefunction(self._function):
-                raise TypeError
-        except TypeError:
+                raise TypeError("it is not async")
+        except TypeError as error:
             raise PacelineError(
-                f"agent.name: {name} must be async, and take a row and a base URL"
+                f"agent.name: {name} must be async, and take a row and a base URL, "
+                f"and then agent.args: {error}"
             ) from None
 
     def __call__(self, row: Row, urls: list[str]) -> list[EpisodeResult]:
@@ -52,8 +69,8 @@ class Agent(UserCode):
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 with forks_end_here():
-                    reward = await self._function(row, url)
-            return EpisodeResult(as_reward(reward))
+                    returned = await self._function(row, url, **copy.deepcopy(self._arguments))
+            return EpisodeResult.of(returned)
         except (Exception, SystemExit):
             return EpisodeResult(None, traceback.format_exc()[-8000:], deadline.expired())
 
@@ -71,7 +88,7 @@ class AgentEnvironment(Environment):
         self.timeout = settings.timeout + _GRACE_SECONDS
 
     def load(self) -> Agent:
-        return Agent(self.name, self._settings.timeout)
+        return Agent(self._settings)
 
     async def run_group(self, row: Row, policy: Policy, call_worker: CallWorker) -> GroupResult:
         """Runs an episode a seed. Returns those that called the model, and the first error."""
@@ -89,7 +106,9 @@ class AgentEnvironment(Environment):
                 completions.append(replace(completion, reward=reward, finish_reason="length"))
                 continue
             if completion:
-                completions.append(replace(completion, reward=result.reward))
+                completions.append(
+                    replace(completion, reward=result.reward, scores=result.scores or {})
+                )
             if result.error:
                 errors.append(result.error)
         return completions, RewardError(errors[0]) if errors else None

@@ -7,7 +7,7 @@ from paceline.data import Row
 from paceline.envs.base import CallWorker, Environment, GroupResult, Policy
 from paceline.rewards.errors import RewardError
 from paceline.rewards.function import SampledGroup, metric_names
-from paceline.rewards.weighted import WeightedReward
+from paceline.rewards.weighted import Score, WeightedReward
 
 
 class SingleTurnEnvironment(Environment):
@@ -15,7 +15,8 @@ class SingleTurnEnvironment(Environment):
 
     def __init__(self, config: Config) -> None:
         self._config, self.name = config, ", ".join(reward.name for reward in config.reward)
-        self.workers, self.timeout = config.scoring.workers, config.scoring.timeout
+        self.workers = config.scoring.workers if config.reward else 0
+        self.timeout = config.scoring.timeout
         self._first_reward = next(iter(metric_names(config.reward)), "")
 
     def load(self) -> WeightedReward:
@@ -23,6 +24,8 @@ class SingleTurnEnvironment(Environment):
 
     async def run_group(self, row: Row, policy: Policy, call_worker: CallWorker) -> GroupResult:
         completions = [replace(c, first_reward=self._first_reward) for c in await policy.sample()]
+        if not self._config.reward:  # A teacher alone trains them.
+            return completions, None
         group = SampledGroup(
             row,
             texts=[completion.text for completion in completions],
@@ -36,4 +39,4 @@ class SingleTurnEnvironment(Environment):
             scored = zip(completions, await call_worker(group), strict=True)
         except RewardError as error:
             return completions, error
-        return [replace(c, reward=reward, scores=scores) for c, (reward, scores) in scored], None
+        return [replace(c, **Score(*fields)._asdict()) for c, fields in scored], None

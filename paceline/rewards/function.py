@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import itertools
-import numbers
 import re
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,24 +11,23 @@ from typing import Any
 
 from paceline.config.rewards import RewardConfig
 from paceline.data import Row
+from paceline.data.columns import Sparse
 from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.loader import load_function
+from paceline.rewards.outcome import Outcome
 from paceline.rewards.shapes import as_chat, as_text
-from paceline.rewards.veto import as_score
 
 BUILT_IN = {
     "math": "paceline.rewards.math:math_reward",
     "exact": "paceline.rewards.text:exact_reward",
     "regex": "paceline.rewards.text:regex_reward",
+    "reasoning-gym": "paceline.rewards.gym:reasoning_gym_reward",
 }
 # The arguments that a function can get, besides the row's columns.
 _TRL = ("completions", "completion_ids", "prompts", "trainer_state", "log_metric", "log_extra")
 _OURS = ("truncated", "begins_in_thinking")
 _VERL = ("solution_str", "ground_truth", "data_source", "extra_info")
-
-Scores = dict[str, list[float | None]]
-"""By name, one value a completion. None stands for None or NaN."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,7 @@ class RewardFunction:
             )
         self._function, self.code = load_function(spec, "reward")
         self.name, self._system_prompt = _name(settings), system_prompt
+        self._is_built_in = settings.name in BUILT_IN
         self._arguments: dict[str, Any] = settings.args
         try:
             self._parameters = inspect.signature(self._function).parameters
@@ -96,10 +95,11 @@ class RewardFunction:
     def required_columns(self) -> list[str]:
         if self.is_verl:
             return ["answer"] if {"ground_truth", "ground_truths"} & set(self._required) else []
-        return [name for name in self._required if name not in (*_TRL, *_OURS)]
+        names = [name for name in self._required if name not in (*_TRL, *_OURS)]
+        return list(map(Sparse, names)) if self._is_built_in else names
 
-    def start(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Scores]:
-        """Returns a coroutine for the scores, under "", and other logged values, under "/name".
+    def start(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Outcome]:
+        """Returns a coroutine for the outcome.
 
         A plain function runs now, outside any event loop, as it may start one of its own.
         """
@@ -121,16 +121,17 @@ class RewardFunction:
         if self.is_verl and (unknown := [n for n in self._required if n.rstrip("s") not in _VERL]):
             return f"needs {unknown[0]!r}: give it in the reward's args"
         unknown = sorted(self._arguments.keys() - self._parameters.keys())
-        if unknown and (spec in BUILT_IN or not self._takes_any):
+        if unknown and (self._is_built_in or not self._takes_any):
             return f"has no argument {unknown[0]!r}"
         if spec == "regex" and "pattern" in self._arguments:
             try:
-                re.compile(self._arguments["pattern"])
+                pattern = re.compile(self._arguments["pattern"])
             except (re.error, TypeError) as error:
                 return f"has a bad pattern: {error}"
+            self._required += pattern.groupindex.keys() & {"answer"}
         return None
 
-    def _start_trl(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Scores]:
+    def _start_trl(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Outcome]:
         row, count = group.row, len(group.texts)
         logged: dict[str, Any] = {}
         if clashes := [name for name in self.ambiguous_names if name in row]:
@@ -147,10 +148,12 @@ class RewardFunction:
             "log_metric": lambda name, value: logged.update({name: [value] * count}),
             "log_extra": lambda column, values: logged.update({column: list(values)}),
         }
+        if self._is_built_in:
+            row = dict.fromkeys(self.required_columns) | row
         result = self._call({name: [value] * count for name, value in row.items()} | arguments)
-        return self._scores(result, logged, count)
+        return self._outcome(result, logged, count)
 
-    def _start_verl(self, group: SampledGroup) -> Coroutine[Any, Any, Scores]:
+    def _start_verl(self, group: SampledGroup) -> Coroutine[Any, Any, Outcome]:
         row, count = group.row, len(group.texts)
         shared = {
             "data_source": row.get("data_source"),
@@ -163,12 +166,12 @@ class RewardFunction:
         else:
             started = [self._call(shared | {"solution_str": text}) for text in group.texts]
 
-        async def finish() -> Scores:
+        async def finish() -> Outcome:
             results = await asyncio.gather(*map(_resolved, await _resolved(started)))
             dicts = [one if isinstance(one, Mapping) else {"score": one} for one in results]
             names = dict.fromkeys(name for one in dicts for name in one if name != "score")
             logged = {name: [one.get(name) for one in dicts] for name in names}
-            return await self._scores([one["score"] for one in dicts], logged, count)
+            return await self._outcome([one["score"] for one in dicts], logged, count)
 
         return finish()
 
@@ -177,16 +180,12 @@ class RewardFunction:
         with forks_end_here():
             return self._function(**wanted | self._arguments)
 
-    async def _scores(self, returned: Any, logged: dict[str, Any], count: int) -> Scores:
+    async def _outcome(self, returned: Any, logged: dict[str, Any], count: int) -> Outcome:
         result = await _resolved(returned)
         is_list = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
         if not is_list or len(result) != count:
             raise ValueError(f"{self.name} must return a list of {count} scores: {result!r:.200}")
-        scores = {"": list(map(as_score, result))}
-        for name, values in logged.items():
-            if len(values) == count and all(isinstance(v, numbers.Real | None) for v in values):
-                scores[f"/{name}"] = list(map(as_score, values))
-        return scores
+        return Outcome.of(result, logged)
 
 
 def _spec(settings: RewardConfig) -> str:

@@ -34,13 +34,16 @@ def math_reward(
     truncated: Sequence[bool] | None = None,
     begins_in_thinking: Sequence[bool] | None = None,
     **columns: Any,
-) -> list[float]:
+) -> list[float | None]:
     """Grades the answer that follows the thinking: the marked one, else the stated, else the last.
 
     `answer` may be the answer alone, a worked solution that ends in it, or a list of its parts.
     """
     cases = zip(answers.replies(completions, truncated, begins_in_thinking), answer, strict=True)
-    return [float(reply is not None and _is_right(reply, truth)) for reply, truth in cases]
+    return [
+        None if truth is None else float(reply is not None and _is_right(reply, truth))
+        for reply, truth in cases
+    ]
 
 
 def _is_right(reply: str, answer: Any) -> bool:

@@ -17,7 +17,7 @@ def exact_reward(
     truncated: Sequence[bool] | None = None,
     begins_in_thinking: Sequence[bool] | None = None,
     **columns: Any,
-) -> list[float]:
+) -> list[float | None]:
     """Returns 1 if the reply, or the answer that it marks, is the row's answer but for spacing."""
 
     def forms(text: str) -> set[str]:
@@ -28,7 +28,10 @@ def exact_reward(
         return any(forms(reply) & forms(text) for text in _accepted(truth))
 
     cases = zip(replies(completions, truncated, begins_in_thinking), answer, strict=True)
-    return [float(reply is not None and matches(reply, truth)) for reply, truth in cases]
+    return [
+        None if truth is None else float(reply is not None and matches(reply, truth))
+        for reply, truth in cases
+    ]
 
 
 def _accepted(answer: Any) -> list[str]:
@@ -42,19 +45,24 @@ def _accepted(answer: Any) -> list[str]:
 
 def regex_reward(
     completions: Sequence[Any],
-    pattern: str | Sequence[str],
+    pattern: str | Sequence[str | None],
     answer: Sequence[Any] | None = None,
     **columns: Any,
-) -> list[float]:
+) -> list[float | None]:
     """Returns 1 if the pattern is found, and any group named `answer` is the row's answer."""
     patterns = [pattern] * len(completions) if isinstance(pattern, str) else pattern
-    scores = []
+    scores: list[float | None] = []
     for index, completion in enumerate(completions):
-        matches = list(re.finditer(patterns[index], text_of(completion), re.DOTALL))
-        if matches and "answer" in matches[-1].groupdict():
-            if answer is None:
-                raise ValueError("the pattern has a group named answer, but the row has no answer")
-            scores.append(float((matches[-1]["answer"] or "").strip() == str(answer[index])))
-        else:
+        if (own := patterns[index]) is None:
+            scores.append(None)
+            continue
+        compiled = re.compile(own, re.DOTALL)
+        matches = list(compiled.finditer(text_of(completion)))
+        if "answer" not in compiled.groupindex:
             scores.append(float(bool(matches)))
+        elif answer is None or answer[index] is None:
+            scores.append(None)
+        else:
+            found = (matches[-1]["answer"] or "").strip() if matches else None
+            scores.append(float(found == str(answer[index])))
     return scores

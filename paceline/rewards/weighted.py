@@ -1,21 +1,30 @@
 """The run's reward: a weighted sum of functions."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import math
 from collections.abc import Collection, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.config import Config
 from paceline.errors import describe
-from paceline.rewards.function import RewardFunction, SampledGroup, Scores, metric_names
+from paceline.rewards.function import RewardFunction, SampledGroup, metric_names
+from paceline.rewards.outcome import Outcome, Scores
 from paceline.rewards.shapes import ShapeError, suggests_other_shape
 from paceline.rewards.veto import VETO, as_reward
 
-Score = tuple[float | None, dict[str, float]]
-"""A completion's reward, and by name the finite values that went into it or were logged with it.
-The reward is finite, a veto, or None."""
+
+class Score(NamedTuple):
+    """What the reward functions made of one completion."""
+
+    reward: float | None
+    """The reward is finite, a veto, or None."""
+    scores: dict[str, float]
+    """These are the finite values that went into the reward, or were logged with it."""
+    extra: dict[str, str]
+    """This is the text that was logged with it."""
 
 
 class WeightedReward:
@@ -36,20 +45,45 @@ class WeightedReward:
         """Each function's name with whether its input was a chat, once such a call has returned."""
         self.code = [function.code for function in functions]
         self.sha256 = hashlib.sha256("".join(c.sha256 for c in self.code).encode()).hexdigest()
-        self._runner = asyncio.Runner()  # One loop for all calls: async clients bind to theirs.
 
-    def __call__(self, group: SampledGroup) -> list[Score]:
-        columns = self._call_all(group)
-        parts = [
-            {name: value for name, values in columns.items() if (value := values[i]) is not None}
-            for i in range(len(group.texts))
-        ]
+    def __call__(self, group: SampledGroup) -> Coroutine[Any, Any, list[Score]]:
+        """Runs the plain functions now, and returns a coroutine that awaits the async ones."""
+        is_chat_row = not isinstance(group.row["prompt"], str)
+        is_chat = is_chat_row if self._shape == "auto" else self._shape == "chat"
+        started: list[Coroutine[Any, Any, Outcome]] = []
+        for name, function in self._functions.items():
+            try:
+                started.append(function.start(group, is_chat))
+            except Exception as error:
+                for coroutine in started:
+                    coroutine.close()
+                # Checking a plain function awaits nothing, and must stay outside an event loop.
+                with contextlib.suppress(StopIteration):
+                    self._check_shape(error, name, group, is_chat).send(None)
+                raise
+        return self._finish(started, group, is_chat)
+
+    async def _finish(
+        self, started: list[Coroutine[Any, Any, Outcome]], group: SampledGroup, is_chat: bool
+    ) -> list[Score]:
+        # All are awaited, so that none outlives its group.
+        outcomes = await asyncio.gather(*started, return_exceptions=True)
+        columns: Scores = {}
+        texts: dict[str, list[str | None]] = {}
+        for name, outcome in zip(self._functions, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                await self._check_shape(outcome, name, group, is_chat)
+                raise outcome
+            self._known_to_work.add((name, is_chat))
+            columns |= {name + suffix: values for suffix, values in outcome.scores.items()}
+            texts |= {f"{name}/{k}" if k in texts else k: v for k, v in outcome.texts.items()}
         penalties = {
             name
             for name, weight in self._weights.items()
             if any(-math.inf < weight * s < 0 for s in columns[name] if s is not None)
         }
-        return [(self._total(part, penalties), _finite(part)) for part in parts]
+        parts = [(_at(i, columns), _at(i, texts)) for i in range(len(group.texts))]
+        return [Score(self._total(part, penalties), _finite(part), text) for part, text in parts]
 
     def _total(self, scores: dict[str, float], penalties: set[str]) -> float | None:
         """Returns a completion's reward. `penalties` took something from others of its group.
@@ -64,33 +98,9 @@ class WeightedReward:
         terms = [weight * usable[name] for name, weight in weights.items() if name in usable]
         return as_reward(sum(terms)) if terms and penalties <= usable.keys() else None
 
-    def _call_all(self, group: SampledGroup) -> Scores:
-        is_chat_row = not isinstance(group.row["prompt"], str)
-        is_chat = is_chat_row if self._shape == "auto" else self._shape == "chat"
-        started: list[Coroutine[Any, Any, Scores]] = []
-        for name, function in self._functions.items():
-            try:
-                started.append(function.start(group, is_chat))
-            except Exception as error:
-                for coroutine in started:
-                    coroutine.close()
-                self._check_shape(error, name, group, is_chat)
-                raise
-
-        async def together() -> list[Scores | BaseException]:
-            # All are awaited, so that none is still running during the next group.
-            return await asyncio.gather(*started, return_exceptions=True)
-
-        columns: Scores = {}
-        for name, result in zip(self._functions, self._runner.run(together()), strict=True):
-            if isinstance(result, BaseException):
-                self._check_shape(result, name, group, is_chat)
-                raise result
-            self._known_to_work.add((name, is_chat))
-            columns |= {name + suffix: values for suffix, values in result.items()}
-        return columns
-
-    def _check_shape(self, error: object, name: str, group: SampledGroup, is_chat: bool) -> None:
+    async def _check_shape(
+        self, error: object, name: str, group: SampledGroup, is_chat: bool
+    ) -> None:
         """Raises a ShapeError if the shape of a function's input is the cause of its error.
 
         Only an error that looks like that costs more calls: one to see that it was no passing
@@ -104,18 +114,18 @@ class WeightedReward:
             and (hides_cause or suggests_other_shape(error, is_chat))
         ):
             group = dataclasses.replace(group, texts=[text or "  " for text in group.texts])
-            again = self._error_of(name, group, is_chat)
+            again = await self._error_of(name, group, is_chat)
             if again is None:
                 self._known_to_work.add((name, is_chat))
             elif (
                 suggests_other_shape(again, is_chat)
-                and self._error_of(name, group, not is_chat) is None
+                and await self._error_of(name, group, not is_chat) is None
             ):
                 raise ShapeError(name, is_chat, describe(again))
 
-    def _error_of(self, name: str, group: SampledGroup, is_chat: bool) -> Exception | None:
+    async def _error_of(self, name: str, group: SampledGroup, is_chat: bool) -> Exception | None:
         try:
-            self._runner.run(self._functions[name].start(group, is_chat))
+            await self._functions[name].start(group, is_chat)
         except Exception as error:
             return error
         return None
@@ -123,3 +133,7 @@ class WeightedReward:
 
 def _finite(scores: dict[str, float]) -> dict[str, float]:
     return {name: score for name, score in scores.items() if math.isfinite(score)}
+
+
+def _at(index: int, columns: dict[str, list[Any]]) -> dict[str, Any]:
+    return {name: values[index] for name, values in columns.items() if values[index] is not None}

@@ -15,6 +15,7 @@ from paceline.net import http
 from paceline.rewards.errors import FatalRewardError
 from paceline.types import MAX_EPISODE_PIXELS, Completion, Turn
 from rollout_svc.engines.sampling_params import SamplingParams
+from rollout_svc.envs.transcript import Message, Transcript
 from rollout_svc.inference.generator import Generator, Output, TooLongError, derived_seed
 from rollout_svc.openai.app import App
 from rollout_svc.openai.backend import Backend
@@ -33,6 +34,9 @@ class EpisodeBackend(Backend):
         self._run, self._seed, self._max_turns = run, seed, max_turns
         self._calls, self._last, self._reply = 0, Job([], run), list[int]()
         self._images: dict[tuple[int, int, bytes], Image] = {}
+        self._transcript = Transcript()
+        self._replies: dict[int | None, Message] = {}
+        """Each call's reply in the transcript is found by the call's seed."""
         self.turns: list[Turn] = []
         self.output = Output()
         self.url, self.has_hit_a_limit = "", False
@@ -73,6 +77,11 @@ class EpisodeBackend(Backend):
         room = self.generator.spec.max_length - len(job.prompt)
         max_tokens = min(room, self._run.max_tokens or room, request.token_limit or room)
         seed = derived_seed(self._seed, self._calls)
+        if isinstance(request, ChatRequest):
+            messages = [message.for_template() for message in request.messages]
+        else:
+            messages = [{"role": "user", "content": self._decode(job.prompt)}]
+        self._replies[seed] = self._transcript.add_call(messages)
         return [replace(job, params=replace(job.params, max_tokens=max_tokens, seed=seed))]
 
     def sampling_params(self, request: Common) -> SamplingParams:
@@ -110,6 +119,7 @@ class EpisodeBackend(Backend):
                         self._record(job, given, output)
                         output, given = Output(), given + output.tokens + piece.forced
                     output.extend(piece)
+                    self._replies[job.params.seed]["content"] += piece.text
                     yield piece
         finally:  # The agent may have acted on a reply that it then cut off.
             self._record(job, given, output)
@@ -118,7 +128,8 @@ class EpisodeBackend(Backend):
         if not self.turns:
             return None
         reason = self.output.finish_reason or "stop"
-        return Completion.of(self.output, self.output.text, (None, {}), reason, self.turns)
+        completion = Completion.of(self.output, self.output.text, (None, {}), reason, self.turns)
+        return replace(completion, messages_json=self._transcript.to_json())
 
     def _record(self, job: Job, given: list[int], output: Output) -> None:
         if not output.tokens:

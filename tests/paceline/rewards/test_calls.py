@@ -1,5 +1,6 @@
 """What rewards are given, and how their scores are combined."""
 
+import asyncio
 import dataclasses
 import json
 import math
@@ -33,11 +34,10 @@ def totals(tmp_path):
             for weight, scores in functions
         ]
         count = len(functions[0][1])
-        found = WeightedReward(settings(reward=rewards))(
-            SampledGroup({"prompt": "q"}, ["a"] * count, [])
-        )
-        assert all(math.isfinite(score) for _, scores in found for score in scores.values())
-        return with_vetoes_last([total for total, _ in found])
+        reward = WeightedReward(settings(reward=rewards))
+        found = asyncio.run(reward(SampledGroup({"prompt": "q"}, ["a"] * count, [])))
+        assert all(math.isfinite(score) for one in found for score in one.scores.values())
+        return with_vetoes_last([one.reward for one in found])
 
     def spelled(score):
         return "None" if score is None else f"float('{score}')"
@@ -84,6 +84,25 @@ def test_an_agent_can_veto(tmp_path):
     assert [e.reward for e in agent({}, ["-inf", "inf", "nan", "2"])] == [VETO, None, None, 2]
 
 
+@pytest.mark.parametrize(
+    ("returned", "reward", "scores"),
+    [
+        ({"right": True, "brief": 0.5, "tools": None}, 1.5, {"right": 1, "brief": 0.5}),
+        ({"reward": 1, "turns": 7}, 1, {"reward": 1, "turns": 7}),
+        ({"reward": None, "turns": 7}, None, {"turns": 7}),
+        ({"right": 1, "safe": -INF}, VETO, {"right": 1}),
+        ({}, None, {}),
+    ],
+)
+def test_an_agent_takes_args_and_may_name_its_rewards(tmp_path, returned, reward, scores):
+    (tmp_path / "a.py").write_text("async def run(row, url, key): return row[key]")
+    agent = {"name": f"{tmp_path}/a.py:run", "args": {"key": "k"}}
+    (result,) = environment_of(settings(reward=[], agent=agent)).load()({"k": returned}, ["url"])
+    assert (result.reward, result.scores) == (reward, scores)
+    with pytest.raises(PacelineError, match=r"agent\.args: missing a required argument: 'key'"):
+        environment_of(settings(reward=[], agent=agent | {"args": {}})).load()
+
+
 def test_a_veto_stays_last_under_the_length_penalty():
     vetoed = dataclasses.replace(completion([5], -1), is_vetoed=True)
     (pack,) = micro_batches(
@@ -110,7 +129,8 @@ def make_reward(tmp_path):
             reward=f"{path}:f",
             scoring={"completions": shape},
         )
-        return WeightedReward(config), load_function(f"{path}:f", "reward")[0].calls
+        reward, function = WeightedReward(config), load_function(f"{path}:f", "reward")[0]
+        return lambda group: asyncio.run(reward(group)), function.calls
 
     return make_reward
 

@@ -1,7 +1,9 @@
+import asyncio
 import concurrent.futures
 
 import pytest
 
+from paceline.data import read_rows
 from paceline.errors import PacelineError
 from paceline.rewards import exact_reward, math_reward, regex_reward
 from paceline.rewards.function import SampledGroup
@@ -89,6 +91,12 @@ def shapes(prompts, completions, trainer_state, log_metric, log_extra, **kwargs)
     log_extra("note", ["text"] * len(prompts))
     return [len(c[0]["content"]) + len(p[0]["content"]) for p, c in zip(prompts, completions)]
 
+def wordy(completions, log_extra):
+    log_extra("note", ["\\ud800", "x" * 9000 + "end", [1], None])
+    for number in range(50):
+        log_extra(f"more {number}", completions)
+    return [0] * 4
+
 def has_its_own_loop(completions):
     return asyncio.run(asyncio.sleep(0, [2] * len(completions)))
 
@@ -128,8 +136,14 @@ def load(tmp_path):
     return load
 
 
+def scored(reward, row=ROW):
+    return asyncio.run(
+        reward(SampledGroup(row, ["a", "b", "cc", "d"], [[1], [1, 2], [1], [1]], step=5))
+    )
+
+
 def scores(reward, row=ROW):
-    return reward(SampledGroup(row, ["a", "b", "cc", "d"], [[1], [1, 2], [1], [1]], step=5))
+    return [(score.reward, score.scores) for score in scored(reward, row)]
 
 
 def totals(reward):
@@ -150,8 +164,37 @@ def test_trls_arguments_for_a_chat(load):
 
 def test_async_rewards_run_together_on_one_loop_and_a_plain_one_may_start_its_own(load):
     reward = load("r.py:meets", "r.py:has_its_own_loop", "r.py:meets")
-    for _ in range(2):
-        assert scores(reward)[0] == (4, {"meets": 1, "has_its_own_loop": 2, "meets_2": 1})
+    assert scores(reward)[0] == (4, {"meets": 1, "has_its_own_loop": 2, "meets_2": 1})
+
+
+def test_logged_text_is_kept_within_bounds(load):
+    assert scored(load("r.py"))[0].extra == {"source": "s"}
+    first, second, third, fourth = (s.extra for s in scored(load("r.py:wordy", "r.py:wordy")))
+    assert first["note"] == first["wordy_2/note"] == "?" and third["note"] == "[1]"
+    assert len(second["note"]) <= 4000 and second["note"].endswith("end")
+    assert "note" not in fourth and len(first) == 2 * 16
+
+
+def test_a_built_in_skips_a_row_with_no_answer(load):
+    regex = {"name": "regex", "args": {"pattern": "(?P<answer>.)"}}
+    reward = load("math", "exact", regex, "r.py:lengths")
+    for row in {"prompt": "q", "level": 2}, {"prompt": "q", "level": 2, "answer": None}:
+        assert scores(reward, row)[0] == (2, {"lengths": 2})
+
+
+def test_some_row_of_each_file_must_have_an_answer(load, tmp_path):
+    def read(reward, *files):
+        paths = tuple(str(tmp_path / file) for file in files)
+        return read_rows(paths, settings().data, reward.required_columns)
+
+    (tmp_path / "some.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "answer": 1}')
+    (tmp_path / "none.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "answer": ""}')
+    assert [row["answer"] for row in read(load("math"), "some.jsonl")] == [None, 1]
+    for reward in "math", {"name": "regex", "args": {"pattern": "(?P<answer>.)"}}:
+        with pytest.raises(PacelineError, match=r"none\.jsonl:1: the field 'answer' is missing"):
+            read(load(reward), "some.jsonl", "none.jsonl")
+    with pytest.raises(PacelineError, match=r"some\.jsonl:1: the field 'answer' is missing"):
+        read(load("math", "r.py:verl_async"), "some.jsonl")
 
 
 def test_verls_signatures(load):

@@ -66,6 +66,30 @@ async def forks_later(completions):
     await asyncio.sleep(0)
     return forks(completions)
 
+everyone, released = asyncio.Barrier(12), asyncio.Event()
+
+async def waits(completions):
+    (order,) = completions
+    if order == "meet":
+        await everyone.wait()
+    if order == "hang":
+        await asyncio.sleep(600)
+    if order == "hold":
+        await released.wait()
+    if order == "release":
+        released.set()
+    if order == "exit":
+        released.set()
+        sys.exit(3)
+    return [os.getpid()]
+
+async def counts(completions, running=[]):
+    running.append(None)
+    await asyncio.sleep(0.1)
+    count = len(running)
+    running.pop()
+    return [count]
+
 async def agent(row, url):
     await asyncio.sleep(0)
     return sys.exit() if url == "quit" else forks([url])[0]
@@ -82,7 +106,7 @@ def reward_pool(tmp_path):
 
 
 async def score(reward_pool, order, **row):
-    ((reward, _),) = await reward_pool.call(SampledGroup({"prompt": "", **row}, [order], [[1]]))
+    ((reward, *_),) = await reward_pool.call(SampledGroup({"prompt": "", **row}, [order], [[1]]))
     return reward
 
 
@@ -127,6 +151,29 @@ def scorer_of(tmp_path):
     yield scorer_of
     for reward_pool in scorers:
         reward_pool.close()
+
+
+async def test_one_process_awaits_many_groups_and_a_bad_one_fails_alone(scorer_of, tmp_path):
+    reward_pool = scorer_of(reward=f"{tmp_path}/r.py:waits", scoring={"workers": 1})
+    (pid,) = set(await asyncio.gather(*(score(reward_pool, "meet") for _ in range(12))))
+
+    hung = asyncio.create_task(score(reward_pool, "hang"))
+    held = asyncio.create_task(score(reward_pool, "hold"))
+    await asyncio.sleep(0)
+    assert await score(reward_pool, "fine") == pid
+    with pytest.raises(RewardError, match="SystemExit: 3"):
+        await score(reward_pool, "exit")
+    assert await held == pid and psutil.pid_exists(int(pid))
+    hung.cancel()
+    await asyncio.wait([hung])
+    assert not psutil.pid_exists(int(pid))
+
+
+async def test_the_groups_in_flight_can_be_limited(scorer_of, tmp_path):
+    reward_pool = scorer_of(
+        reward=f"{tmp_path}/r.py:counts", scoring={"workers": 1, "concurrency": 2}
+    )
+    assert max(await asyncio.gather(*(score(reward_pool, "") for _ in range(6)))) <= 2
 
 
 FORKS = {"raise 1": 1.1, "return 2": 2, "exit 3": 3.3, "return 4": 4}
