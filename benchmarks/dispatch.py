@@ -24,7 +24,7 @@ from trainer_svc.fleet.fleet import Fleet, ReplicaHandle
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
-from trainer_svc.rollouts.ledger import Ledger
+from trainer_svc.rollouts.mix import Mix
 from trainer_svc.rollouts.prompts import Prompts
 
 PROMPTS, GROUP, LENGTH, CAPACITY, LEAD = 1024, 8, 256, 128, 2
@@ -56,7 +56,8 @@ def build(config, spec, fleet, tokens, lead, steps):
         Rows("", [{"prompt": TEN_TOKENS * (tokens // 10)}] * PROMPTS), spec, config.data
     )
     scheduler = LagScheduler(batch=PROMPTS, max_lag=lead, lead=lead, steps=steps)
-    return RolloutBuffer(scheduler, Ledger(PROMPTS, 0, True), prompts, client)
+    mix = Mix.of(config, {"default": PROMPTS}, {"default": 0})
+    return RolloutBuffer(scheduler, mix, {"default": prompts}, client)
 
 
 async def admit(rollouts):

@@ -38,8 +38,8 @@ class TrivialEngine:
     def add(self, request):
         self.requests.append(request)
 
-    def cancel(self, request):
-        self.requests.remove(request)
+    def cancel(self, samples):
+        self.requests.remove(samples[0].request)
 
     def step(self):
         samples, self.requests = [s for request in self.requests for s in request.samples], []

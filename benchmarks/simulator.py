@@ -35,7 +35,8 @@ class SleepingEngine(fleet.TrivialEngine):
     def __init__(self, *_):
         self.requests, self.running = deque(), {}
 
-    def cancel(self, request):
+    def cancel(self, samples):
+        request = samples[0].request
         self.requests = deque(other for other in self.requests if other is not request)
         self.running = {s: dice for s, dice in self.running.items() if s.request is not request}
 

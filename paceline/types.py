@@ -47,8 +47,12 @@ class Prompt:
     environment: str = DEFAULT_ENVIRONMENT
 
     def __str__(self) -> str:
-        is_only = self.environment == DEFAULT_ENVIRONMENT
-        return f"prompt {self.id}" + ("" if is_only else f" of {self.environment}")
+        return prompt_name(self.environment, self.id)
+
+
+def prompt_name(environment: str, row: int) -> str:
+    """Returns what messages call a prompt."""
+    return f"prompt {row}" + ("" if environment == DEFAULT_ENVIRONMENT else f" of {environment}")
 
 
 @dataclass(frozen=True, eq=False)

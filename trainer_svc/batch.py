@@ -10,6 +10,7 @@ import numpy as np
 from paceline.types import Completion, Group
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput
+from trainer_svc.splits import splits
 
 
 @dataclass
@@ -30,27 +31,33 @@ class Batch:
         completions = [completion for group in self.groups for completion in group.completions]
         lags = self.step - 1 - np.concatenate([completion.versions for completion in completions])
         rewards = [reward for group in self.groups for reward in group.rewards]
-        is_truncated = [completion.finish_reason == "length" for completion in completions]
-        means = {"reward/mean": rewards}
-        if others := [reward for group in filtered for reward in group.rewards]:
-            means["reward/unfiltered_mean"] = rewards + others
+        others = [reward for group in filtered for reward in group.rewards]
         return {
-            **{name: statistics.fmean(values) for name, values in means.items() if values},
-            **mean_scores("rewards/", completions),
-            **teacher_kl("", completions),
+            **_outcome("", self.groups),
+            **({"reward/unfiltered_mean": statistics.fmean(rewards + others)} if others else {}),
             "reward/unscored": len(completions) - len(rewards),
             "reward/vetoed": sum(completion.is_vetoed for completion in completions),
             "reward/errors": sum(bool(group.reward_error) for group in self.groups),
-            "reward/flat_groups": statistics.fmean(group.is_flat for group in self.groups),
             # Tokens are draws from the policy, so this is its entropy, without a pass over logits.
             "entropy": -float(np.concatenate([c.logprobs for c in completions]).mean()),
             "lag/max": int(lags.max()),
             "lag/mean": float(lags.mean()),
             "tokens/completion": len(lags),
             "tokens/prompt": sum(len(group.prompt.tokens) for group in self.groups),
-            "completions/truncated": statistics.fmean(is_truncated),
             **self._mismatch(),
+            **self._by_split(),
         }
+
+    def _by_split(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for prefix, groups in splits(self.groups).items():
+            lengths = [len(c.tokens) for group in groups for c in group.completions]
+            metrics |= _outcome(prefix, groups) | {
+                f"{prefix}length": statistics.fmean(lengths),
+                f"{prefix}prompts": len(groups),
+                f"{prefix}epoch": max(group.prompt.epoch for group in groups),
+            }
+        return metrics
 
     def _mismatch(self) -> dict[str, float]:
         """Compares the trainer's logprobs with the sampler's: overall, if fresh, and by lag."""
@@ -70,6 +77,20 @@ class Batch:
                 metrics[f"mismatch/token_mult_prob_error{suffix}"] = float(np.exp(abs(d)).mean())
                 metrics[f"mismatch/gen_kl_error{suffix}"] = float((np.expm1(d) - d).mean())
         return metrics
+
+
+def _outcome(prefix: str, groups: list[Group]) -> dict[str, float]:
+    """Returns the metrics that the whole batch and each of its splits have."""
+    completions = [completion for group in groups for completion in group.completions]
+    rewards = [reward for group in groups for reward in group.rewards]
+    is_truncated = [completion.finish_reason == "length" for completion in completions]
+    return {
+        **({f"{prefix}reward/mean": statistics.fmean(rewards)} if rewards else {}),
+        **mean_scores(f"{prefix}rewards/", completions),
+        **teacher_kl(prefix, completions),
+        f"{prefix}reward/flat_groups": statistics.fmean(group.is_flat for group in groups),
+        f"{prefix}completions/truncated": statistics.fmean(is_truncated),
+    }
 
 
 def mean_scores(prefix: str, completions: list[Completion]) -> dict[str, float]:

@@ -26,8 +26,8 @@ from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.evaluation import Evaluator
-from trainer_svc.rollouts.ledger import Ledger
-from trainer_svc.rollouts.prompts import Prompts
+from trainer_svc.rollouts.mix import Mix
+from trainer_svc.rollouts.prompts import Prompts, held_out_prompts
 from trainer_svc.rollouts.submissions import Submissions
 from trainer_svc.run_state import RunState
 from trainer_svc.startup import load_learner
@@ -47,26 +47,30 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
 
     # The data and the checkpoint are checked before any weights are loaded.
     spec = await thread.run(lambda: ModelSpec.load(model_folder(config.model), config, device))
-    prompts = Prompts(inputs.train, spec, config.data)
-    prompts.check()
-    held_out = await thread.run(Prompts(inputs.eval, spec, config.data).all) if inputs.eval else []
+    prompts = {
+        name: Prompts(inputs.environments[name].train, spec, view.data, name)
+        for name, view in config.by_environment().items()
+    }
+    for own in prompts.values():
+        own.check()
+    held_out = await thread.run(held_out_prompts, config, inputs, spec)
     checkpoints = CheckpointManager(folder, config.run.keep_checkpoints)
     identity = await thread.run(run_identity, config, inputs, spec)
     resumed = await thread.run(checkpoints.newest)
     check_resumable(config, resumed, identity)
-    submissions = await thread.run(Submissions, folder.submitted, prompts, inputs.required_columns)
-    state = resumed.ledger if resumed else None
-    ledger = Ledger(
-        len(inputs.train), config.run.seed, config.data.shuffle, state, submissions.count
-    )
-    if submissions.count < ledger.submitted:
+    required = {name: own.required_columns for name, own in inputs.environments.items()}
+    submissions = await thread.run(Submissions, folder.submitted, prompts, required)
+
+    learner, learner_lock = await load_learner(run, inputs, spec, thread, None)
+    if resumed:  # Each rank verifies its share. If that finds damage, an older one is used.
+        resumed = await thread.holding(learner_lock)(checkpoints.restore, learner)
+    sender = run.sender.result()
+    rows, submitted = {name: len(own.rows) for name, own in prompts.items()}, submissions.counts
+    ledger = Mix.of(config, rows, submitted, resumed.ledger if resumed else None)
+    if any(submitted[name] < own.submitted for name, own in ledger.ledgers.items()):
         raise PacelineError(
             f"cannot resume: {folder.submitted} lacks prompts that the checkpoint names"
         )
-
-    checkpoint = checkpoints.path(resumed.step) if resumed else None
-    learner, learner_lock = await load_learner(run, inputs, spec, thread, checkpoint)
-    sender = run.sender.result()
 
     step = resumed.step if resumed else None
     logged_step = await asyncio.to_thread(truncate_records, folder, step)

@@ -88,7 +88,7 @@ class RunControls:
         if self._failure:
             raise CallError(StatusCode.ABORTED, f"the run failed: {self._failure}")
 
-    async def submit(self, rows_json: Sequence[str]) -> range:
+    async def submit(self, rows_json: Sequence[str]) -> list[int]:
         """Queues all of the rows or none, and returns their prompt ids."""
         if not 0 < len(rows_json) <= MAX_WAITING_PROMPTS:
             raise InvalidError(f"a call takes 1 to {MAX_WAITING_PROMPTS:,} rows")
@@ -101,7 +101,7 @@ class RunControls:
             await asyncio.sleep(0)
         return await asyncio.shield(self._add(rows))
 
-    async def _add(self, rows: list[Row]) -> range:
+    async def _add(self, rows: list[Row]) -> list[int]:
         # Only a step uses up slots, so those counted here are still there after the write.
         async with self._lock.between_steps():
             ledger = self._rollouts.ledger
@@ -111,7 +111,8 @@ class RunControls:
             if ledger.waiting + len(rows) > MAX_WAITING_PROMPTS:
                 cause = f"{ledger.waiting:,} prompts are waiting, and {MAX_WAITING_PROMPTS:,} may"
                 raise CallError(StatusCode.RESOURCE_EXHAUSTED, cause)
-            ids = await asyncio.to_thread(self._submissions.add, rows)
-            ledger.submit(len(ids))
-        log.info("Prompts %d to %d were submitted", ids[0], ids[-1])
-        return ids
+            added = await asyncio.to_thread(self._submissions.add, rows)
+            for environment, _ in added:
+                ledger.ledgers[environment].submit(1)
+        log.info("%d prompts were submitted", len(added))
+        return [prompt_id for _, prompt_id in added]

@@ -19,7 +19,7 @@ from trainer_svc.metrics.jsonl import append_rows, rollout_rows
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.evaluation import Evaluator, summary
-from trainer_svc.rollouts.prompts import Prompts
+from trainer_svc.rollouts.prompts import held_out_prompts
 from trainer_svc.run_state import RunState
 from trainer_svc.startup import open_to_replicas
 
@@ -33,16 +33,15 @@ class EvalJob(Evaluator):
         groups = await unless_stopped(self.stop, self._sample_all(0))
         folder = RunFolder(self.config.run.dir)
         append_rows(folder.rollouts, rollout_rows(0, groups))
-        append_rows(folder.metrics, [summary(groups, self.config.eval)])
+        append_rows(folder.metrics, [summary(groups, self.config)])
 
 
 @contextlib.asynccontextmanager
 async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncIterator[EvalJob]:
     config = run.config
-    assert inputs.eval
     folder = await asyncio.to_thread(model_folder, config.model)
     spec = await asyncio.to_thread(ModelSpec.load, folder, config, default_device())
-    prompts = Prompts(inputs.eval, spec, config.data).all()
+    prompts = held_out_prompts(config, inputs, spec)
     open_to_replicas(run, inputs, spec, _CPU)
     weights = list(hf.named_weights(await asyncio.to_thread(hf.load_model, spec, _CPU)))
     plan = Plan.of(weights, config.refit.bucket_mib << 20)

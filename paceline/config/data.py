@@ -57,3 +57,5 @@ class DataConfig(Section):
     """Whether a plain prompt becomes a user message. Default: yes, if there is a chat template."""
     shuffle: bool = True
     """Take each epoch in a new seeded order."""
+    drop_solved_at: float | None = None
+    """A prompt whose group's mean reward reaches this is left out of later epochs."""

@@ -49,7 +49,7 @@ class EnvironmentConfig(Section):
         own = self.settings
         merged, unused = shared | own, list[str]()
         if own.get("agent.name"):
-            unused += ["reward", "data.system_prompt"]
+            unused += ["reward", "data.system_prompt", "sampling.stop"]
             unused += [k for k in shared if k.startswith("scoring.") and k != "scoring.patience"]
         elif self.reward or not merged.get("agent.name"):
             unused += [key for key in shared if key.startswith("agent.")]

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from paceline.config.base import explain
-from paceline.config.data import HUB_PREFIX
-from paceline.config.environments import OWN_SECTIONS
+from paceline.config.data import HUB_PREFIX, DataConfig
+from paceline.config.environments import DEFAULT_ENVIRONMENT, OWN_SECTIONS, EnvironmentConfig
 from paceline.config.escapes import check_characters
 from paceline.config.rewards import GYM_PREFIX
 from paceline.config.schema import Config
@@ -73,6 +73,18 @@ def validated(section: type[S], settings: dict[str, Any], prefix: str = "") -> S
         return section.model_validate(_nest(settings) if section is Config else settings)
     except ValidationError as error:
         raise PacelineError(prefix + explain(error)) from None
+
+
+def data_settings(settings: dict[str, Any]) -> dict[str, DataConfig]:
+    """Returns each environment's `data`, from settings whose other sections may be incomplete."""
+    by_name = {
+        given["name"]: settings | validated(EnvironmentConfig, given, "environments: ").settings
+        for given in settings.get("environments") or ()
+    }
+    return {
+        name: validated(DataConfig, {k[5:]: v for k, v in own.items() if k[:5] == "data."}, "data.")
+        for name, own in (by_name or {DEFAULT_ENVIRONMENT: settings}).items()
+    }
 
 
 def keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

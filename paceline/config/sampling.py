@@ -2,15 +2,22 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from paceline.config.base import Count, Name, Natural, Section
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # What every engine samples exactly.
 DEFAULT_NEW_TOKENS, DEFAULT_THINKING_TOKENS = 4096, 16_384
 DEFAULT_TOP_K, MAX_TOP_K = 256, 1024
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_KEPT_IDS = 24 << 20  # A group's must fit into one message.
 _MIN_DEFAULT_TOKENS = 256  # A default length shrinks to fit those ids, but no further than this.
+
+Stops = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
 class SamplingConfig(Section):
@@ -19,6 +26,9 @@ class SamplingConfig(Section):
     mode that is not switched off, within the model's context."""
     temperature: Annotated[float, Field(ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)] = 1.0
     """Divides the logits, in sampling and in training alike."""
+    stop: Stops = ()
+    """Up to 16 strings, such as `</answer>`. A completion ends with the token that completes the
+    first of them, and its text keeps the string."""
     stop_token_ids: tuple[Natural, ...] = ()
     """Ids that end a completion, besides the model's own end-of-sequence ids."""
     top_k: Annotated[int, Field(ge=2, le=MAX_TOP_K)] | None = None

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError, model_serializer
 
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.config.base import (
@@ -71,6 +71,8 @@ class ModelConfig(Section):
 class GrpoConfig(Section):
     steps: Count = 100
     """Optimizer steps. Step `s` trains version `s-1` and yields version `s`."""
+    epochs: Positive | None = None
+    """In place of `steps`: as many steps as draw each environment's rows this many times."""
     prompts_per_step: Count = 8
     """Groups in one step's batch."""
     group_size: Annotated[int, Field(ge=2)] = 8
@@ -86,7 +88,15 @@ class GrpoConfig(Section):
 
     def _conflicts(self) -> dict[str, object]:
         message = f"lead ({self.lead}) cannot be above max_lag ({self.max_lag})"
-        return {message: self.batches_ahead > self.max_lag}
+        has_both = self.epochs and "steps" in self.model_fields_set
+        return {
+            message: self.batches_ahead > self.max_lag,
+            "set steps or epochs, not both": has_both,
+        }
+
+    @model_serializer(mode="wrap")
+    def _without_unused_steps(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in serialize(self).items() if k != "steps" or not self.epochs}
 
 
 class LoraConfig(Section):
@@ -158,6 +168,11 @@ class Config(Section):
             return {DEFAULT_ENVIRONMENT: self}
         return {entry.name: self._view(entry) for entry in self.environments}
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each environment's share of the trained prompts is in proportion to its weight here."""
+        return {e.name: e.weight for e in self.environments} or {DEFAULT_ENVIRONMENT: 1.0}
+
     def _view(self, entry: EnvironmentConfig) -> "Config":
         sections: dict[str, Any] = {name: {} for name in OWN_SECTIONS if name != "reward"}
         for key, value in (entry.inherited(self._shared) | entry.settings).items():
@@ -218,12 +233,16 @@ class Config(Section):
         grpo, trainer, rollout = self.grpo, self.trainer, self.rollout
         kept = max(size * sampling.fewest_kept_ids for size, sampling in self._samplings())
         has_reward = self.reward or self.agent.name
+        needs_reward = {
+            "algorithm.dynamic_sampling": self.algorithm.dynamic_sampling,
+            "data.drop_solved_at": self.data.drop_solved_at is not None,
+        }
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
         return {
             "data.train is required": not self.data.train,
             "reward is required": not has_reward and not self.teacher.is_set,
-            "algorithm.dynamic_sampling needs a reward":
-                self.teacher.is_set and not has_reward and self.algorithm.dynamic_sampling,
+            **{f"{key} needs a reward": self.teacher.is_set and not has_reward and is_set
+               for key, is_set in needs_reward.items()},
             "a teacher at a url gives logprobs at temperature 1 over all tokens, so "
             "sampling.temperature, top_k and top_p cannot apply":
                 self.teacher.url and not self.sampling.is_plain,
@@ -233,13 +252,12 @@ class Config(Section):
                 not self.agent.name and self.agent != AgentConfig(),
             "an agent writes its own messages, so data.system_prompt cannot apply":
                 self.agent.name and self.data.system_prompt,
+            "an agent passes stop strings in its own calls, so sampling.stop cannot apply":
+                self.agent.name and self.sampling.stop,
             "the eval settings need data.eval":
                 self.data.eval is None and self.eval != EvalConfig(),
             "data.system_prompt needs chats, but data.chat is false":
                 self.data.system_prompt and self.data.chat is False,
-            "refit.stage=always could deadlock a replica of several GPUs, unless "
-            "refit.transport=grpc": self.refit.stage == "always" and rollout.ranks > 1
-                and self.refit.transport != "grpc",
             "refit.transport=ipc needs a trainer of one rank, which does not take turns":
                 self.refit.transport == "ipc" and (trainer.ranks > 1 or rollout.time_shared),
             "trainer.router_replay cannot apply to an agent's episodes":

@@ -6,33 +6,31 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.config.data import HUB_PREFIX
-from paceline.config.load import flattened, read_settings, validated
+from paceline.config.environments import EnvironmentConfig
+from paceline.config.load import flattened, overridden, read_settings, validated
 from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError, Stopped
 from paceline.launch.local import Launcher, Screen, prepare
 from paceline.models.length import with_default_length
 from paceline.run_folder import RunFolder
 
+_NO_PROMPTS = "name the prompts to score, with --data or data.eval"
 _TRAINING_SECTIONS = ("algorithm", "grpo", "lora", "refit", "trainer", "run")
 
 
 def settings_of(source: Path | None, overrides: list[str], scratch: Path) -> dict[str, Any]:
     """Returns checked settings. `source` is a config, or a run folder or checkpoint to score."""
     is_trained = source is not None and source.is_dir()
-    settings = _saved_settings(source) if source and is_trained else {}
-    settings |= read_settings(None if is_trained else source, overrides)
-    if not settings.get("data.eval"):
-        raise PacelineError("name the prompts to score, with --data or data.eval")
+    settings = _saved_settings(source) if source and is_trained else read_settings(source, [])
+    settings = overridden(settings, overrides)
     kept = {k: v for k, v in settings.items() if k.partition(".")[0] not in _TRAINING_SECTIONS}
-    sources = settings["data.eval"]
-    sources = [
-        f"{source}@test" if str(source).startswith(HUB_PREFIX) and "@" not in source else source
-        for source in (sources if isinstance(sources, list) else [sources])
-    ]
-    seed = settings.get("run.seed", 0)
-    settings = kept | {"data.train": sources, "run.dir": scratch / "run", "run.seed": seed}
-    validated(Config, settings)  # This comes before the export, which takes a while.
-    return settings
+    kept |= {"run.dir": scratch / "run", "run.seed": settings.get("run.seed", 0)}
+    if kept.get("environments"):
+        kept = _of_scored_environments(kept)
+    else:
+        kept["data.train"] = _stand_in(kept.get("data.eval"))
+    validated(Config, kept)  # This comes before the export, which takes a while.
+    return kept
 
 
 def run(settings: dict[str, Any], scratch: Path) -> RunFolder:
@@ -46,6 +44,32 @@ def run(settings: dict[str, Any], scratch: Path) -> RunFolder:
     except Stopped:
         raise PacelineError("stopped before the evaluation was done") from None
     return folder
+
+
+def _stand_in(held_out: Any) -> list[str]:
+    """Returns the held-out sources as a `data.train`, which every config needs."""
+    if not held_out:
+        raise PacelineError(_NO_PROMPTS)
+    return [
+        f"{source}@test" if str(source).startswith(HUB_PREFIX) and "@" not in source else source
+        for source in (held_out if isinstance(held_out, list) else [held_out])
+    ]
+
+
+def _of_scored_environments(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drops the environments that have no held-out prompts, with what only they inherit."""
+    scored, used, unused = [], set[str](), {"data.train"}
+    for given in settings["environments"]:
+        entry = validated(EnvironmentConfig, given, f"environments.{given['name']}.")
+        inherited = entry.inherited(settings).keys() - {"data.train"}
+        if held_out := (settings | entry.settings).get("data.eval"):
+            scored.append(given | {"data": entry.data | {"train": _stand_in(held_out)}})
+            used |= inherited
+        else:
+            unused |= inherited
+    if not scored:
+        raise PacelineError(_NO_PROMPTS)
+    return {k: v for k, v in settings.items() if k not in unused - used} | {"environments": scored}
 
 
 def _saved_settings(trained: Path) -> dict[str, Any]:

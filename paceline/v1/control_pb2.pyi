@@ -169,7 +169,9 @@ class SubmitPromptsRequest(google.protobuf.message.Message):
     ROWS_JSON_FIELD_NUMBER: builtins.int
     @property
     def rows_json(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each is a JSON object, like a line of the data."""
+        """Each is a JSON object, like a line of the data. If the run lists environments, its field
+        `environment` names one.
+        """
 
     def __init__(
         self,
@@ -187,7 +189,7 @@ class SubmitPromptsResponse(google.protobuf.message.Message):
     PROMPT_IDS_FIELD_NUMBER: builtins.int
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Each row's prompt_id in rollouts.jsonl. They continue the data's."""
+        """Each row's prompt_id in rollouts.jsonl. They continue those of its environment's data."""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 from paceline.config import Config
 from paceline.config.environments import DEFAULT_ENVIRONMENT
 from paceline.errors import PacelineError, describe
-from paceline.images import Image, ImageError
+from paceline.images import Image
 from paceline.models.spec import ModelSpec
 from paceline.net.server import MAX_GROUPS, Limit
 from paceline.rewards.errors import FatalRewardError
@@ -77,7 +77,7 @@ class RolloutService:
     async def _answer(self, message: pb.RolloutRequest, context: grpc.aio.ServicerContext) -> None:
         try:
             request, prompt = self._parse(message)
-        except (ValueError, RecursionError, ImageError) as error:
+        except (ValueError, RecursionError, PacelineError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         oldest = Version(message.incarnation, message.min_version)
         generator = Generator(self.runner, self.spec, request.stop_ids, oldest)

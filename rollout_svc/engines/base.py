@@ -43,6 +43,14 @@ class Sample:
     def rng(self) -> random.Random:
         return random.Random(self.seed)
 
+    def stop_at(self, length: int) -> None:
+        """Ends the completion with its first `length` tokens, and drops all about later ones."""
+        inputs = len(self.request.prompt) - 1
+        del self.experts[len(self.experts) // (inputs + len(self.tokens)) * (inputs + length) :]
+        for values in self.tokens, self.logprobs, self.top_k_ids, self.top_logprobs:
+            del values[length:]
+        self.finish_reason = "stop"
+
 
 @dataclass(eq=False)
 class Request:
@@ -112,8 +120,8 @@ class Engine(Protocol):
 
     def add(self, request: Request) -> None: ...
 
-    def cancel(self, request: Request) -> None:
-        """Drops an unfinished request, which no later output may mention."""
+    def cancel(self, samples: list[Sample]) -> None:
+        """Drops samples of one request, which no later output may mention."""
 
     def step(self) -> StepOutput:
         """Decodes one step or a burst, and returns what is ready. More may still be in flight."""

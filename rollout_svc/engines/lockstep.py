@@ -11,7 +11,7 @@ from paceline.distributed.worker import remote
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.hf import weight_shapes
 from paceline.models.weights import Weights
-from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
+from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.sampling_params import SamplingParams
 
 _COMPLETE, _ABORTED = -1, -2  # Sent in place of a tensor's index, they end a weight update.
@@ -36,9 +36,12 @@ class Leader:
         self._workers.broadcast(Follower.add, id(request), request)
         self._engine.add(request)
 
-    def cancel(self, request: Request) -> None:
-        self._workers.broadcast(Follower.cancel, id(request))
-        self._engine.cancel(request)
+    def cancel(self, samples: list[Sample]) -> None:
+        request = samples[0].request
+        self._workers.broadcast(
+            Follower.cancel, id(request), [*map(request.samples.index, samples)]
+        )
+        self._engine.cancel(samples)
 
     def step(self) -> StepOutput:
         self._workers.broadcast(Follower.step)
@@ -106,8 +109,10 @@ class Follower:
         self._engine.add(request)
 
     @remote
-    def cancel(self, request_id: int) -> None:
-        self._engine.cancel(self._requests.pop(request_id))
+    def cancel(self, request_id: int, indices: list[int]) -> None:
+        samples = [self._requests[request_id].samples[index] for index in indices]
+        self._engine.cancel(samples)
+        self._record(StepOutput(finish_reasons=dict.fromkeys(samples, "stop")))
 
     @remote
     def step(self) -> None:

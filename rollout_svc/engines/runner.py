@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ _BURST_SECONDS, _GAP_SECONDS = 0.05, 0.003
 
 Result = Future[list[Sample]]
 OnStep = Callable[[], Any] | None
+FindStop = Callable[[list[int], int], int] | None
+"""Gets a sample's tokens and where the new ones start. Returns the length to end it at, or 0."""
 
 
 class WrongVersionError(PacelineError):
@@ -39,6 +41,7 @@ class EngineRunner:
         self._running: dict[Request, Result] = {}  # Oldest first.
         self._unanswered: set[Result] = set()
         self._on_step: dict[Request, Callable[[], Any]] = {}
+        self._find_stop: dict[Request, Callable[[list[int], int], int]] = {}
         self.version: Version | None = None
         self._has_weights = False
         self._can_sleep = config.settings.time_shared
@@ -50,14 +53,20 @@ class EngineRunner:
         # The engine is built on its thread too: CUDA streams and grad mode are per thread.
         threading.Thread(target=self._run, args=[config], name="engine", daemon=True).start()
 
-    def submit(self, request: Request, oldest: Version | None, on_step: OnStep = None) -> Result:
+    def submit(
+        self,
+        request: Request,
+        oldest: Version | None,
+        on_step: OnStep = None,
+        find_stop: FindStop = None,
+    ) -> Result:
         """Samples with version `oldest` or a later one. Cancelling the future cancels the request.
 
         `on_step` is called on the engine's thread whenever the request may have new tokens.
         """
         future: Result = Future()
         self._unanswered.add(future)
-        self._commands.put(partial(self._add, request, oldest, on_step, future))
+        self._commands.put(partial(self._add, request, oldest, on_step, find_stop, future))
         future.add_done_callback(self._unanswered.discard)
         future.add_done_callback(lambda _: self._commands.put(partial(self._drop, request)))
         if self.crashed.done():
@@ -129,7 +138,7 @@ class EngineRunner:
         began = time.monotonic()
         output = engine.step()
         self.stats.add(output.num_steps, sum(map(len, output.tokens)), time.monotonic() - began)
-        self._record(output)
+        self._record([output])
         for on_step in self._on_step.values():
             on_step()
 
@@ -161,7 +170,14 @@ class EngineRunner:
             self._is_asleep = True
         self._sleep_requests.pop().set_result(None)
 
-    def _add(self, request: Request, oldest: Version | None, on_step: OnStep, done: Result) -> None:
+    def _add(
+        self,
+        request: Request,
+        oldest: Version | None,
+        on_step: OnStep,
+        find_stop: FindStop,
+        done: Result,
+    ) -> None:
         try:
             self.check(oldest)
         except WrongVersionError as error:
@@ -171,15 +187,17 @@ class EngineRunner:
             self._awake().add(request)
             if on_step:
                 self._on_step[request] = on_step
+            if find_stop:
+                self._find_stop[request] = find_stop
 
     def _drop(self, request: Request) -> None:
         self._on_step.pop(request, None)
+        self._find_stop.pop(request, None)
         if self._running.pop(request, None):
-            self._engine.cancel(request)
+            self._engine.cancel(request.samples)
 
     def _swap(self, weights: Weights, version: Version, future: Future[float]) -> None:
-        for output in self._awake().drain():
-            self._record(output)
+        self._record(self._awake().drain())
         began = time.monotonic()
         for request, waiter in list(self._running.items()):
             if self.version and self.version.incarnation == version.incarnation:
@@ -197,11 +215,24 @@ class EngineRunner:
             self.version, self._has_weights = version, True
             future.set_result(time.monotonic() - began)
 
-    def _record(self, output: StepOutput) -> None:
-        output.extend_samples()
-        for sample in output.finish_reasons:
+    def _record(self, outputs: Iterable[StepOutput]) -> None:
+        ended, starts = list[Sample](), dict[Sample, int]()
+        for output in outputs:
+            for sample in output.samples if self._find_stop else ():
+                starts.setdefault(sample, len(sample.tokens))
+            output.extend_samples()
+            ended += output.finish_reasons
+        # Stops wait for the end of a drain, which all ranks must make with the same samples.
+        for sample, start in starts.items():
+            find_stop = self._find_stop.get(sample.request)
+            if find_stop and (length := find_stop(sample.tokens, start)):
+                if not sample.finish_reason:
+                    self._engine.cancel([sample])
+                    ended.append(sample)
+                sample.stop_at(length)
+        for sample in ended:
             self._stamp(sample)
-        for request in dict.fromkeys(sample.request for sample in output.finish_reasons):
+        for request in dict.fromkeys(sample.request for sample in ended):
             if request.is_finished:
                 _resolve(self._running.pop(request), request.samples)
 

@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from typing import Self
 
 from paceline.config.base import refuse_if
-from paceline.config.sampling import MAX_KEPT_IDS, MAX_TEMPERATURE, MAX_TOP_K, MIN_TEMPERATURE
+from paceline.config.sampling import (
+    MAX_KEPT_IDS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TEMPERATURE,
+    MAX_TOP_K,
+    MIN_TEMPERATURE,
+)
 from paceline.errors import PacelineError
 from paceline.v1 import rollout_pb2
 
-MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS = 16, 256, 20
+MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,10 @@ class SamplingParams:
 
     @classmethod
     def for_rollout(cls, message: rollout_pb2.RolloutRequest) -> Self:
-        """Returns a Rollout call's settings. Raises ValueError for any unfit for training."""
+        """Returns a Rollout call's settings. Raises for any that are unfit for training."""
+        stop = tuple(message.stop)
         if message.greedy:
-            return cls(message.max_new_tokens, temperature=0)
+            return cls(message.max_new_tokens, temperature=0, stop=stop)
         if not MIN_TEMPERATURE <= message.temperature <= MAX_TEMPERATURE:
             raise ValueError(f"the temperature must be from {MIN_TEMPERATURE} to {MAX_TEMPERATURE}")
         num_top_k_ids = len(message.seeds) * message.max_new_tokens * message.top_k
@@ -57,4 +65,4 @@ class SamplingParams:
         top_p = message.top_p or 1
         if not 0 < top_p <= 1 or (top_p < 1 and not message.top_k):
             raise ValueError("top_p must be from 0 to 1, and needs top_k")
-        return cls(message.max_new_tokens, message.temperature, top_p, message.top_k)
+        return cls(message.max_new_tokens, message.temperature, top_p, message.top_k, stop=stop)

@@ -7,6 +7,7 @@ from paceline.envs.base import Policy
 from paceline.types import Completion
 from rollout_svc.engines.base import Request
 from rollout_svc.envs.episodes import EpisodeBackend, EpisodeServer
+from rollout_svc.envs.stops import StopFinder
 from rollout_svc.inference.generator import Generator
 from rollout_svc.inference.text import decode_completions, ends_in_thinking
 
@@ -25,7 +26,10 @@ class EnginePolicy(Policy):
     async def sample(self) -> list[Completion]:
         generator, request = self._generator, self._request
         self.is_sampling = True
-        samples = await asyncio.wrap_future(generator.runner.submit(request, generator.oldest))
+        stops = tuple(request.params.stop)
+        find_stop = StopFinder(generator.spec.tokenizer, stops) if stops else None
+        result = generator.runner.submit(request, generator.oldest, find_stop=find_stop)
+        samples = await asyncio.wrap_future(result)
         self.is_sampling = False
         ids = [sample.tokens for sample in samples]
         texts = await asyncio.to_thread(decode_completions, generator.spec.tokenizer, ids)

@@ -16,6 +16,11 @@ from tests.support.project import wait_until
 PROMPT = [1, *range(10, 45), EOS, *range(45, 10, -1)]  # Over two of vLLM's blocks, with a pad id.
 
 
+def at_an_even_token(tokens, start):
+    """Stands in for a stop string, from the third token on."""
+    return next((n + 1 for n in range(max(start, 2), len(tokens)) if tokens[n] % 2 == 0), 0)
+
+
 def used_kv_pages(engine):
     pages = engine.scheduler.pages
     return pages.num_pages - 1 - pages.num_free
@@ -65,11 +70,14 @@ class Rig:
         stop=(),
         returns_top_k_ids=False,
         images=(),
+        find_stop=None,
         **top,
     ):
         params = SamplingParams(length, temperature, **top)
         request = Request(prompt, list(seeds), params, frozenset(stop), returns_top_k_ids, images)
-        return request, self.runner.submit(request, Version("run", self.version))
+        return request, self.runner.submit(
+            request, Version("run", self.version), find_stop=find_stop
+        )
 
     def sample(self, *args, **options):
         return self.submit(*args, **options)[1].result(200)

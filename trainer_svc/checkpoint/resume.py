@@ -31,16 +31,22 @@ _MAY_CHANGE = {
 def run_identity(config: Config, inputs: RunInputs, spec: ModelSpec) -> dict[str, Any]:
     """Returns what a checkpoint records of its run's inputs, for a resume to compare."""
     shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
-    identity = {
+    identity: dict[str, Any] = {
         "model.name": shapes.hexdigest(),
         "lora": config.lora.model_dump(mode="json"),
-        # The ledger names prompts by their position in a seeded order, so neither may change.
-        "data.train": inputs.train.digest,
-        "data.shuffle": config.data.shuffle,
         "run.seed": config.run.seed,
-        "answers": _digest_of_other_columns(inputs.train),
-        "reward_code": inputs.reward_sha256,
     }
+    if config.environments:
+        identity["environments"] = sorted(inputs.environments)
+    for name, view in config.by_environment().items():
+        own, prefix = inputs.environments[name], f"environments.{name}." * bool(config.environments)
+        identity |= {
+            # The ledger names prompts by their position in a seeded order, so neither may change.
+            f"{prefix}data.train": own.train.digest,
+            f"{prefix}data.shuffle": view.data.shuffle,
+            f"{prefix}answers": _digest_of_other_columns(own.train),
+            f"{prefix}reward_code": own.reward_sha256,
+        }
     if config.lora.rank:
         identity[_LORA_BASE] = weights_fingerprint(spec.folder)
     return identity
@@ -55,14 +61,14 @@ def check_resumable(
         _check_fresh_start(config, folder)
         return
     changed = [key for key, value in resumed.identity.items() if identity.get(key) != value]
-    if fixed := [key for key in changed if key not in (*_MAY_CHANGE, _LORA_BASE)]:
+    if fixed := [key for key in changed if key != _LORA_BASE and not _harmless(key)]:
         raise PacelineError(f"cannot resume {folder.root}: {fixed[0]} is not what it was")
     if config.lora.rank:
         check_lora_base(resumed, config.model.name, identity[_LORA_BASE])
     if resumed.step > config.grpo.steps:
         raise PacelineError(f"cannot resume at step {resumed.step}: grpo.steps is below that")
     log.info("Resuming from step %d", resumed.step)
-    changes = [_MAY_CHANGE[key] for key in changed] + _changed_settings(resumed.config, config)
+    changes = [*map(_harmless, changed), *_changed_settings(resumed.config, config)]
     if changes:
         log.warning("Changed since the checkpoint of step %d: %s", resumed.step, "; ".join(changes))
 
@@ -85,6 +91,13 @@ def check_lora_base(checkpoint: CheckpointMetadata, model: str, fingerprint: str
         )
 
 
+def _harmless(key: str) -> str:
+    """Returns a phrase for a part of the identity that may change, and "" for any other."""
+    environment, _, name = key.removeprefix("environments.").rpartition(".")
+    phrase = _MAY_CHANGE.get(name, "")
+    return f"{phrase} in {environment}" if phrase and environment else phrase
+
+
 def _check_fresh_start(config: Config, folder: RunFolder) -> None:
     if folder.model.exists():
         raise PacelineError(f"{folder.root} holds a finished run, and no checkpoint to resume")
@@ -100,19 +113,23 @@ def _changed_settings(stored: dict[str, Any], config: Config) -> list[str]:
     def scoring(settings: dict[str, Any]) -> dict[str, Any]:
         # By file name alone, as a project may move.
         rewards = [reward | {"name": Path(reward["name"]).name} for reward in settings["reward"]]
-        agent = settings["agent"]["name"]
-        return {
+        agent = settings["agent"].get("name")
+        found = {
             "reward": rewards,
-            "model.chat_template_kwargs": settings["model"].get("chat_template_kwargs", {}),
+            "model.chat_template_kwargs": settings.get("model", {}).get("chat_template_kwargs", {}),
             "agent.name": agent and Path(agent).name,
             **{f"sampling.{name}": value for name, value in settings["sampling"].items()},
         }
+        for entry in settings.get("environments", ()):
+            own = scoring(entry) | {"weight": entry["weight"]}
+            found |= {f"environments.{entry['name']}.{key}": value for key, value in own.items()}
+        return found
 
     now = scoring(config.model_dump(mode="json"))
     return [
-        f"{key}, from {json.dumps(before)} to {json.dumps(now[key])}"
+        f"{key}, from {json.dumps(before)} to {json.dumps(now.get(key))}"
         for key, before in scoring(stored).items()
-        if now[key] != before
+        if now.get(key) != before
     ]
 
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
 
+_UNTRAINED = "filtered", "skipped", "failed", "solved"
 _WHOLE_ROW = re.compile(rb'\{"step": (\d+)[,}].*\n')
 
 
@@ -66,7 +67,7 @@ class RunRecorder:
             "time/step": seconds,
             "time/exposed_generation": rollouts.waited_seconds,
             "fleet/replicas": len(self.fleet.serving),
-            **{f"prompts/{k}": rollouts.outcomes[k] for k in ("filtered", "skipped", "failed")},
+            **{f"prompts/{outcome}": rollouts.outcomes[outcome] for outcome in _UNTRAINED},
         }
 
     async def log(self, refit: Report, scores: Metrics) -> None:

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from paceline.errors import PacelineError
 from paceline.lag_scheduler import LagScheduler, Ticket
-from paceline.types import Group, Prompt
+from paceline.types import Group, Prompt, prompt_name
 from trainer_svc.metrics.jsonl import RolloutStats
 from trainer_svc.rollouts.client import PromptFailedError, RolloutClient
-from trainer_svc.rollouts.ledger import Ledger, Outcome
+from trainer_svc.rollouts.ledger import Outcome
+from trainer_svc.rollouts.mix import Mix
 from trainer_svc.rollouts.prompts import Prompts
 from trainer_svc.rollouts.submissions import Submissions
 
@@ -26,8 +28,8 @@ class RolloutBuffer:
     def __init__(
         self,
         scheduler: LagScheduler,
-        ledger: Ledger,
-        prompts: Prompts,
+        ledger: Mix,
+        prompts: Mapping[str, Prompts],
         client: RolloutClient,
         refills: int = 0,
         submissions: Submissions | None = None,
@@ -93,7 +95,7 @@ class RolloutBuffer:
     def advance(self, trained: list[Group]) -> None:
         """Finishes the step, and starts the prompts that its new version makes room for."""
         for group in trained:
-            self.ledger.settle(group.prompt.epoch, group.prompt.id, "trained")
+            self._settle(group.prompt, "trained", _mean_reward(group))
         self._failures = 0
         self.scheduler.advance()
         self._admit_or_defer_error()
@@ -118,14 +120,18 @@ class RolloutBuffer:
 
     def _next_prompt(self) -> Prompt:
         while True:  # Prompts.check has found one that fits.
-            epoch, row = self.ledger.draw()
-            source = self._prompts if row < len(self._prompts.rows) else self._submissions
-            assert source
-            if prompt := source.get(epoch, row):
+            name, epoch, row = self.ledger.draw()
+            if row < len(self._prompts[name].rows):
+                prompt = self._prompts[name].get(epoch, row)
+            else:
+                assert self._submissions
+                prompt = self._submissions.get(name, row)
+            if prompt:
                 return prompt
             level = logging.INFO if self.ledger.outcomes["skipped"] else logging.WARNING
-            log.log(level, "Skipping prompt %d: it does not fit in model.max_length", row)
-            self.ledger.settle(epoch, row, "skipped")
+            skipped = prompt_name(name, row)
+            log.log(level, "Skipping %s: it does not fit in model.max_length", skipped)
+            self.ledger.settle(name, epoch, row, "skipped")
 
     def _collect(self, task: asyncio.Task[Group] | Exception) -> None:
         if isinstance(task, Exception):
@@ -142,7 +148,7 @@ class RolloutBuffer:
             return
         if group.is_flat and len(self._filtered) < self._refills:
             self._filtered.append(group)
-            self._replace(ticket, prompt, "filtered")
+            self._replace(ticket, prompt, "filtered", _mean_reward(group))
             return
         if group.is_flat and self._refills and not self._has_warned:
             log.warning("Too few groups have unequal rewards to fill a step within its refills")
@@ -150,7 +156,20 @@ class RolloutBuffer:
         self._finished[ticket] = group
         self.scheduler.finish(ticket, group.oldest_version)
 
-    def _replace(self, ticket: Ticket, prompt: Prompt, outcome: Outcome) -> None:
-        self.ledger.settle(prompt.epoch, prompt.id, outcome)
+    def _replace(
+        self, ticket: Ticket, prompt: Prompt, outcome: Outcome, reward: float | None = None
+    ) -> None:
+        self._settle(prompt, outcome, reward)
         self.scheduler.refund(ticket)
         self.admit()
+
+    def _settle(self, prompt: Prompt, outcome: Outcome, reward: float | None) -> None:
+        self.ledger.settle(prompt.environment, prompt.epoch, prompt.id, outcome, reward)
+
+
+def _mean_reward(group: Group) -> float | None:
+    """Returns None unless every completion is scored. The mean of equal rewards is that reward."""
+    rewards = group.rewards
+    if len(rewards) < len(group.completions):
+        return None
+    return max(min(rewards), statistics.fmean(rewards))

@@ -124,6 +124,7 @@ class RolloutClient:
             top_k=sampling.effective_top_k,
             top_p=sampling.top_p,
             environment="" if name == DEFAULT_ENVIRONMENT else name,
+            stop=sampling.stop,
             greedy=not sampling.temperature,
         )
 

@@ -11,6 +11,7 @@ from paceline.net.rpc import unless_stopped
 from paceline.types import Completion, Group, Prompt
 from trainer_svc.batch import mean_scores, teacher_kl
 from trainer_svc.rollouts.client import RolloutClient
+from trainer_svc.splits import splits
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Evaluator:
         timeline.begin("eval")
         timeline.lap()
         groups = await unless_stopped(self.stop, self._sample_all(step))
-        return summary(groups, self.config.eval) | {"time/eval": timeline.lap()}
+        return summary(groups, self.config) | {"time/eval": timeline.lap()}
 
     async def _sample_all(self, version: int) -> list[Group]:
         """Samples all prompts from `version`, provided that no newer one is published meanwhile."""
@@ -43,24 +44,37 @@ class Evaluator:
                 task.cancel()
 
 
-def summary(groups: list[Group], settings: EvalConfig) -> dict[str, float]:
-    """Returns the eval metrics. An unscored completion is out of the mean, and has not passed."""
+def summary(groups: list[Group], config: Config) -> dict[str, float]:
+    """Returns the eval metrics: of all the groups, and of each environment and data source."""
+    settings = {name: view.eval for name, view in config.by_environment().items()}
+    return {
+        f"eval/{prefix}{name}": value
+        for prefix, part in ({"": groups} | splits(groups)).items()
+        for name, value in _scores(part, settings).items()
+    }
+
+
+def _scores(groups: list[Group], settings: dict[str, EvalConfig]) -> dict[str, float]:
+    """An unscored completion is out of the mean, and has not passed."""
     completions = [completion for group in groups for completion in group.completions]
     rewards = [reward for group in groups for reward in group.rewards]
-    passed = [sum(_has_passed(c, settings) for c in group.completions) for group in groups]
-    vetoed, n = sum(completion.is_vetoed for completion in completions), settings.samples
+    counts = []  # Of each group's samples, and of those that passed.
+    for group in groups:
+        own = settings[group.prompt.environment]
+        counts.append((own.samples, sum(_has_passed(c, own) for c in group.completions)))
+    vetoed, n = sum(completion.is_vetoed for completion in completions), min(counts)[0]
     return {
-        **({"eval/reward": statistics.fmean(rewards)} if rewards else {}),
+        **({"reward": statistics.fmean(rewards)} if rewards else {}),
         **{
-            f"eval/pass@{k}": statistics.fmean(pass_at(k, n, count) for count in passed)
+            f"pass@{k}": statistics.fmean(pass_at(k, *count) for count in counts)
             for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
         },
-        **mean_scores("eval/rewards/", completions),
-        **teacher_kl("eval/", completions),
-        **({"eval/vetoed": vetoed} if vetoed else {}),
-        "eval/prompts": len(groups),
-        "eval/completions": len(rewards),
-        "eval/length": statistics.fmean(len(completion.tokens) for completion in completions),
+        **mean_scores("rewards/", completions),
+        **teacher_kl("", completions),
+        **({"vetoed": vetoed} if vetoed else {}),
+        "prompts": len(groups),
+        "completions": len(rewards),
+        "length": statistics.fmean(len(completion.tokens) for completion in completions),
     }
 
 

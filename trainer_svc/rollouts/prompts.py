@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from paceline import images
-from paceline.config.schema import DataConfig
+from paceline.checks.preflight import RunInputs
+from paceline.config import Config
+from paceline.config.data import DataConfig
+from paceline.config.environments import DEFAULT_ENVIRONMENT
 from paceline.data import Row, Rows
 from paceline.data.pictures import without_inline_images
 from paceline.errors import PacelineError, describe
@@ -25,6 +28,7 @@ class Prompts:
     rows: Rows
     spec: ModelSpec
     settings: DataConfig
+    environment: str = DEFAULT_ENVIRONMENT
 
     def check(self) -> None:
         """Fails now on what would otherwise fail once the model has loaded."""
@@ -77,7 +81,20 @@ class Prompts:
         )
         if not 0 < len(tokens) < self.spec.max_length:
             return None
-        ids = np.array(tokens, np.int32)
+        prompt = Prompt(
+            row, epoch, np.array(tokens, np.int32), columns, environment=self.environment
+        )
         if not loaded_images:
-            return Prompt(row, epoch, ids, columns)
-        return Prompt(row, epoch, ids, without_inline_images(columns), loaded_images, columns)
+            return prompt
+        shown = without_inline_images(columns)
+        return replace(prompt, row=shown, images=loaded_images, row_with_images=columns)
+
+
+def held_out_prompts(config: Config, inputs: RunInputs, spec: ModelSpec) -> list[Prompt]:
+    """Returns the held-out prompts of every environment."""
+    return [
+        prompt
+        for name, view in config.by_environment().items()
+        if (rows := inputs.environments[name].eval)
+        for prompt in Prompts(rows, spec, view.data, name).all()
+    ]

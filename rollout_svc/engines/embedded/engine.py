@@ -15,7 +15,7 @@ from paceline.models.probe import probe
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
-from rollout_svc.engines.base import Engine, EngineConfig, Request, StepOutput
+from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.embedded.cache_size import empty_cache
 from rollout_svc.engines.embedded.model_runner import Burst, ModelRunner
 from rollout_svc.engines.embedded.padded import PaddedEngine
@@ -56,8 +56,8 @@ class TransformersEngine:
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
-    def cancel(self, request: Request) -> None:
-        self.scheduler.cancel(request)
+    def cancel(self, samples: list[Sample]) -> None:
+        self.scheduler.cancel(samples)
         self._drop_idle_bursts()
 
     @torch.no_grad()

@@ -49,10 +49,10 @@ class PaddedEngine:
     def add(self, request: Request) -> None:
         self._waiting.append(request)
 
-    def cancel(self, request: Request) -> None:
-        if request in self._waiting:
-            self._waiting.remove(request)
-        self._drop(set(request.samples))
+    def cancel(self, samples: list[Sample]) -> None:
+        if samples[0].request in self._waiting:  # Its samples start all at once.
+            self._waiting.remove(samples[0].request)
+        self._drop(set(samples))
 
     @torch.no_grad()
     def step(self) -> StepOutput:

@@ -73,11 +73,14 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self._waiting.append(list(request.samples))
 
-    def cancel(self, request: Request) -> None:
-        if self._prefilling and self._prefilling[0].sample.request is request:
+    def cancel(self, samples: list[Sample]) -> None:
+        dropped = set(samples)
+        if any(sequence.sample in dropped for sequence in self._prefilling):
             self._preempt_prefill()
-        self._waiting = deque(item for item in self._waiting if item[0].request is not request)
-        for sample in request.samples:
+        if any(sample not in self.running for sample in samples):
+            left = ([s for s in item if s not in dropped] for item in self._waiting)
+            self._waiting = deque(filter(None, left))
+        for sample in samples:
             if sample in self.running:
                 self._release(self.running.pop(sample))
 

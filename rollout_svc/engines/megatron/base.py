@@ -43,8 +43,9 @@ class MegatronEngine:
     def add(self, request: Request) -> None:
         self._waiting += request.samples
 
-    def cancel(self, request: Request) -> None:
-        self._waiting = deque(s for s in self._waiting if s.request is not request)
+    def cancel(self, samples: list[Sample]) -> None:
+        dropped = set(samples)
+        self._waiting = deque(sample for sample in self._waiting if sample not in dropped)
 
     def update_weights(self, weights: Weights) -> None:
         if self._images:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
-from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.base import EngineConfig, Sample, StepOutput
 from rollout_svc.engines.megatron import patches
 from rollout_svc.engines.megatron.base import MegatronEngine
 from rollout_svc.engines.megatron.batches import DynamicBatch
@@ -47,10 +47,11 @@ class DynamicEngine(MegatronEngine):
         self._pending_bookkeeping: tuple[Any, ...] | None = None
         """Megatron has yet to enter this outcome of the last step in its requests."""
 
-    def cancel(self, request: Request) -> None:
-        """Drops a request. Megatron cannot abort, so running samples end at their next token."""
-        super().cancel(request)
-        self._samples = {n: s for n, s in self._samples.items() if s.request is not request}
+    def cancel(self, samples: list[Sample]) -> None:
+        """Drops samples. Megatron cannot abort, so those that run end at their next token."""
+        super().cancel(samples)
+        dropped = set(samples)
+        self._samples = {n: s for n, s in self._samples.items() if s not in dropped}
 
     def step(self) -> StepOutput:
         self._output = StepOutput()

@@ -16,7 +16,7 @@ from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper 
 from megatron.core.inference.utils import InferenceMode
 from torch import Tensor
 
-from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.base import EngineConfig, Sample, StepOutput
 from rollout_svc.engines.megatron.base import MegatronEngine
 from rollout_svc.engines.megatron.batches import StaticBatch
 from rollout_svc.engines.megatron.images import Span
@@ -36,9 +36,9 @@ class StaticEngine(MegatronEngine):
         self._position = 0
         """All rows are at this position, so the rest of a longer prompt goes in token by token."""
 
-    def cancel(self, request: Request) -> None:
-        super().cancel(request)
-        self._running -= set(request.samples)
+    def cancel(self, samples: list[Sample]) -> None:
+        super().cancel(samples)
+        self._running -= set(samples)
 
     def step(self) -> StepOutput:
         if self._running:

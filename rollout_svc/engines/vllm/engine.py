@@ -81,8 +81,8 @@ class VllmEngine:
     def add(self, request: Request) -> None:
         self._submit_all(request.samples)
 
-    def cancel(self, request: Request) -> None:
-        self._core.abort_requests([self._forget(s) for s in request.samples if s in self._id_of])
+    def cancel(self, samples: list[Sample]) -> None:
+        self._core.abort_requests([self._forget(s) for s in samples if s in self._id_of])
 
     def step(self) -> StepOutput:
         outputs, executed = self._core.step_fn()

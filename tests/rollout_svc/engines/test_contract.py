@@ -12,7 +12,7 @@ from rollout_svc.engines.base import Request
 from rollout_svc.engines.runner import WrongVersionError
 from rollout_svc.engines.sampling_params import SamplingParams
 from tests.support.models import DEVICE, EOS, OTHER_EOS
-from tests.support.rig import PROMPT, Rig
+from tests.support.rig import PROMPT, Rig, at_an_even_token
 
 SLOW_ENGINES = [
     pytest.param("vllm", marks=[pytest.mark.slow, pytest.mark.vllm35]),
@@ -102,6 +102,27 @@ def test_either_end_id_finishes_a_completion_even_as_its_last_allowed_token(rig)
     for sample in samples:
         assert sample.finish_reason == ("stop" if sample.tokens[-1] in ends else "length")
         assert not ends & set(sample.tokens[:-1])
+
+
+def test_a_sample_that_meets_a_stop_is_cut_there_and_decoded_no_further(rig):
+    options = {"seeds": range(20), "top_k": 30, "returns_top_k_ids": True}  # Over one batch.
+    whole = rig.sample(length=12, **options)
+    rig.runner.stats.take()
+    stopped = rig.sample(length=400, find_stop=at_an_even_token, **options)
+    assert rig.runner.stats.take().tokens < 20 * 15
+    assert len({len(sample.tokens) for sample in stopped}) > 2
+    for sample, uncut in zip(stopped, whole, strict=True):
+        length = at_an_even_token(sample.tokens, 0)
+        assert not rig.is_exact or sample.tokens[:12] == uncut.tokens[:length]
+        parts = sample.tokens, sample.logprobs, sample.versions, sample.top_k_ids
+        assert ({*map(len, parts)}, sample.finish_reason) == ({length}, "stop")
+
+
+def test_a_cut_drops_the_experts_of_the_tokens_that_a_burst_added():
+    (sample,) = Request([1, 2], [0], SamplingParams(9)).samples
+    sample.tokens, sample.experts = [5, 6, 7], bytearray(b"11225566")
+    sample.stop_at(2)
+    assert (sample.tokens, sample.experts) == ([5, 6], b"112255")
 
 
 def test_a_completion_may_fill_the_context(rig):

@@ -57,7 +57,7 @@ def test_every_sample_sees_its_own_tokens_and_ends_and_no_page_leaks(events, spa
             simulation.scheduler.forget_prefixes()
         elif event == "cancel":
             if requests:
-                simulation.scheduler.cancel(requests.pop(0))
+                simulation.scheduler.cancel(requests.pop(0).samples)
         else:
             prompt, samples, length = event
             requests.append(Request(prompt, list(range(samples)), SamplingParams(length)))

@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.types import Version
-from tests.support.rig import PROMPT, Rig
+from tests.support.rig import PROMPT, Rig, at_an_even_token
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,8 @@ def exercise(folder, kind, engine, rollout):
     rig = Rig(folder, kind, engine, colocate="turns", **rollout)
 
     def agrees(seed):
-        futures = [rig.submit(PROMPT[:length], length=4)[1] for length in (72, 60, 67)]
+        options = {"length": 4, "find_stop": at_an_even_token}
+        futures = [rig.submit(PROMPT[:length], **options)[1] for length in (72, 60, 67)]
         return all(rig.agrees(rig.gaps(s, seed)) for f in futures for s in f.result(200))
 
     def torn():

@@ -1,6 +1,7 @@
 """The parts behind the operator's calls, under faults that a whole run cannot time."""
 
 import asyncio
+import functools
 import os
 
 import pytest
@@ -39,13 +40,14 @@ def test_neither_a_torn_line_nor_a_failed_write_leaves_a_prompt_behind(
     rows, settings = Rows("", [{"prompt": "1", "level": 3}]), DataConfig(train="unused")
     prompts, path = Prompts(rows, configure(models())[1], settings), tmp_path / "submitted.jsonl"
     path.write_text('{"prompt": "2"}\n{"prompt": "to')
-    submissions = Submissions(path, prompts, ())
-    assert list(submissions.add([{"prompt": "3"}])) == [2]
+    reopen = functools.partial(Submissions, path, {"default": prompts}, {"default": ()})
+    submissions = reopen()
+    assert submissions.add([{"prompt": "3"}]) == [("default", 2)]
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(PacelineError, match="No space left"):
         submissions.add([{"prompt": "4"}])
-    for kept in submissions, Submissions(path, prompts, ()):
-        assert kept.count == 2
-        assert [kept.get(0, row).row for row in (1, 2)] == [
+    for kept in submissions, reopen():
+        assert kept.counts == {"default": 2}
+        assert [kept.get("default", row).row for row in (1, 2)] == [
             {"prompt": text, "level": None} for text in "23"
         ]

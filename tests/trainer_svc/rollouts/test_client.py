@@ -21,6 +21,7 @@ from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import ADMITTED_AT_ONCE, RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
 from trainer_svc.rollouts.ledger import Ledger
+from trainer_svc.rollouts.mix import Mix
 from trainer_svc.rollouts.prompts import Prompts
 
 
@@ -69,9 +70,13 @@ class Bench:
         self.fleet.add(ReplicaHandle(name, server.address, stub, None, capacity=8))
         self.fleet.committed(self.fleet.replicas[name], 0, "")
 
+    def buffer(self, scheduler, refills=0):
+        mix = Mix({"default": self.ledger}, {"default": 1})
+        return RolloutBuffer(scheduler, mix, {"default": self.prompts}, self.client, refills)
+
     async def step(self, batch=3, refills=0):
         scheduler = LagScheduler(batch=batch, max_lag=0, lead=0, steps=1)
-        rollouts = RolloutBuffer(scheduler, self.ledger, self.prompts, self.client, refills)
+        rollouts = self.buffer(scheduler, refills)
         rollouts.admit()
         try:
             return sorted([group.prompt.id async for group in rollouts.next_batch()])
@@ -179,7 +184,7 @@ async def test_dynamic_sampling_replaces_flat_groups_until_its_refills_are_spent
 async def test_a_large_batch_is_admitted_over_several_passes_of_the_event_loop(bench):
     count = 3 * ADMITTED_AT_ONCE
     scheduler = LagScheduler(batch=count, max_lag=0, lead=0, steps=1)
-    rollouts = RolloutBuffer(scheduler, bench.ledger, bench.prompts, bench.client)
+    rollouts = bench.buffer(scheduler)
     rollouts.admit()
     rollouts.admit()
     assert scheduler.slots_left == count - ADMITTED_AT_ONCE
