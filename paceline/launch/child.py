@@ -5,6 +5,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from paceline.errors import PacelineError
 from paceline.processes import PACELINE, kill_tree, tied_to_this_process
 
 _WARNING = re.compile(r"^[\d-]+ [\d:,]+ WARNING (.*)", re.MULTILINE)
@@ -53,6 +54,16 @@ class Child:
 
     def warnings(self) -> list[str]:
         return _WARNING.findall(self._warnings.read())
+
+    def finish(self, seconds: float) -> None:
+        """Waits for the process, and raises unless it succeeds in time."""
+        try:
+            if self._process.wait(seconds):
+                raise PacelineError(self.failure_report())
+        except subprocess.TimeoutExpired:
+            raise PacelineError(f"{self.name} took over {seconds:g} s") from None
+        finally:
+            self.kill()
 
     def terminate(self) -> None:
         self._process.terminate()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,11 +16,12 @@ from paceline.checks.preflight import check_run_folder
 from paceline.config import Config
 from paceline.config.yaml_io import dump_yaml
 from paceline.errors import PacelineError, Stopped
+from paceline.launch.child import Child
 from paceline.launch.local import Launcher, check_local
 from paceline.launch.progress import Display
 from paceline.models.length import with_default_length
 from paceline.plugins.closures import FOLDER_VARIABLE, Closures
-from paceline.processes import PACELINE, stop_signals
+from paceline.processes import stop_signals
 from paceline.run_folder import RunFolder, read_jsonl, write_model_step
 from paceline.script.arguments import Settings, config_of
 
@@ -128,8 +128,6 @@ def _export_checkpoint(folder: RunFolder) -> None:
     if not (saved := folder.steps_saved()):
         return
     with storage.atomic_folder(folder.model) as partial:
-        command = [*PACELINE, "export", str(saved[-1]), str(partial)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_EXPORT_SECONDS)
-        if done.returncode:
-            raise PacelineError(f"{saved[-1]} could not be exported: {done.stderr.strip()}")
+        child = Child("export", ["export", str(saved[-1]), str(partial)], {}, folder.log("export"))
+        child.finish(_EXPORT_SECONDS)
         write_model_step(partial, int(saved[-1].name.removeprefix("step_")))

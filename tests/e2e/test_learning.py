@@ -69,3 +69,19 @@ def test_lora_learns_under_top_p_with_several_updates_a_batch(project, pretraine
 
 def test_shuffled_rewards_teach_nothing(project, pretrained):
     assert gain(project, pretrained, "shuffled", 0) < 0.1
+
+
+def test_a_teacher_alone_teaches_its_own_answers(project, pretrained):
+    write_rows(project.root / "train.jsonl", [{"prompt": word} for word in TRAIN])
+    write_rows(project.root / "eval.jsonl", [{"prompt": word} for word in HELD_OUT])
+    del project.settings["reward"]
+    project.set({"teacher.name": str(pretrained), "data.eval": "eval.jsonl", "trainer.lr": 2e-3})
+    project.set({"grpo": {"steps": 20, "prompts_per_step": 8}, "sampling.max_new_tokens": 3})
+    output = project.train().finish()
+    assert "teacher KL" in output
+    assert "equal rewards" not in output and "learned nothing" not in output
+    first, *_, last = project.metrics()
+    assert last["eval/teacher/kl"] < 0.6 * first["eval/teacher/kl"]
+    assert all(
+        row["advantage"] is not None for row in project.rollouts() if not row.get("held_out")
+    )

@@ -98,7 +98,7 @@ for broken in lambda completions, nowhere: [], lambda completions: [1 / 0]:
 """
     _, column, division = start(project, code).finish().split("RAISED")
     assert "nowhere" in column
-    assert "ZeroDivisionError" in division and "script.py" in division
+    assert "ZeroDivisionError" in division and "in <lambda>" in division
 
 
 @pytest.mark.slow
