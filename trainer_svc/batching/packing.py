@@ -1,5 +1,6 @@
 """Packs completions into micro-batches without padding."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -63,14 +64,26 @@ class MicroBatch:
 
     def cost(self, prompt: Prompt, completion: Completion) -> int:
         if completion.turns:
-            return sum(len(tokens) for tokens, _ in completion.sequences(prompt))
+            return sum(_sequence_lengths(completion))
         # A completion's last token predicts nothing, so it is not read.
         return len(completion.tokens) - 1 + (0 if prompt in self.parts else len(prompt.tokens))
 
     def add(self, prompt: Prompt, completion: Completion, advantage: Advantage) -> None:
         self.size += self.cost(prompt, completion)
         self.parts.setdefault(prompt, []).append(completion)
-        self.advantages.append(advantage)
+        later = itertools.takewhile(lambda other: other is not prompt, reversed(self.parts))
+        place = len(self.advantages) - sum(len(self.parts[other]) for other in later)
+        self.advantages.insert(place, advantage)
+
+    def pairs(self) -> int:
+        """Returns about how many pairs of tokens attend, if only each prompt is shared."""
+        squares = 0
+        for prompt, completions in self.parts.items():
+            shared = len(prompt.tokens)
+            lengths = [shared + len(one.tokens) for one in completions if not one.turns]
+            squares += sum(n * n - shared * shared for n in lengths) + bool(lengths) * shared**2
+            squares += sum(n * n for one in completions for n in _sequence_lengths(one))
+        return squares // 2
 
     def branches(self) -> list[Branch]:
         """Returns the sequences that the model reads, in the order of their targets."""
@@ -108,6 +121,14 @@ class MicroBatch:
         """Gives each target its completion's value, or its own if the completion has an array."""
         pairs = zip(values, self.completions, strict=True)
         return np.concatenate([np.full(len(c.tokens), value, dtype) for value, c in pairs])
+
+
+def _sequence_lengths(completion: Completion) -> list[int]:
+    """Returns the length of each of an episode's `sequences`, without building them."""
+    lengths: list[int] = []
+    for turn in completion.turns:
+        lengths.append((lengths.pop() if turn.extends else -1) + len(turn.context) + turn.length)
+    return lengths
 
 
 class Packer:

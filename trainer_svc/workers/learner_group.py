@@ -15,6 +15,7 @@ from paceline.net.address import is_loopback, split_address
 from paceline.types import Floats
 from refit.plan import Plan
 from refit.store import SnapshotStore
+from trainer_svc.batching.balancer import pair_cost
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.registry import choose_learner
@@ -32,12 +33,13 @@ MICRO_BATCHES_PER_STAGE = 4
 class LearnerGroup:
     """Makes a `Learner`'s calls on every rank. It lives on rank 0's learner thread."""
 
-    def __init__(self, own: LearnerWorker, workers: WorkerGroup, stages: int = 1) -> None:
+    def __init__(self, own: LearnerWorker, workers: WorkerGroup, stages: int = 1, pair_cost: float = 0) -> None:
         self._own, self.workers = own, workers
         self._dp_ranks = workers.call_all(own, LearnerWorker.dp_rank)
         self._dp_size = len(set(self._dp_ranks))
         self.num_microbatches = self._dp_size * (1 + MICRO_BATCHES_PER_STAGE * (stages - 1))
         """This many micro-batches in a call keep every rank busy."""
+        self.pair_cost = pair_cost
 
     @classmethod
     def start(
@@ -45,7 +47,7 @@ class LearnerGroup:
     ) -> Self:
         with workers.surface_worker_errors():
             own = LearnerWorker.build(config, spec, device)
-        return cls(own, workers, config.trainer.pipeline_parallel)
+        return cls(own, workers, config.trainer.pipeline_parallel, pair_cost(spec.dims))
 
     def accumulate(self, micro_batches: list[MicroBatch]) -> list[ForwardOutput]:
         return self._scatter(LearnerWorker.accumulate, micro_batches)
