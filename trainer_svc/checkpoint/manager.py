@@ -1,6 +1,7 @@
 """Writes atomic, verified checkpoints in the background. docs/faults.md has the format."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import shutil
@@ -48,15 +49,20 @@ class CheckpointManager:
         """The steps whose checkpoints are neither deleted nor counted among those to keep."""
 
     def newest(self) -> CheckpointMetadata | None:
-        """Returns the newest checkpoint that is whole."""
-        return self.restore(None) if self._folder.steps_saved() else None
+        """Returns what `restore` will, unless it finds damage. It reads no tensors."""
+        for path in reversed(saved := self._folder.steps_saved()):
+            with contextlib.suppress(*DAMAGE):
+                return verified(path, lambda *_: "")
+        if saved:
+            raise self._all_damaged()
+        return None
 
-    def restore(self, learner: LearnerGroup | None) -> CheckpointMetadata:
+    def restore(self, learner: LearnerGroup) -> CheckpointMetadata:
         """Loads the newest checkpoint that is whole. Newer, damaged ones are set aside."""
         damaged = []
         for path in reversed(self._folder.steps_saved()):
             try:
-                metadata = verified(path, learner.damage if learner else storage.damage)
+                metadata = verified(path, learner.damage)
             except DAMAGE as error:
                 log.warning("The checkpoint %s is damaged: %s", path, describe(error))
                 damaged.append(path)
@@ -64,8 +70,7 @@ class CheckpointManager:
             for bad in damaged:
                 aside = bad.rename(bad.with_name(f"damaged_{bad.name}_{int(time.time())}"))
                 log.warning("Falling back to %s; the damaged one is now %s", path.name, aside.name)
-            if learner:
-                learner.restore(path)
+            learner.restore(path)
             return metadata
         raise self._all_damaged()
 
@@ -113,9 +118,7 @@ class CheckpointManager:
         return PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
 
 
-def verified(
-    path: Path, damage: Callable[[Path, dict[str, int]], str] = storage.damage
-) -> CheckpointMetadata:
+def verified(path: Path, damage: Callable[[Path, dict[str, int]], str] = storage.damage) -> CheckpointMetadata:
     """Returns a checkpoint's metadata, once each of its files has passed its checksum."""
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:
