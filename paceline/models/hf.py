@@ -1,5 +1,6 @@
 """Builds and loads Transformers models, and names their weights."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,11 +42,20 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         raise PacelineError(f"cannot load the weights in {spec.folder}: {cause}") from None
     if missing := sorted(report["missing_keys"]):
         raise PacelineError(f"the weights in {spec.folder} lack {missing[0]}")
+    prepare_for_training(model, spec)
+    return model.to(device).eval()  # No dropout: the sampler has none either.
+
+
+def prepare_for_training(model: Any, spec: ModelSpec) -> None:
     # Nothing is padded here, and the pad id is often a real token, whose row must learn too.
     model.get_input_embeddings().padding_idx = None
     for name in idle_parameters(model, bool(spec.vision)):
         model.get_parameter(name).requires_grad_(False)
-    return model.to(device).eval()  # No dropout: the sampler has none either.
+
+
+def stays_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Returns whether Transformers loads this tensor in float32, when the model is in `dtype`."""
+    return any(re.search(part.replace("*", ".*"), name) for part in model._get_dtype_plan(dtype))
 
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:

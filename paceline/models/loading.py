@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from transformers.modeling_utils import load_state_dict
 from paceline.errors import PacelineError, first_line
 from paceline.models.quantization import SCALE_SUFFIX
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Read
 
 _FOR_QUANTIZED_KERNELS = (SCALE_SUFFIX, "activation_scale", "input_scale")
 
@@ -76,7 +75,7 @@ class TensorFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._readers: dict[str, Read] = {}
+        self._readers: dict[str, Callable[[str], Tensor]] = {}
         has_safetensors = any(folder.glob("model*.safetensors"))
         try:
             if not has_safetensors and any(folder.glob("pytorch_model*.bin")):  # An older model.

@@ -1,8 +1,7 @@
-"""Defines the types in which weights pass between learners, refit and engines."""
+"""Defines the type in which weights pass between learners, refit and engines."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import Tensor
 
 Weights = Iterable[tuple[str, Tensor]]
-Read = Callable[[str], Tensor]

@@ -7,14 +7,16 @@ from paceline.models.dims import ModelDims
 from trainer_svc.batching.packing import MicroBatch, Packer
 
 _NEAR = 0.8
-"""The cheapest micro-batch of a round costs at least this part of what the dearest does. Nearer to 1,
-more of them would be held back until the step's last group has come."""
+"""The cheapest micro-batch of a round costs at least this part of what the dearest does.
+Nearer to 1, more of them would be held back until the step's last group has come."""
 
 
 def pair_cost(dims: ModelDims) -> float:
     """Returns the operations for a token to attend to another, over those of its linear layers."""
     experts = dims.expert_parameters * dims.num_experts_per_tok // max(dims.experts, 1)
-    return 2 * dims.kv_layers * dims.heads * dims.head_size / max(dims.dense_parameters + experts, 1)
+    return (
+        2 * dims.kv_layers * dims.heads * dims.head_size / max(dims.dense_parameters + experts, 1)
+    )
 
 
 class Balancer:

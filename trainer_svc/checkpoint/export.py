@@ -73,11 +73,10 @@ def _trained(spec: ModelSpec, state: StateFiles) -> Weights:
     known = {f"weights/{name}" for name in model.state_dict()}
     if unknown := {name for name in state.names if name.startswith("weights/")} - known:
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(unknown)}")
-    in_float32 = model._get_dtype_plan(spec.dtype)
     idle = idle_parameters(model, bool(spec.vision))
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and name not in idle:
-            is_exact = any(re.search(part.replace("*", ".*"), name) for part in in_float32)
+            is_exact = hf.stays_in_float32(model, name, spec.dtype)
             saved = _saved(state, name, parameter, spec)
             yield name, saved if is_exact else saved.to(parameter.dtype)
 

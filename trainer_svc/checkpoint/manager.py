@@ -118,7 +118,9 @@ class CheckpointManager:
         return PacelineError(f"every checkpoint in {self._folder.checkpoints} is damaged")
 
 
-def verified(path: Path, damage: Callable[[Path, dict[str, int]], str] = storage.damage) -> CheckpointMetadata:
+def verified(
+    path: Path, damage: Callable[[Path, dict[str, int]], str] = storage.damage
+) -> CheckpointMetadata:
     """Returns a checkpoint's metadata, once each of its files has passed its checksum."""
     body = dict(json.loads((path / _MANIFEST).read_bytes()))
     if (version := body.pop("format_version")) > FORMAT_VERSION:

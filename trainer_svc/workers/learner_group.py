@@ -33,7 +33,9 @@ MICRO_BATCHES_PER_STAGE = 4
 class LearnerGroup:
     """Makes a `Learner`'s calls on every rank. It lives on rank 0's learner thread."""
 
-    def __init__(self, own: LearnerWorker, workers: WorkerGroup, stages: int = 1, pair_cost: float = 0) -> None:
+    def __init__(
+        self, own: LearnerWorker, workers: WorkerGroup, stages: int = 1, pair_cost: float = 0
+    ) -> None:
         self._own, self.workers = own, workers
         self._dp_ranks = workers.call_all(own, LearnerWorker.dp_rank)
         self._dp_size = len(set(self._dp_ranks))

@@ -1,8 +1,7 @@
 """Copies Transformers' tensors into one rank's Megatron parameters, and gathers them back."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,16 +12,14 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.models import hf
 from paceline.models.blocks import Block
-from paceline.models.loading import InitialWeights
+from paceline.models.initial_blocks import InitialBlocks
 from paceline.models.megatron import weight_map
 from paceline.models.megatron.weight_map import Piece, Split
-from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
-from paceline.models.weights import Read, Weights
+from paceline.models.weights import Weights
 
 _IN_STAGE = "decoder.model."
 """In a `Stage`, a tensor's name in Transformers follows this."""
-_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class WeightLoader:
@@ -54,18 +51,11 @@ class WeightLoader:
     @torch.no_grad()
     def load_initial(self) -> None:
         """Reads this rank's share of the model's files, whose names may be other ones."""
-        initial, file_names = InitialWeights(self._spec), defaultdict[str, list[str]](list)
-        for file_name, sources in FileNaming(self._spec, initial.names).sources.items():
-            for source in sources:
-                file_names[source].append(file_name)
+        initial = InitialBlocks(self._spec)
         for hf_name, held in self._by_hf_name.items():
-            names = file_names[hf_name] or [hf_name]
             for name, piece in held:
-                if _ONE_EXPERT.search(names[0]):
-                    _stack_experts(self._tensors[name], hf_name, names, initial.read)
-                else:
-                    stored = _checked(hf_name, initial.read(names[-1]), self._wholes[hf_name])
-                    piece.load(self._tensors[name], stored)
+                for block in piece.blocks(self._tensors[name], tuple(self._wholes[hf_name].shape)):
+                    initial.fill(block)
 
     def blocks(self, name: str, flat: Tensor, span: slice, with_copies: bool) -> Iterator[Block]:
         """Yields views of `flat`, which is a span of the flattened parameter `name`."""
@@ -126,20 +116,6 @@ class WeightLoader:
             return True
         is_shard = piece.where or _is_expert(name)
         return not is_shard and parallel_state.get_tensor_model_parallel_rank() > 0
-
-
-def _stack_experts(into: Tensor, hf_name: str, file_names: Iterable[str], read: Read) -> None:
-    """Reads this rank's experts from files that hold each apart, gate before up."""
-    first = parallel_state.get_expert_model_parallel_rank() * len(into)
-    for index, expert in enumerate(into, first):
-        parts = [read(name) for name in file_names if f".experts.{index}." in name]
-        expert.copy_(_checked(hf_name, torch.cat(parts or [torch.empty(0)]), expert))
-
-
-def _checked(hf_name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    if tensor.shape != like.shape:
-        raise PacelineError(f"the weights in the files lack {hf_name} in the config's shape")
-    return tensor
 
 
 def _is_expert(name: str) -> bool:

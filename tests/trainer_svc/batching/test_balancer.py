@@ -35,7 +35,9 @@ def test_of_equal_tokens_one_long_sequence_costs_more_than_many_short_ones():
     assert [one.size for one in balancer.add([long])] == [long.size] * 2
 
 
-@pytest.mark.parametrize(("ranks", "before", "after"), [(1, 1, 1), (4, 0.66, 0.87), (16, 0.39, 0.65)])
+@pytest.mark.parametrize(
+    ("ranks", "before", "after"), [(1, 1, 1), (4, 0.66, 0.87), (16, 0.39, 0.65)]
+)
 def test_ranks_wait_less_for_each_other_and_every_completion_is_kept(ranks, before, after):
     rng, balancer = np.random.default_rng(0), Balancer(ranks, PAIR_COST)
     lengths = 2000 * rng.lognormal(0, 0.6, (48, 1)) * rng.lognormal(0, 0.6, (48, 8))

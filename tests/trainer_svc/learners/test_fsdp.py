@@ -18,7 +18,7 @@ def round_trips(rank, path):
         whole = layer.weight.detach().clone()
         fully_shard(layer, mesh=mesh)
         local = layer.weight.detach().to_local()
-        assert torch.equal(whole[fsdp.block_of("", local, layer.weight).where], local)
+        assert torch.equal(whole[fsdp.block_of("", layer.weight).where], local)
         assert torch.equal(fsdp.full_tensor(local.bfloat16(), layer.weight), whole.bfloat16())
     dist.destroy_process_group()
 

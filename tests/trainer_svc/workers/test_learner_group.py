@@ -30,9 +30,11 @@ LAYOUTS = {
         MEGATRON | {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2},
     ),
     "fsdp2": ("qwen2", FSDP | {"recompute": True}),
+    "fsdp2-three-experts": ("mixtral", FSDP),
     "fsdp2-unpacked": ("gemma2", FSDP),
-    "lora-dp2": ("qwen3", FSDP),
+    "lora-dp2": ("qwen2", FSDP),
 }
+SHAPES = {"pp2": {"num_hidden_layers": 3}, "fsdp2-three-experts": {"num_local_experts": 3}}
 
 
 def train(ranks, seed, chunks=1):
@@ -84,7 +86,7 @@ def of_kind(state, slot):
 def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_path, layout):
     kind, trainer = LAYOUTS[layout]
     # At TP 2 this vocabulary ends inside rank 1's rows, and padding follows it.
-    model = random_model(kind, vocab_size=200, num_hidden_layers=3 if layout == "pp2" else 2)
+    model = random_model(kind, vocab_size=200, **SHAPES.get(layout, {}))
     folder = save_tiny_model(tmp_path / "model", kind, model)
     sections = {"lora": {"rank": 4}} if "lora" in layout else {"algorithm": {"kl": 0.1}}
     alone = start_ranks(folder, {"backend": "transformers"}, **sections)

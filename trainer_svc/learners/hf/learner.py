@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from paceline.config import Config
 from paceline.models import hf, patches
 from paceline.models.blocks import Block
+from paceline.models.initial_blocks import load_in_blocks
 from paceline.models.lora import Adapters, target_layers
 from paceline.models.moe import Routers
 from paceline.models.packed.forward import pack, recomputation_contexts
@@ -115,12 +116,15 @@ class TransformersLearner:
 
     def tensors(self) -> Iterator[Tensor]:
         for root in filter(None, [self._root, self._reference]):
-            yield from (p.to_local() if isinstance(p, DTensor) else p for p in root.parameters())
+            yield from map(fsdp.local, root.parameters())
         yield from (*self._gradients, *self._optimizer.tensors())
 
     def _load(self) -> fsdp.Root:
-        # On the host the weights are only mapped, and each layer is read as it is sharded.
-        model = hf.load_model(self._spec, torch.device("cpu") if self.is_sharded else self._device)
+        if self._ranks == 1:
+            return self._wrap(hf.load_model(self._spec, self._device))
+        return load_in_blocks(self._spec, self._device, self._wrap, fsdp.block_of)
+
+    def _wrap(self, model: Any) -> fsdp.Root:
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
@@ -130,7 +134,7 @@ class TransformersLearner:
         return root
 
     def _locate(self, name: str, local: Tensor) -> list[Block]:
-        return [fsdp.block_of(name, local, self._parameters[name])]
+        return [fsdp.block_of(name, self._parameters[name], local)]
 
     def _copy_masters_to_model(self) -> None:
         for name, parameter in self._parameters.items():
