@@ -40,6 +40,10 @@ def write(folder, count, tokens):
             tail = {"completion": texts[n % len(texts)] + RARE * (n == count // 3)}
             tail |= {"reward": reward, "rewards": {"math": reward}, "advantage": reward - 0.5}
             file.write(f"{json.dumps(head)[:-1]}, {middle}, {json.dumps(tail)[1:]}\n")
+    with folder.metrics.open("w") as file:
+        for n in range(1, step + 1):
+            row = {"step": n, **{f"metric/{key}": rng.random() for key in range(40)}}
+            file.write(json.dumps(row) + "\n")
     return step
 
 
@@ -65,6 +69,7 @@ def browse(folder, steps, view):
 
     assert show("view: first page", get)["groups"][0]["step"] == steps
     assert show("view: a middle step, while indexing", lambda: get(last=steps // 2))["groups"]
+    assert show("view: every curve, while indexing", lambda: get("curves"))["charts"]
     show("view: the rest of the index", finish)
     group = {"step": 1, "environment": "sums", "prompt_id": 0, "epoch": 0}
     for what, query in {

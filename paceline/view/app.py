@@ -19,13 +19,10 @@ from starlette.types import Receive, Scope, Send
 from paceline.errors import PacelineError
 from paceline.net import http
 from paceline.net.access import AccessError, HttpGuard
-from paceline.view.curves import chart
+from paceline.view.curves import compare
 from paceline.view.groups import GroupKey, Query, find_groups, read_group
 from paceline.view.run import Run
 
-MAX_CHARTS = 120
-
-_FIRST_CHARTS = "reward/mean", "eval/reward", "entropy", "kl", "teacher/kl", "clip_fraction"
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -109,12 +106,7 @@ class App:
         """Charts the metrics whose names hold one of the words in `metrics`, or all of them."""
         names = parameters.get("runs", "").splitlines() or self.runs
         curves = [self._run(name).curves.latest() for name in names]
-        words = parameters.get("metrics", "").lower().split() or [""]
-        found = {m for one in curves for m in one if any(word in m.lower() for word in words)}
-        ordered = [m for m in _FIRST_CHARTS if m in found]
-        ordered += sorted(found - {*ordered}, key=lambda m: ("reward" not in m, "/lag_" in m, m))
-        charts = [(m, chart([one[m] for one in curves if m in one])) for m in ordered[:MAX_CHARTS]]
-        return {"charts": charts, "left_out": len(ordered) - len(charts)}
+        return compare(curves, parameters.get("metrics", "").lower().split() or [""])
 
 
 async def serve(app: App, host: str, port: int) -> None:

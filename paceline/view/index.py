@@ -36,7 +36,7 @@ ON CONFLICT (step, environment, prompt_id, epoch) DO UPDATE SET
 
 
 def searchable(text: str) -> bytes:
-    return text.lower().encode(errors="replace")
+    return text.casefold().encode(errors="replace")
 
 
 class Index:

@@ -1,6 +1,7 @@
 """Opens the runs that the page shows, and does the work on each one's index on one thread."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +31,8 @@ class Run:
         status: dict[str, Any] = {"name": self.name, "step": 0, "stamp": []}
         with contextlib.suppress(PacelineError, LookupError, TypeError, ValueError):
             status["step"] = int(next(read_jsonl_backwards(self._folder.metrics), {})["step"])
-        with contextlib.suppress(PacelineError, LookupError, TypeError, ValueError):
-            settings = load_yaml(self._folder.config)
+        with contextlib.suppress(PacelineError, LookupError, TypeError, ValueError, OSError):
+            settings = _settings(config := self._folder.config, config.stat().st_mtime)
             status["steps"] = int(settings["grpo"]["steps"])
             status["model"] = str(settings["model"]["name"])
         for path in self._folder.metrics, self._folder.rollouts:
@@ -57,6 +58,12 @@ class Run:
         if self._index.advance():
             self._is_indexing = True
             self._thread.submit(self._index_a_block)
+
+
+@functools.lru_cache(256)
+def _settings(path: Path, _changed_at: float) -> dict[str, Any]:
+    """Parses a config once, as the page asks every second and YAML is slow."""
+    return load_yaml(path)
 
 
 def open_runs(paths: list[Path]) -> list[Run]:

@@ -11,7 +11,8 @@ export function chart(title, { x, y, lines }, inkOf, pick) {
   const readout = h("p.legend", {});
   const cursor = h("div.cursor", {});
   const canvas = { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img" };
-  const plot = h("div.plot", {},
+  const margin = `${10 + 7 * Math.max(3, ...y.map(([, text]) => text.length))}px`;
+  const plot = h("div.plot", { style: { marginLeft: margin } },
     y.map(([at, text]) => h("div.y", { style: { bottom: `${at}%` } }, h("span", {}, text))),
     h("svg", { ...canvas, "aria-label": `${title}, by step` },
       lines.map(([label, points]) => line(points, inkOf(label)))),

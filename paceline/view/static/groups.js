@@ -21,6 +21,7 @@ export async function showGroups(run) {
   const isMixed = found.environments.length > 1;
   showEnvironments(found.environments, now.environment);
   showPaging(found, Number(now.page ?? 1));
+  const hadFocus = $("#groups").contains(document.activeElement);
   redraw($("#groups"), [found.groups, now.search, isMixed, found.progress < 1], () => {
     const scale = scaleOf(found.groups.flatMap((group) => group.rewards));
     if (found.groups.length) return found.groups.map((one) => row(one, scale, now.search, isMixed));
@@ -32,6 +33,7 @@ export async function showGroups(run) {
     item.ariaCurrent = item.dataset.id === chosen;
     item.tabIndex = item.dataset.id === chosen ? 0 : -1;
   }
+  if (hadFocus) $("#groups [aria-current=true]")?.focus({ preventScroll: true });
   await Promise.all([showGroup(run, chosen, now.search), showTrend(run, found.trend, now)]);
 }
 

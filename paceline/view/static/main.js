@@ -32,11 +32,14 @@ async function draw() {
 
 let isDrawing = false;
 let isStale = false;
+let nextPoll;
 
 /** Draws once at a time, so a slow search is never queued behind others or overtaken by them. */
 async function update() {
   isStale = true;
   if (isDrawing) return;
+  clearTimeout(nextPoll);
+  const began = performance.now();
   for (isDrawing = true; isStale; ) {
     isStale = false;
     const problem = await draw().then(() => "", (error) => error.message);
@@ -44,6 +47,13 @@ async function update() {
     $("#error").hidden = !problem;
   }
   isDrawing = document.body.ariaBusy = false;
+  // Repeating a slow search at once would leave the server no time to index.
+  nextPoll = setTimeout(poll, POLL_MS + performance.now() - began);
+}
+
+function poll() {
+  polls++;
+  if (!document.hidden) update();
 }
 
 let typing = null;
@@ -120,9 +130,5 @@ for (const kind of ["pointerdown", "wheel", "focusin"]) {
 }
 
 addEventListener("hashchange", navigated);
-setInterval(() => {
-  if (document.hidden || isDrawing) return;
-  polls++;
-  update();
-}, POLL_MS);
+document.addEventListener("visibilitychange", poll);
 navigated();

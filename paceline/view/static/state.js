@@ -23,8 +23,11 @@ export async function ask(route, parameters, stamp) {
     const response = await fetch(url, { signal: AbortSignal.timeout(120_000) }).catch(() => {
       throw new Error("paceline view does not answer. This page keeps trying.");
     });
-    if (!response.ok) throw new Error(await response.text());
-    answers.set(route, { key, answer: await response.json() });
+    if (response.status >= 500) throw new Error(await response.text());
+    const answer = response.ok ? await response.json() : new Error(await response.text());
+    answers.set(route, { key, answer });
   }
-  return answers.get(route).answer;
+  const { answer } = answers.get(route);
+  if (answer instanceof Error) throw answer;
+  return answer;
 }
