@@ -28,6 +28,15 @@ State = Literal["starting", "running", "paused", "ending"]
 
 
 @dataclass(frozen=True)
+class Device:
+    """Says where one rank computes. On a CPU, `gpu` and `uuid` are empty."""
+
+    host: str
+    gpu: str
+    uuid: str
+
+
+@dataclass(frozen=True)
 class Replica:
     name: str
     address: str
@@ -39,6 +48,7 @@ class Replica:
     """The most groups that it takes, or 0 for a server that only follows the weights."""
     transport: str
     draining: bool
+    devices: tuple[Device, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Status:
     waiting_prompts: int
     """The submitted prompts that are not yet sent to a replica."""
     replicas: tuple[Replica, ...]
+    devices: tuple[Device, ...] = ()
+    """The trainer's, by rank, once they have all started."""
 
 
 @dataclass(frozen=True)
@@ -224,11 +236,20 @@ def _status(message: trainer_pb2.GetStatusResponse) -> Status:
         folder=message.folder,
         metrics=dict(sorted(message.metrics.items())),
         waiting_prompts=message.waiting_prompts,
-        replicas=tuple(
-            Replica(r.name, r.address, _version(r), r.groups, r.capacity, r.transport, r.draining)
-            for r in message.replicas
-        ),
+        replicas=tuple(map(_replica, message.replicas)),
+        devices=_devices(message.devices),
     )
+
+
+def _replica(r: trainer_pb2.ReplicaStatus) -> Replica:
+    load = r.groups, r.capacity
+    return Replica(
+        r.name, r.address, _version(r), *load, r.transport, r.draining, _devices(r.devices)
+    )
+
+
+def _devices(messages: Iterable[trainer_pb2.Device]) -> tuple[Device, ...]:
+    return tuple(Device(one.host, one.gpu, one.uuid) for one in messages)
 
 
 def _version(message: trainer_pb2.GetStatusResponse | trainer_pb2.ReplicaStatus) -> int | None:

@@ -25,8 +25,8 @@ from paceline.net.address import (
 )
 from paceline.net.server import Server
 from paceline.plugins import kept_code
-from paceline.torch_utils.devices import default_device, gpu_uuid
-from paceline.v1.trainer_pb2 import Hello, RegisterResponse
+from paceline.torch_utils.devices import claim_gpu, default_device, gpu_uuid
+from paceline.v1.trainer_pb2 import Device, Hello, RegisterResponse
 from refit.receiver import Receiver
 from refit.service import RefitService
 from refit.transports.base import Source
@@ -139,7 +139,7 @@ class Replica:
             config.rollout.model_copy(update={"max_running": max_running}),
             spec,
             self._device,
-            shares_gpu=options.shared_gpu or (run.gpu_is_shared and not config.rollout.time_shared),
+            shares_gpu=self._shares_gpu(run, config),
             reports_experts=config.trainer.router_replay,
             rendezvous=options.rendezvous,
             on_loopback=is_loopback(host),
@@ -159,6 +159,12 @@ class Replica:
         await server.start()
         self.built.set_result((generator, config.model.name))
         return _Services(server, rollouts, refits, generate, host, file_digests)
+
+    def _shares_gpu(self, run: RegisterResponse, config: Config) -> bool:
+        # The trainer cannot know of a replica that is still starting.
+        is_second = bool(self._gpu) and not claim_gpu(self._gpu)
+        is_beside = run.gpu_is_shared and not config.rollout.time_shared
+        return self._options.shared_gpu or is_second or is_beside
 
     async def _on_commit(self, server: Server, version: int, pause: float) -> None:
         metrics.VERSION.set(version)
@@ -198,6 +204,7 @@ class Replica:
             digests=services.digests,
             max_running=0 if options.observes else engine.max_running,
             transport=options.transport,
+            devices=[Device(**one) for one in services.rollouts.runner.workers.devices],
         )
         trainer_host, lease = split_address(options.trainer)[0], config.rollout.lease
         services.refits.follow(Source(run.incarnation, trainer_host, services.host, config.refit))

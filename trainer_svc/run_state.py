@@ -27,6 +27,7 @@ class RunState:
         self.kept_code_sha256 = kept_code.save(config.run.dir, loaded_code(config))
         self.incarnation = uuid.uuid4().hex
         self.fleet = Fleet()
+        self.devices: list[pb.Device] = []
         self.stop = asyncio.Event()
         self.colocation = ColocationLock(self.fleet, config.rollout.replicas, self.stop)
         self.collector = TrainerCollector(self.status)
@@ -40,6 +41,7 @@ class RunState:
             state=pb.RUN_STATE_STARTING,
             model=self.config.model.name,
             folder=str(self.config.run.dir),
+            devices=self.devices,
         )
         if self.sender.done() and (refit := self.sender.result().report):
             status.version, status.checksum = refit.version, refit.checksum
@@ -55,5 +57,6 @@ class RunState:
                 draining=replica.draining,
                 capacity=replica.capacity,
                 transport=replica.transport,
+                devices=replica.devices,
             )
         return status

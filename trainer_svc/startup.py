@@ -9,7 +9,7 @@ import torch
 from paceline.checks.preflight import RunInputs
 from paceline.errors import PacelineError
 from paceline.models.spec import ModelSpec, digests
-from paceline.torch_utils.devices import default_device, gpu_uuid
+from paceline.torch_utils.devices import default_device
 from paceline.v1 import trainer_pb2
 from refit.plan import Plan
 from refit.sender import Sender
@@ -36,8 +36,9 @@ def open_to_replicas(
         kept_code_sha256=run.kept_code_sha256,
         end_token_ids=sorted(spec.end_ids()),
     )
-    expected, gpu = digests(files, resolved), gpu_uuid(device)
-    run.membership.set_result(Membership(config, run.fleet, welcome, expected, gpu, run.sender))
+    expected, gpus = digests(files, resolved), {one.uuid for one in run.devices if one.uuid}
+    membership = Membership(config, run.fleet, welcome, expected, gpus, run.sender, run.stop)
+    run.membership.set_result(membership)
 
 
 async def load_learner(
@@ -47,6 +48,7 @@ async def load_learner(
     config, device = run.config, default_device()
     workers = await thread.run(start_workers, config, spec, device)
     thread.watch(workers)
+    run.devices = [trainer_pb2.Device(**one) for one in workers.devices]
     if not config.rollout.time_shared:  # Engines start while the learner loads, if both fit.
         open_to_replicas(run, inputs, spec, device)
     learner = await thread.run(LearnerGroup.start, config, spec, device, workers)

@@ -96,7 +96,9 @@ class RegisterResponse(google.protobuf.message.Message):
     config_json: builtins.str
     """The run's settings, with the model's dtype and length resolved."""
     reward_sha256: builtins.str
-    """The SHA-256 of the reward's source, which the replica imports from its own disk."""
+    """The SHA-256 of the source of each environment's reward, in order and joined by commas.
+    The replica imports that source from its own disk.
+    """
     gpu_is_shared: builtins.bool
     """Whether a rank of the trainer, or of a replica in the fleet, uses the caller's GPU too."""
     kept_code_sha256: builtins.str

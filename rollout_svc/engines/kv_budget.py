@@ -41,6 +41,6 @@ def _budget(config: EngineConfig, max_running: int, token_bytes: int, state_byte
         # A trainer that has offloaded still holds its CUDA context and NCCL's buffers.
         room = int((0.8 if settings.time_shared else 0.9) * total)
         room -= replica_bytes(settings, spec.dims, spec.dtype.itemsize)
-        stage = spec.dims.parameters * spec.dtype.itemsize
-        room -= stage if has_room_to_stage(stage, config.device) else 0
+        stage = spec.dims.parameters * spec.dtype.itemsize // settings.ranks
+        room -= stage if not settings.time_shared and has_room_to_stage(stage, config.device) else 0
     return int((settings.kv_cache_gib or 0) * GIB) or max(longest, min(room, max_running * longest))

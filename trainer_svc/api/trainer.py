@@ -14,7 +14,7 @@ from paceline.net.server import Limit
 from paceline.v1 import trainer_pb2 as pb
 from trainer_svc.run_state import RunState
 
-MAX_REPLICAS = 1024
+MAX_REPLICAS = MAX_RANKS = 1024
 MAX_NAME_LENGTH = 128
 
 
@@ -64,6 +64,11 @@ def _checked_hello(request: pb.JoinRequest) -> pb.Hello:
         raise InvalidError("the first message must be a hello")
     if not (0 < len(hello.name) <= MAX_NAME_LENGTH and hello.name.isprintable()):
         raise InvalidError(f"a name has 1 to {MAX_NAME_LENGTH} printable characters")
+    texts = [text for one in hello.devices for text in (one.host, one.gpu, one.uuid)]
+    if len(hello.devices) > MAX_RANKS:
+        raise InvalidError(f"a replica has at most {MAX_RANKS} devices")
+    if not all(len(text) <= MAX_NAME_LENGTH and text.isprintable() for text in texts):
+        raise InvalidError(f"a device's fields have up to {MAX_NAME_LENGTH} printable characters")
     if hello.transport not in ("", *get_args(Transport)):
         raise InvalidError(f"there is no transport {hello.transport!r:.40}")
     try:

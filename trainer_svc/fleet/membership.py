@@ -34,19 +34,21 @@ class Membership:
         fleet: Fleet,
         welcome: pb.RegisterResponse,
         digests: dict[str, str],
-        gpu: str,
+        trainer_gpus: set[str],
         sender: asyncio.Future[Sender],
+        stop: asyncio.Event,
     ) -> None:
         """Replicas may join while the learner loads, before `sender` is ready."""
         self._config, self._fleet, self._sender = config, fleet, sender
-        self._welcome, self._digests, self._gpus = welcome, digests, {gpu}
-        self._dismissed = False
+        self._welcome, self._digests, self._trainer_gpus = welcome, digests, trainer_gpus
+        self._stop, self._dismissed = stop, False
 
     def register(self, gpu: str) -> pb.RegisterResponse:
         """Returns what a replica on `gpu` needs to build its engine."""
-        response = pb.RegisterResponse(gpu_is_shared=bool(gpu) and gpu in self._gpus)
+        of_replicas = {one.uuid for r in self._fleet.replicas.values() for one in r.devices}
+        is_shared = bool(gpu) and gpu in self._trainer_gpus | of_replicas
+        response = pb.RegisterResponse(gpu_is_shared=is_shared)
         response.MergeFrom(self._welcome)
-        self._gpus.add(gpu)
         return response
 
     async def serve(self, hello: pb.Hello, context: ServicerContext) -> None:
@@ -55,6 +57,8 @@ class Membership:
         async with connect(hello.address) as channel:
             replica = self._replica(hello, channel)
             self._fleet.add(replica)
+            if self._trainer_gpus and not hello.gpu:
+                log.warning("%s has found no GPU, so it samples on its CPU", replica.name)
             refits = asyncio.create_task(self._keep_refitted(replica, hello, channel))
             tasks = refits, asyncio.create_task(self._exchange_heartbeats(replica, context))
             cause = "its connection closed"
@@ -70,7 +74,7 @@ class Membership:
                     task.cancel()
                 self._fleet.remove(replica)
                 # A replica that is told to leave may hang up before this call has ended.
-                if cause and not self._may_leave(replica):
+                if cause and not (self._may_leave(replica) or self._stop.is_set()):
                     log.warning("Lost %s: %s. Its prompts go elsewhere", replica.name, cause)
                 else:
                     log.info("%s has left", replica.name)
@@ -112,7 +116,9 @@ class Membership:
         # The generated constructors are typed as blocking stubs, whatever their channel.
         stub: Any = rollout_pb2_grpc.RolloutServiceStub(channel)
         generate_stub: Any = generate_pb2_grpc.GenerateServiceStub(channel)
-        return ReplicaHandle(name, hello.address, stub, generate_stub, capacity=capacity)
+        return ReplicaHandle(
+            name, hello.address, stub, generate_stub, capacity=capacity, devices=hello.devices
+        )
 
     def _may_leave(self, replica: ReplicaHandle) -> bool:
         return self._dismissed or (replica.draining and not replica.load)
