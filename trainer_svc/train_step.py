@@ -15,6 +15,7 @@ from trainer_svc.algorithm.advantages import completion_advantages
 from trainer_svc.algorithm.losses import loss_denominator
 from trainer_svc.algorithm.lr_schedule import learning_rate
 from trainer_svc.batch import Batch
+from trainer_svc.batching.balancer import Balancer
 from trainer_svc.batching.packing import MicroBatch, Packer
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.workers.learner_group import LearnerGroup
@@ -42,19 +43,15 @@ class TrainStep:
         """Works on each group while the rest are still being sampled. Changes no weight."""
         batch, packer = Batch(step), Packer(self.config.trainer.micro_batch_tokens)
         minibatch_size = self.config.grpo.prompts_per_step // self.config.algorithm.minibatches
-        ready: list[MicroBatch] = []
+        balancer = Balancer(self.learner.num_microbatches, self.learner.pair_cost)
         async for group in groups:
             if len(batch.groups) % minibatch_size == 0:
                 batch.minibatches.append([])
-            ready += packer.add(group.prompt, self._add_group(batch, group))
+            ready = balancer.add(packer.add(group.prompt, self._add_group(batch, group)))
             if len(batch.groups) % minibatch_size == 0:
-                ready += packer.flush()
-                count = len(ready)
-            else:  # A multiple of `num_microbatches` leaves no rank idle.
-                count = len(ready) - len(ready) % self.learner.num_microbatches
-            if count:
-                await self._first_pass(batch, ready[:count])
-                del ready[:count]
+                ready += balancer.add(packer.flush()) + balancer.flush()
+            if ready:
+                await self._first_pass(batch, ready)
         return batch
 
     def _add_group(self, batch: Batch, group: Group) -> list[tuple[Completion, Advantage]]:

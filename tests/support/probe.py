@@ -83,7 +83,7 @@ async def mismatch(loop, prompts, version):
         strict=True,
     ):
         micro_batch.start_logprobs = found
-    batch = Batch(version + 1, groups, [micro_batches])
+    batch = Batch(version + 1, groups, minibatches=[micro_batches])
     return batch.metrics()["mismatch/token_mult_prob_error"]
 
 

@@ -64,7 +64,7 @@ def batch_of(step, completions, logprobs):
     groups = [group([1], completions)]
     (micro_batch,) = micro_batches(groups)
     micro_batch.start_logprobs = np.array(logprobs)
-    return Batch(step, groups, [[micro_batch]])
+    return Batch(step, groups, minibatches=[[micro_batch]])
 
 
 async def loss_of(completions, losses):
@@ -72,7 +72,7 @@ async def loss_of(completions, losses):
     coming, loss_denominators = iter(losses), []
 
     class Scripted:
-        num_microbatches = 1
+        num_microbatches, pair_cost = 1, 0
 
         def accumulate(self, micro_batches):
             return [
