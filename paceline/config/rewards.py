@@ -26,7 +26,8 @@ Rewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_rewards)]
 
 class AgentConfig(Section):
     name: Name | None = None
-    """`file.py:function` or `module:function`, in place of `reward`. See [agents](agents.md)."""
+    """`file.py:function`, `module:function` or [`openenv`](libraries.md#openenv), in place of
+    `reward`. See [agents](agents.md)."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Passed to the agent by name."""
     max_turns: Count = 16

@@ -23,6 +23,9 @@ def folded(name: str) -> str:
 class Sparse(str):
     """Names a column that a file's rows may lack, if not all do. The reward skips those rows."""
 
+    def check(self, row: Row) -> None:
+        """Raises ValueError if the reward could not use the row's value."""
+
 
 class Columns:
     """Turns records into rows that have a `prompt`, and an `answer` if there is one."""
@@ -75,6 +78,8 @@ class Columns:
             if name not in row and not (in_file and isinstance(name, Sparse)):
                 user = "the reward" if name in self._required else "data.template"
                 raise ValueError(f"the field {name!r} is missing, and {user} needs it")
+            if name in row and isinstance(name, Sparse):
+                name.check(row)
         if self._settings.template:
             row["prompt"] = self._templated(self._settings.template, row)
         if "tools" in row:

@@ -16,8 +16,10 @@ from paceline.errors import PacelineError
 from paceline.plugins.forks import forks_end_here
 from paceline.plugins.loader import load_function
 from paceline.rewards.errors import RewardError
+from paceline.rewards.function import constructed
 from paceline.rewards.veto import VETO, as_reward
 
+BUILT_IN = {"openenv": "paceline.envs.openenv:OpenEnv"}
 _GRACE_SECONDS = 10
 
 
@@ -46,7 +48,10 @@ class Agent(UserCode):
 
     def __init__(self, settings: AgentConfig) -> None:
         name, self._arguments = settings.name or "", settings.args
-        self._function, code = load_function(name, "agent.name")
+        self._function, code = load_function(BUILT_IN.get(name, name), "agent.name")
+        if name in BUILT_IN:
+            self._function = constructed(self._function, settings.args, f"agent: {name}").__call__
+            self._arguments = {}
         self.code, self.sha256 = [code], code.sha256
         self._timeout, self._runner = settings.timeout, asyncio.Runner()
         try:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from paceline.config.load import validated
 from paceline.config.rewards import RewardConfig
 from paceline.data import Row
 from paceline.data.columns import Sparse
@@ -23,6 +24,8 @@ BUILT_IN = {
     "exact": "paceline.rewards.text:exact_reward",
     "regex": "paceline.rewards.text:regex_reward",
     "reasoning-gym": "paceline.rewards.gym:reasoning_gym_reward",
+    "judge": "paceline.rewards.judge:Judge",
+    "code": "paceline.rewards.code.reward:Code",
 }
 # The arguments that a function can get, besides the row's columns.
 _TRL = ("completions", "completion_ids", "prompts", "trainer_state", "log_metric", "log_extra")
@@ -76,6 +79,9 @@ class RewardFunction:
         self.name, self._system_prompt = _name(settings), system_prompt
         self._is_built_in = settings.name in BUILT_IN
         self._arguments: dict[str, Any] = settings.args
+        if self._is_built_in and isinstance(self._function, type):
+            self._function = constructed(self._function, settings.args, f"reward: {self.name}")
+            self._arguments = {}
         try:
             self._parameters = inspect.signature(self._function).parameters
         except ValueError:
@@ -96,7 +102,9 @@ class RewardFunction:
         if self.is_verl:
             return ["answer"] if {"ground_truth", "ground_truths"} & set(self._required) else []
         names = [name for name in self._required if name not in (*_TRL, *_OURS)]
-        return list(map(Sparse, names)) if self._is_built_in else names
+        if self._is_built_in:
+            return [*map(Sparse, names), *getattr(self._function, "required_columns", ())]
+        return names
 
     def start(self, group: SampledGroup, is_chat: bool) -> Coroutine[Any, Any, Outcome]:
         """Returns a coroutine for the outcome.
@@ -186,6 +194,14 @@ class RewardFunction:
         if not is_list or len(result) != count:
             raise ValueError(f"{self.name} must return a list of {count} scores: {result!r:.200}")
         return Outcome.of(result, logged)
+
+
+def constructed(kind: Any, args: dict[str, Any], label: str) -> Any:
+    """Builds a built-in whose args are its fields, so that no column can stand in for one."""
+    if unknown := args.keys() - kind.model_fields.keys():  # Its value may be a secret.
+        known = ", ".join(kind.model_fields)
+        raise PacelineError(f"{label} has no argument {min(unknown)!r}: use {known}")
+    return validated(kind, args, f"{label}: ")
 
 
 def _spec(settings: RewardConfig) -> str:

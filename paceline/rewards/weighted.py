@@ -9,8 +9,8 @@ from collections.abc import Collection, Coroutine
 from typing import Any, NamedTuple
 
 from paceline.config import Config
-from paceline.errors import describe
-from paceline.rewards.function import RewardFunction, SampledGroup, metric_names
+from paceline.errors import PacelineError, describe
+from paceline.rewards.function import BUILT_IN, RewardFunction, SampledGroup, metric_names
 from paceline.rewards.outcome import Outcome, Scores
 from paceline.rewards.shapes import ShapeError, suggests_other_shape
 from paceline.rewards.veto import VETO, as_reward
@@ -37,6 +37,10 @@ class WeightedReward:
         system_prompt = config.data.system_prompt if self._shape == "chat" else None
         named = dict(zip(metric_names(rewards), rewards, strict=True))
         self._functions = {name: RewardFunction(r, system_prompt) for name, r in named.items()}
+        for name, reward in named.items():
+            seconds: Any = reward.args.get("timeout", 0) if reward.name in BUILT_IN else 0
+            if float(seconds) >= config.scoring.timeout:
+                raise PacelineError(f"reward: the timeout of {name} must be below scoring.timeout")
         self._weights = {name: reward.weight for name, reward in named.items() if reward.weight}
         functions = self._functions.values()
         self.required_columns: Collection[str] = [c for f in functions for c in f.required_columns]

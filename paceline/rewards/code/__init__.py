@@ -1,0 +1,1 @@
+"""The `code` reward: `reward.py` runs the tests that `cases.py` reads, in `sandbox.py`."""
