@@ -8,11 +8,12 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The tensor-, pipeline- and expert-parallel sizes of one copy of the model."""
+    """The tensor-, pipeline-, expert- and context-parallel sizes of one copy of the model."""
 
     tensor: int = 1
     pipeline: int = 1
     expert: int = 1
+    context: int = 1
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -22,4 +23,4 @@ class ParallelConfig:
     @property
     def world_size(self) -> int:
         """One copy takes this many ranks. Experts are spread over those that split attention."""
-        return math.lcm(self.tensor, self.expert) * self.pipeline
+        return math.lcm(self.tensor * self.context, self.expert) * self.pipeline

@@ -43,6 +43,8 @@ class TrainerConfig(Section):
     """Stages into which Megatron splits the layers."""
     expert_parallel: Count = 1
     """GPUs over which Megatron spreads the experts."""
+    context_parallel: Count = 1
+    """GPUs over which either learner spreads a micro-batch's tokens, for long sequences."""
     ranks: Count = Field(default_factory=lambda given: ParallelConfig.of(given).world_size)
     """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
     torchrun's count, or the fewest that those sizes need."""
@@ -59,7 +61,7 @@ class TrainerConfig(Section):
 
     @property
     def splits_model(self) -> bool:
-        return self.parallel.world_size > 1
+        return self.tensor_parallel * self.pipeline_parallel * self.expert_parallel > 1
 
     @property
     def needs_megatron(self) -> bool:
@@ -70,7 +72,8 @@ class TrainerConfig(Section):
         return {
             f"ranks ({self.ranks}) must be a multiple of {fewest}, for these parallel sizes":
                 self.ranks % fewest,
-            "the parallel sizes are Megatron's: the transformers backend shards by ranks alone":
+            "tensor, pipeline and expert parallelism are Megatron's: the transformers backend "
+            "shards by ranks alone":
                 self.splits_model and self.backend == "transformers",
             "router_dtype must be float32 unless router_replay is on, as rounding would pick other "
             "experts than the sampler did":

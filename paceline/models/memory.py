@@ -41,7 +41,11 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     widths += 2 * (dims.heads + 2 * dims.kv_heads) * dims.head_size
     # A first stage has as many micro-batches under way as there are stages, so they cancel out.
     kept = dims.layers * dims.hidden + widths if trainer.recompute else dims.layers * widths
-    tokens = max(trainer.micro_batch_tokens, length) // trainer.tensor_parallel
+    tokens = (
+        max(trainer.micro_batch_tokens, length)
+        // trainer.tensor_parallel
+        // trainer.context_parallel
+    )
     activations = size * (kept * tokens + 2 * min(tokens * dims.vocabulary, GPU_LOGITS))
     cache = size * dims.kv_values(rollout.parallel)
     cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)

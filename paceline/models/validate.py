@@ -73,6 +73,7 @@ def _indivisible(
         ("tensor", dims.heads, "attention heads"),
         ("tensor", 0 if repeats_heads else dims.kv_heads, "KV heads"),
         ("tensor", 0 if is_megatron and dims.experts else dims.ffn, "MLP units"),
+        ("context", dims.heads // parallel.tensor, "attention heads on a tensor-parallel rank"),
         ("pipeline", 0 if parallel.pipeline <= dims.layers else dims.layers, "layers"),
         ("expert", dims.experts, "experts"),
     ]

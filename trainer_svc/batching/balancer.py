@@ -52,7 +52,7 @@ def spread(micro_batches: list[MicroBatch], count: int) -> list[MicroBatch]:
     """Packs the completions anew, in order, into at most `count` that are as small as can be."""
 
     def packed(budget: int) -> list[MicroBatch]:
-        packer, found = Packer(budget), []
+        packer, found = Packer(budget), list[MicroBatch]()
         for micro_batch in micro_batches:
             advantages = iter(micro_batch.advantages)
             for prompt, completions in micro_batch.parts.items():

@@ -1,6 +1,5 @@
 """Computes logprobs from hidden states, and the loss from logprobs, for both learners."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from paceline.config import Config
-from paceline.kernels.varlen_attention import gather
 from paceline.losses import Tokens, load_loss
 from paceline.models.memory import GPU_LOGITS
 from paceline.torch_utils.devices import fused_on_gpu, to_device
@@ -88,24 +86,12 @@ class Objective:
             outputs = torch.stack([logprobs, losses, clipped, reference_kl(tokens)])
         return losses.sum(), outputs
 
-    def logprobs_from_hidden(
-        self,
-        hidden: Tensor,
-        head: Tensor,
-        micro_batch: MicroBatch,
-        shard: VocabularyShard | None = None,
-    ) -> TargetLogprobs:
-        """Projects `hidden`, [inputs, hidden], by `head`, [vocabulary or a shard of it, hidden]."""
-        hidden = gather(hidden, to_device(micro_batch.tree.logit_indices, hidden.device))
-        project = functools.partial(F.linear, weight=head)
-        return self.logprobs_in_chunks(hidden, project, len(head), micro_batch, shard)
-
     def logprobs_in_chunks(
         self,
         hidden: Tensor,
         project: Callable[[Tensor], Tensor],
         width: int,
-        micro_batch: MicroBatch,
+        labels: list[Tensor],
         shard: VocabularyShard | None = None,
     ) -> TargetLogprobs:
         """Takes the hidden state before each target, which `project` turns into `width` logits.
@@ -119,7 +105,6 @@ class Objective:
                 return self._summarise_shard(project(hidden), shard, *labels)
             return self.logprobs_from_logits(project(hidden), *labels)
 
-        labels = self.labels(micro_batch, hidden.device)
         if chunks == 1:
             parts = [reduce(hidden, *labels)]
         else:
@@ -129,11 +114,6 @@ class Objective:
         if shard:
             return _join_summaries(shard.join(torch.cat(parts)), self._needs_entropy)
         return TargetLogprobs.cat(parts)
-
-    def labels(self, micro_batch: MicroBatch, device: torch.device) -> list[Tensor]:
-        """Returns the targets and, under top-k or top-p, the ids that each was sampled from."""
-        arrays = micro_batch.targets(), micro_batch.top_k_ids()
-        return [to_device(array, device) for array in arrays if array is not None]
 
     def logprobs_from_logits(
         self, logits: Tensor, targets: Tensor, top_k_ids: Tensor | None = None
@@ -163,6 +143,14 @@ class Objective:
     def _temperature(self, logits: Tensor) -> Tensor:
         # A Python float would enter the compiled graph as a CPU tensor.
         return logits.new_full((), self._config.sampling.temperature, dtype=torch.float32)
+
+
+def labels_of(
+    micro_batch: MicroBatch, device: torch.device, which: np.ndarray | slice = slice(None)
+) -> list[Tensor]:
+    """Returns some targets and, under top-k or top-p, the ids that each was sampled from."""
+    arrays = micro_batch.targets(), micro_batch.top_k_ids()
+    return [to_device(array[which], device) for array in arrays if array is not None]
 
 
 def as_forward_output(stacked: Tensor) -> ForwardOutput:

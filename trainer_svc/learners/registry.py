@@ -9,6 +9,7 @@ from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.models.megatron.support import check_shards, megatron_lacks
 from paceline.models.moe import check_replay
+from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
 from trainer_svc.learners.base import Learner
@@ -33,6 +34,8 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     check_trainer(config, spec.dims, spec.max_length)
     if config.trainer.router_replay:
         check_replay(spec)
+    if config.trainer.context_parallel > 1:
+        _check_context_parallel(spec)
     lacking = megatron_lacks(spec)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
@@ -56,3 +59,13 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     if not spec.family.megatron_weights:
         return "transformers", f"Megatron has yet to train {spec.config.model_type} on a GPU"
     return "megatron", "it is installed and there is a GPU"
+
+
+def _check_context_parallel(spec: ModelSpec) -> None:
+    if spec.vision:
+        raise PacelineError("trainer.context_parallel does not support images: set it to 1")
+    if failure := probe(spec).failure:
+        raise PacelineError(
+            f"trainer.context_parallel needs packed batches, which this {spec.config.model_type} "
+            f"model cannot take, as {failure}: set it to 1"
+        )

@@ -25,7 +25,7 @@ from tests.support.steps import (
     updates_for,
 )
 from trainer_svc.algorithm.lr_schedule import learning_rate
-from trainer_svc.learners.logprobs import Objective
+from trainer_svc.learners.logprobs import Objective, labels_of
 
 R = torch.tensor(REWARDS)[..., None]  # [groups, samples, 1]
 
@@ -219,7 +219,7 @@ def test_the_trainer_normalises_over_the_ids_that_were_kept(entropy):
     (micro_batch,) = micro_batches([group([1], [one])])
     logits = torch.tensor([[0.5, 0.3, 0.2]] * 2).log().requires_grad_()
     objective = Objective(settings(algorithm={"entropy": entropy}))
-    found = objective.logprobs_from_logits(logits, *objective.labels(micro_batch, logits.device))
+    found = objective.logprobs_from_logits(logits, *labels_of(micro_batch, logits.device))
     assert found.logprobs.exp().tolist() == pytest.approx([0.3 / 0.8, 1])
     sum(field.sum() for field in found if field is not None).backward()
     assert logits.grad.isfinite().all() and logits.grad[0, 2] == 0

@@ -29,6 +29,11 @@ LAYOUTS = {
         "qwen3_moe",
         MEGATRON | {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2},
     ),
+    "cp2-pp2-ep2": (
+        "qwen3_moe",
+        MEGATRON
+        | {"context_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2, "recompute": True},
+    ),
     "fsdp2": ("qwen2", FSDP | {"recompute": True}),
     "fsdp2-three-experts": ("mixtral", FSDP),
     "fsdp2-unpacked": ("gemma2", FSDP),

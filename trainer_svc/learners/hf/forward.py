@@ -8,15 +8,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import Config
-from paceline.kernels.varlen_attention import AttentionMetadata, gather
 from paceline.models import padded
 from paceline.models.head import logits_of
+from paceline.models.moe import Routers
 from paceline.models.packed.forward import hidden_states
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import to_device
 from trainer_svc.batching.packing import MicroBatch
-from trainer_svc.learners.logprobs import Objective, TargetLogprobs
+from trainer_svc.batching.prefix_tree import PrefixTree
+from trainer_svc.learners.context_shard import ContextShard, context_group
+from trainer_svc.learners.logprobs import Objective, TargetLogprobs, labels_of
 
 
 class Forward:
@@ -28,20 +30,24 @@ class Forward:
         self._spec, self._device, self._is_sharded = spec, device, is_sharded
         self._budget = config.trainer.micro_batch_tokens
         self.objective, self.path = Objective(config), probe(spec)
+        self._context_group = context_group(config.trainer)
 
-    def __call__(self, micro_batch: MicroBatch, model: Any) -> TargetLogprobs:
-        run = self._packed if self.path.is_packed else self._padded
-        hidden = run(model, micro_batch)
-        if self.path.chunks_logits:
-            project, width = functools.partial(logits_of, model), self._spec.vocab_size
-            return self.objective.logprobs_in_chunks(hidden, project, width, micro_batch)
-        labels = self.objective.labels(micro_batch, self._device)
-        return self.objective.logprobs_from_logits(hidden, *labels)
+    def __call__(self, micro_batch: MicroBatch, model: Any, routers: Routers) -> TargetLogprobs:
+        if self.path.is_packed:
+            shard = ContextShard(micro_batch, self._context_group, self._device)
+            routers.replay = shard.experts
+            hidden = shard.before_targets(self._packed(model, micro_batch.tree, shard))
+            return shard.join(self._logprobs(model, hidden, shard.labels))
+        labels = labels_of(micro_batch, self._device)
+        return self._logprobs(model, self._padded(model, micro_batch), labels)
 
-    def _packed(self, model: Any, micro_batch: MicroBatch) -> Tensor:
-        """Returns the hidden state before each target."""
-        tree = micro_batch.tree
-        metadata = AttentionMetadata.of(tree.paths, self._device)
+    def _logprobs(self, model: Any, hidden: Tensor, labels: list[Tensor]) -> TargetLogprobs:
+        if not self.path.chunks_logits:
+            return self.objective.logprobs_from_logits(hidden, *labels)
+        project = functools.partial(logits_of, model)
+        return self.objective.logprobs_in_chunks(hidden, project, self._spec.vocab_size, labels)
+
+    def _packed(self, model: Any, tree: PrefixTree, shard: ContextShard) -> Tensor:
         multimodal_inputs, vision = None, self._spec.vision
         if vision and (
             self._is_sharded or any(branch.prompt.images for branch, _ in tree.segments)
@@ -50,12 +56,10 @@ class Forward:
                 (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
                 for branch, shared in tree.segments
             ])  # fmt: skip
-        inputs = to_device(tree.inputs, self._device)
-        hidden = hidden_states(model, inputs, metadata.positions, metadata, multimodal_inputs)
-        return gather(hidden, to_device(tree.logit_indices, self._device))
+        return hidden_states(model, shard.tokens, shard.positions, shard.batch, multimodal_inputs)
 
     def _padded(self, model: Any, micro_batch: MicroBatch) -> Tensor:
-        """Returns the same as `_packed`, or the logits if the model's head cannot run apart."""
+        """Returns the hidden state before each target, or logits if the head cannot run apart."""
         branches, found = micro_batch.branches(), {}
         run = functools.partial(padded.forward, model, with_head=not self.path.chunks_logits)
         batches = padded.batches(

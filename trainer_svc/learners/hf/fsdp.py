@@ -22,9 +22,9 @@ class Root(nn.Module):
         super().__init__()
         self.model, self.routers = model, routers
 
-    def forward(self, work: Callable[[Any], TargetLogprobs]) -> TargetLogprobs:
+    def forward(self, work: Callable[[Any, Routers], TargetLogprobs]) -> TargetLogprobs:
         """Calls `work`, which must return no views: FSDP's hook would not survive on them."""
-        return work(self.model)
+        return work(self.model, self.routers)
 
 
 def layers_of(model: Any) -> list[Any]:

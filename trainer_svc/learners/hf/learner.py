@@ -22,7 +22,6 @@ from paceline.models.moe import Routers
 from paceline.models.packed.forward import pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
-from paceline.torch_utils.devices import to_device
 from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import AdamW
@@ -40,7 +39,8 @@ class TransformersLearner:
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._ranks = config.trainer.ranks
-        self.dp_rank = self._rank = dist.get_rank() if self._ranks > 1 else 0
+        self._rank = dist.get_rank() if self._ranks > 1 else 0
+        self.dp_rank = self._rank // config.trainer.context_parallel
         # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
         self.is_sharded = self._ranks > 1 and not config.lora.rank
         self._run = Forward(config, spec, device, self.is_sharded)
@@ -147,8 +147,6 @@ class TransformersLearner:
             return self._forward(self._reference or self._root, micro_batch)
 
     def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:
-        experts = micro_batch.tree.experts()
-        root.routers.replay = None if experts is None else to_device(experts, self._device)
         return root(functools.partial(self._run, micro_batch))
 
 

@@ -1,36 +1,41 @@
 """Runs one micro-batch through one rank's pipeline stage."""
 
+import functools
 from typing import Any
 
-import numpy as np
+import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models.megatron.images import ImageFeatures
 from paceline.models.megatron.layers import PackedParams
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import to_device
 from trainer_svc.batching.packing import MicroBatch
+from trainer_svc.learners.context_shard import ContextShard
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, VocabularyShard
 
 
-def forward(model: Any, micro_batch: MicroBatch, objective: Objective, spec: ModelSpec) -> Any:
+def forward(
+    model: Any,
+    micro_batch: MicroBatch,
+    objective: Objective,
+    spec: ModelSpec,
+    context_group: dist.ProcessGroup | None,
+) -> Any:
     """Returns `TargetLogprobs` on the last stage, and else the hidden states for the next."""
     device, tp_size = next(model.parameters()).device, model.config.tensor_model_parallel_size
     rank = parallel_state.get_tensor_model_parallel_rank()
     # Sequence parallelism gives each rank an equal part of the tokens, so they may need padding.
-    tree, size = micro_batch.tree, len(micro_batch.tree.inputs)
-    spare = -size % tp_size
-    metadata = AttentionMetadata.of([*tree.paths, *np.arange(size, size + spare)[:, None]], device)
-    tokens, each = to_device(np.pad(tree.inputs, (0, spare)), device), (size + spare) // tp_size
+    shard, tree = ContextShard(micro_batch, context_group, device, tp_size), micro_batch.tree
+    tokens, each = shard.tokens, len(shard.tokens) // tp_size
     own = slice(rank * each, (rank + 1) * each)
-    step = PackedParams(qkv_format="thd", batch=metadata, positions=metadata.positions)
-    if (experts := tree.experts()) is not None:
-        step.replay = to_device(np.pad(experts, [(0, spare), (0, 0)], "edge")[own], device)
+    step = PackedParams(qkv_format="thd", batch=shard.batch, positions=shard.positions)
+    step.replay = None if shard.experts is None else shard.experts[own]
     if spec.vision and any(prompt.images for prompt in micro_batch.parts):
         segments = [(b.prompt.tokens, b.prompt.images, n, len(b.tokens)) for b, n in tree.segments]
-        images = spec.vision.multimodal_inputs([*segments, ((), (), 0, spare)])
+        images = spec.vision.multimodal_inputs([*segments, ((), (), 0, shard.spare)])
         step.positions = step.positions + to_device(images.mrope_deltas, device)
         if model.pre_process:
             features = ImageFeatures.of(model.decoder.model, images, tokens)
@@ -38,11 +43,14 @@ def forward(model: Any, micro_batch: MicroBatch, objective: Objective, spec: Mod
 
     def finish(*, hidden_states: Tensor, output_weight: Tensor | None, **_: Any) -> TargetLogprobs:
         head = model.output_layer.weight if output_weight is None else output_weight
-        if tp_size == 1:
-            return objective.logprobs_from_hidden(hidden_states[:, 0], head, micro_batch)
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
-        shard = VocabularyShard(rank * len(head), spec.vocab_size, _stack_ranks)
-        return objective.logprobs_from_hidden(hidden[:, 0], head, micro_batch, shard)
+        project, rows = functools.partial(F.linear, weight=head), None
+        if tp_size > 1:
+            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states)
+            rows = VocabularyShard(rank * len(head), spec.vocab_size, _stack_ranks)
+        hidden = shard.before_targets(hidden_states[:, 0])
+        return shard.join(
+            objective.logprobs_in_chunks(hidden, project, len(head), shard.labels, rows)
+        )
 
     return model(
         input_ids=tokens[None],

@@ -26,19 +26,21 @@ from paceline.types import Floats
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import AdamW
 from trainer_svc.learners.base import ForwardOutput
+from trainer_svc.learners.context_shard import context_group
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
 from trainer_svc.learners.megatron.forward import forward
 
 
 class MegatronLearner:
-    """Trains with data, tensor, sequence, pipeline and expert parallelism."""
+    """Trains with data, tensor, sequence, context, pipeline and expert parallelism."""
 
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._objective, self.is_sharded = Objective(config), config.trainer.splits_model
         self._model = self._load()
         self._reference = self._load() if config.algorithm.kl else None
-        self.dp_rank = parallel_state.get_data_parallel_rank()
+        self.dp_rank = parallel_state.get_data_parallel_rank() // config.trainer.context_parallel
+        self._context_group = context_group(config.trainer)
         self._loader = WeightLoader(self._model, spec)
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         sharded = DistributedDataParallelConfig(
@@ -155,7 +157,9 @@ class MegatronLearner:
                 summed, output = loss(index, policy)
                 return summed, torch.tensor(0, dtype=torch.int), output
 
-            output = forward(model, micro_batches[index], self._objective, self._spec)
+            output = forward(
+                model, micro_batches[index], self._objective, self._spec, self._context_group
+            )
             return output, loss_func
 
         return get_forward_backward_func()(
