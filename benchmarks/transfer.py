@@ -80,7 +80,7 @@ async def receive(pipe, rendezvous):
     weights, ways = start(1, rendezvous)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights}
     service = RefitService(Receiver(shapes, lambda *_: 0.0, DEVICE), DEVICE)
-    service.follow(Source("benchmark", "127.0.0.1", "127.0.0.1", SETTINGS))
+    service.follow(Source("benchmark", "127.0.0.1", SETTINGS))
     server = Server("127.0.0.1:0")
     server.add("RefitService", service)
     await server.start()

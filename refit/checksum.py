@@ -43,15 +43,12 @@ def digest(sums: bytes) -> str:
     return hashlib.blake2b(sums, digest_size=16).hexdigest()
 
 
-def bucket_sums(plan: Plan, flat: Tensor) -> bytes:
-    """Returns the sums of consecutive buckets. Those of several shards join into the whole's."""
+def bucket_sums(plan: Plan, flat: Tensor, device: torch.device) -> bytes:
+    """Sums consecutive buckets on `device`. The sums of all parts join into the version's."""
     total, whole = Checksum(), len(flat) - len(flat) % plan.bucket_size
-    for batch in flat[:whole].split(_BUCKETS_AT_ONCE * plan.bucket_size) if whole else ():
-        total.update(batch, len(batch) // plan.bucket_size)
+    at_once = _BUCKETS_AT_ONCE if flat.device == device else 1
+    for batch in flat[:whole].split(at_once * plan.bucket_size) if whole else ():
+        total.update(batch.to(device, non_blocking=True), len(batch) // plan.bucket_size)
     if whole < len(flat):
-        total.update(flat[whole:])
+        total.update(flat[whole:].to(device, non_blocking=True))
     return total.sums()
-
-
-def checksum(plan: Plan, flat: Tensor) -> str:
-    return digest(bucket_sums(plan, flat))

@@ -1,6 +1,7 @@
 """Makes the Refit call that delivers one payload to one peer."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from paceline.errors import PacelineError
 from paceline.net import rpc
 from paceline.v1 import refit_pb2 as pb
 from paceline.v1.refit_pb2_grpc import RefitServiceStub
-from refit.store import ByteSource
+from refit.plan import Part
 
 _SLOWEST_LOAD = 100e6
 """A receiver is silent while it verifies and loads, at no fewer bytes a second than this."""
@@ -28,20 +29,26 @@ class Peer:
     """Is called with each committed version and its checksum."""
     on_give_up: Callable[[str], None]
     version: int | None = None
-    joiner_broadcasts: int = 0
-    """The broadcasts for joiners that it has been in. Nobody can tell who made one fail."""
+    side_broadcasts: int = 0
+    """Those that it has been in since it last caught up. Nobody can tell who made one fail."""
     catch_up_seconds: float = 0.0
     """How long its last transfer took, if that was not the fleet's broadcast."""
 
 
 @dataclass(frozen=True)
 class Payload:
-    """Holds one version's bytes: all of them, or a delta against the version `base`."""
+    """Names one version's bytes: all of them, or a delta against the version `base`."""
 
     version: int
     checksum: str
-    data: ByteSource
+    sizes: dict[Part, int]
+    slot: int
     base: int | None = None
+    base_slot: int | None = None
+
+    @property
+    def shares(self) -> list[list[Part]]:
+        return [list(parts) for _, parts in itertools.groupby(self.sizes, lambda part: part.share)]
 
 
 class Delivery:
@@ -69,9 +76,11 @@ class Delivery:
     async def start(self, payload: Payload, **route: Any) -> None:
         """Announces the payload, and the one field of `Start.route` by which it comes."""
         self.payload = payload
-        start = pb.Start(version=payload.version, checksum=payload.checksum, **route)
-        if payload.base is not None:
-            start.delta.CopyFrom(pb.Delta(base=payload.base, size=len(payload.data)))
+        start = pb.Start(
+            version=payload.version, checksum=payload.checksum, base=payload.base, **route
+        )
+        for parts in payload.shares:
+            start.shares.add(parts=[payload.sizes[part] for part in parts])
         await self._write(start=start)
 
     async def chunk(self, data: bytes) -> None:

@@ -1,13 +1,13 @@
 """Converts between named tensors and the flat bytes of a plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
-from refit.plan import Plan
+from refit.plan import Entry, Part, Plan
 
 
 def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:
@@ -16,17 +16,31 @@ def views(plan: Plan, flat: Tensor) -> list[tuple[str, Tensor]]:
 
 
 @torch.no_grad()
-def flatten(plan: Plan, weights: Weights, flat: Tensor, start: int = 0) -> None:
-    """Copies into `flat` those bytes of `weights` that the plan has from `start` on."""
+def flatten(plan: Plan, weights: Weights, flats: Mapping[Part, Tensor]) -> None:
+    """Copies into each flat tensor the bytes of `weights` that the plan has in its part."""
     for (name, tensor), entry in zip(weights, plan.entries, strict=True):
         if (name, tensor.dtype, tensor.shape) != (entry.name, entry.dtype, entry.shape):
             raise PacelineError(f"{name} is not the tensor {entry.name} that the plan has here")
-        low, high = max(entry.offset, start), min(entry.end, start + len(flat))
+        data = None
+        for part, flat in flats.items():
+            for source, target in _overlaps(plan, entry, part):
+                if data is None:
+                    data = tensor.contiguous().view(-1).view(torch.uint8)
+                flat[target].copy_(data[source], non_blocking=True)
+
+
+def _overlaps(plan: Plan, entry: Entry, part: Part) -> Iterator[tuple[slice, slice]]:
+    """Yields where each run of bytes that both have lies in the tensor, and in the part."""
+    for bucket in range(
+        entry.offset - entry.offset % plan.bucket_size, entry.end, plan.bucket_size
+    ):
+        width = min(plan.bucket_size, plan.size - bucket) // plan.shares
+        start = bucket + part.share * width
+        origin = start - bucket // plan.shares + part.start  # It would be the part's byte 0.
+        low = max(entry.offset, start, origin)
+        high = min(entry.end, start + width, origin + part.size)
         if low < high:
-            data = tensor.contiguous().view(-1).view(torch.uint8)
-            if high - low < entry.size:
-                data = data[low - entry.offset : high - entry.offset]
-            flat[low - start : high - start].copy_(data, non_blocking=True)
+            yield slice(low - entry.offset, high - entry.offset), slice(low - origin, high - origin)
 
 
 def unflatten(plan: Plan, buckets: Iterable[Tensor], device: torch.device) -> Weights:

@@ -1,27 +1,33 @@
 """Turns a payload into a verified version inside a model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
-from paceline.torch_utils.devices import side_stream, total_memory
+from paceline.torch_utils.devices import total_memory
 from paceline.types import Version
 from paceline.v1 import refit_pb2
-from refit import delta
-from refit.checksum import Checksum, checksum
-from refit.flatten import unflatten, views
+from refit.checksum import Checksum
+from refit.flatten import unflatten
 from refit.plan import Plan
+from refit.stage_group import StageGroup
 from refit.transports.base import Transfer
 
-Swap = Callable[[Weights, Version], float]
-"""Pauses the model, loads all of the weights and returns the pause in seconds. If the weights
-raise on the way, the model must serve nothing until a later swap succeeds."""
 
-Stage = Literal["auto", "always", "never"]
+class Swap(Protocol):
+    def __call__(
+        self, weights: Weights | StageGroup, version: Version, fetch: Callable[[], None] = ..., /
+    ) -> float:
+        """Pauses the model, calls `fetch`, loads the weights and returns the pause in seconds.
+
+        If `fetch` raises, the model goes on with its version. If the weights raise on the way, it
+        must serve nothing until a later swap succeeds.
+        """
 
 
 def has_room_to_stage(size: int, device: torch.device) -> bool:
@@ -32,52 +38,63 @@ class Receiver:
     """Verifies a version in a staging buffer, or else while it loads. Its methods block."""
 
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], swap: Swap, device: torch.device
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        swap: Swap,
+        device: torch.device,
+        workers: WorkerGroup | None = None,
     ) -> None:
+        """`workers` are the replica's other ranks, each of which has attached a `Stage`."""
         self._shapes, self._swap, self._device = shapes, swap, device
+        self._workers = workers or WorkerGroup()
+        self._stages = StageGroup(device, self._workers)
         self._plan: Plan | None = None
-        self._stage: Tensor | None = None
-        self._staged_weights: Weights = []
+        self._has_room = False
         self._staged: Version | None = None
 
-    def prepare(self, plan: Plan, stage: Stage) -> Version | None:
+    def prepare(self, plan: Plan, stage: Literal["auto", "always", "never"]) -> Version | None:
         """Checks the plan and makes room. Returns the version that a delta may be based on."""
-        fits = has_room_to_stage(plan.size, self._device)
-        staging = stage == "always" or (stage == "auto" and fits)
-        if plan != self._plan or staging != (self._stage is not None):
+        fits = has_room_to_stage(plan.share_size, self._device)
+        has_room = stage == "always" or (stage == "auto" and fits)
+        if (plan, has_room) != (self._plan, self._has_room):
             plan.check_covers(self._shapes)
-            self._plan, self._stage, self._staged, self._staged_weights = None, None, None, []
-            if staging:
-                self._stage = torch.empty(plan.size, dtype=torch.uint8, device=self._device)
-                self._staged_weights = views(plan, self._stage)
-            self._plan = plan
+            if plan.shares != self._workers.size:
+                raise PacelineError(
+                    f"the plan is for {plan.shares} ranks, not {self._workers.size}"
+                )
+            self._plan, self._staged = None, None
+            self._stages.own.free()
+            # Several ranks always stage, as a gather between two broadcasts could deadlock.
+            if has_room or plan.shares > 1:
+                self._stages.allocate(plan, on_host=not has_room)
+            self._plan, self._has_room = plan, has_room
         return self._staged
 
     def receive(self, incarnation: str, start: refit_pb2.Start, transfer: Transfer) -> float:
         """Returns the pause in seconds, or raises and leaves the version uncommitted."""
-        plan, stage, version = self._plan, self._stage, Version(incarnation, start.version)
+        plan, version = self._plan, Version(incarnation, start.version)
         assert plan
-        is_delta = start.HasField("delta")
-        if is_delta and self._staged != Version(incarnation, start.delta.base):
-            raise PacelineError(f"the delta's base, version {start.delta.base}, is not here")
-        if start.delta.size > plan.size:
-            raise PacelineError("the delta is larger than the weights")
-        buckets = transfer.buckets(start.delta.size if is_delta else plan.size, plan.bucket_size)
-        if stage is None:
-            arriving = unflatten(plan, self._verified(buckets, start.checksum), self._device)
-            return self._swap(arriving, version)
+        is_delta, shares = start.HasField("base"), [list(share.parts) for share in start.shares]
+        if is_delta and self._staged != Version(incarnation, start.base):
+            raise PacelineError(f"the delta's base, version {start.base}, is not here")
+        sizes = range(1 if is_delta else plan.share_size, plan.share_size + 1)
+        if len(shares) != plan.shares or any(sum(parts) not in sizes for parts in shares):
+            raise PacelineError("the payload's sizes do not fit the plan")
+        if not self._has_room and plan.shares == 1:
+            buckets = self._verified(
+                transfer.buckets(0, shares[0], plan.bucket_size), start.checksum
+            )
+            return self._swap(unflatten(plan, buckets, self._device), version)
 
-        self._staged = None
-        with side_stream(self._device, "receive"):
-            if is_delta:
-                payload = torch.empty(start.delta.size, dtype=torch.uint8, device=self._device)
-                _fill(payload, buckets)
-                delta.apply(stage, payload, plan.bucket_size)
-            else:
-                _fill(stage, buckets)
-            _verify(checksum(plan, stage), start.checksum)
-        self._staged = version
-        return self._swap(self._staged_weights, version)
+        def fetch() -> None:
+            self._staged = None
+            _verify(self._stages.fill(transfer, shares, is_delta), start.checksum)
+            self._staged = version
+
+        if self._stages.needs_pause(transfer):
+            return self._swap(self._stages, version, fetch)
+        fetch()
+        return self._swap(self._stages if plan.shares > 1 else self._stages.own.views, version)
 
     def _verified(self, buckets: Iterable[Tensor], expected: str) -> Iterator[Tensor]:
         total = Checksum()
@@ -87,13 +104,6 @@ class Receiver:
             total.update(bucket)
             yield bucket
         _verify(total.hexdigest(), expected)
-
-
-def _fill(flat: Tensor, buckets: Iterable[Tensor]) -> None:
-    start = 0
-    for bucket in buckets:
-        flat[start : start + len(bucket)] = bucket
-        start += len(bucket)
 
 
 def _verify(found: str, expected: str) -> None:

@@ -17,10 +17,18 @@ def choose_transport(wanted: str, usable: Sequence[str]) -> str:
 
 
 def choose_route(
-    *, is_joiner: bool, broadcast_is_open: bool, joiners: int, joiner_broadcasts_left: int
-) -> Literal["broadcast", "joiner_broadcast", "stream"]:
-    """Returns the route for one replica. `joiners` counts those that are being sent weights."""
-    if not is_joiner:
-        return "broadcast" if broadcast_is_open else "stream"
-    is_crowded = joiners > MAX_STREAMING_JOINERS
-    return "joiner_broadcast" if is_crowded and joiner_broadcasts_left else "stream"
+    *,
+    is_joiner: bool,
+    broadcast_is_open: bool,
+    is_split: bool,
+    catching_up: int,
+    side_broadcasts_left: int,
+) -> Literal["broadcast", "side_broadcast", "stream"]:
+    """Returns the route for one replica. `catching_up` counts those outside the fleet's broadcast.
+
+    A stream passes through rank 0, so it is the last resort if either side `is_split` over ranks.
+    """
+    if not is_joiner and broadcast_is_open:
+        return "broadcast"
+    is_crowded = is_joiner and catching_up > MAX_STREAMING_JOINERS
+    return "side_broadcast" if (is_split or is_crowded) and side_broadcasts_left else "stream"

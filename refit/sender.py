@@ -70,7 +70,7 @@ class Sender:
         is_16_bit = any(entry.dtype.itemsize == 2 for entry in plan.entries)
         store = store or LocalSnapshotStore(plan, device)
         snapshots = Snapshots(store, use_deltas=is_16_bit and settings.delta == "auto")
-        context = SenderContext(snapshots, device, plan.bucket_size, settings, PATIENCE, is_busy)
+        context = SenderContext(snapshots, device, settings, PATIENCE, is_busy)
         self._snapshots = snapshots
         self._transports = {name: kind.sender(context) for name, kind in TRANSPORTS.items()}
         self._tasks: dict[Peer, asyncio.Task[None]] = {}
@@ -163,6 +163,6 @@ class Sender:
         if report and report.version == peer.version and peer in report.awaited:
             report.seconds = time.monotonic() - report.began
             report.pause_seconds = max(report.pause_seconds, committed.pause_seconds)
-            report.bytes = max(report.bytes, len(payload.data))
+            report.bytes = max(report.bytes, sum(payload.sizes.values()))
             report.drop(peer)
         peer.on_commit(peer.version, committed.checksum)

@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from paceline.models.weights import Weights
 from refit.checksum import digest
 from refit.delivery import Delivery, Payload
@@ -23,7 +21,7 @@ class Snapshot:
     checksum: str
     slot: int
     readers: list[Delivery] = field(default_factory=list)
-    deltas: dict[int, asyncio.Future[Tensor | None]] = field(default_factory=dict)
+    deltas: dict[int, asyncio.Future[list[int] | None]] = field(default_factory=dict)
 
     @property
     def is_being_read(self) -> bool:
@@ -70,12 +68,13 @@ class Snapshots:
             new.readers = [reader for reader in (*new.readers, *readers) if reader.is_open]
             old = next((kept for kept in self._kept if kept.version == base), None)
             if old and old.version not in new.deltas:
-                encoding = asyncio.to_thread(self.store.delta, old.slot, new.slot)
+                encoding = asyncio.to_thread(self.store.encode, new.slot, old.slot)
                 new.deltas[old.version] = asyncio.ensure_future(encoding)
-        delta = await asyncio.shield(new.deltas[old.version]) if old else None
-        if delta is None:
-            return Payload(new.version, new.checksum, self.store.data(new.slot))
-        return Payload(new.version, new.checksum, delta, base)
+        parts = self.store.parts
+        if old and (found := await asyncio.shield(new.deltas[old.version])):
+            sizes = dict(zip(parts, found, strict=True))
+            return Payload(new.version, new.checksum, sizes, new.slot, base, old.slot)
+        return Payload(new.version, new.checksum, {part: part.size for part in parts}, new.slot)
 
     async def _reclaim(self, patience: float) -> int:
         """Frees the older snapshot, unless a slow reader is on it: that one must get to finish."""

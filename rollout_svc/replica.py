@@ -149,7 +149,7 @@ class Replica:
         # A full collection of the objects that exist by now would stop decoding for 0.4 s.
         gc.freeze()
         rollouts = RolloutService(runner, spec, config, reward_pools, teachers)
-        receiver = Receiver(shapes, runner.swap, self._device)
+        receiver = Receiver(shapes, runner.swap, self._device, runner.workers)
         refits = RefitService(receiver, self._device, functools.partial(self._on_commit, server))
         generator = Generator(runner, spec, set(run.end_token_ids))
         generate = GenerateService(generator, config)
@@ -207,7 +207,7 @@ class Replica:
             devices=[Device(**one) for one in services.rollouts.runner.workers.devices],
         )
         trainer_host, lease = split_address(options.trainer)[0], config.rollout.lease
-        services.refits.follow(Source(run.incarnation, trainer_host, services.host, config.refit))
+        services.refits.follow(Source(run.incarnation, trainer_host, config.refit))
         log.info("Joining the trainer at %s, from %s", options.trainer, hello.address)
         self._in_fleet = True
         try:

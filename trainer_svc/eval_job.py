@@ -44,7 +44,7 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     prompts = held_out_prompts(config, inputs, spec)
     open_to_replicas(run, inputs, spec, _CPU)
     weights = list(hf.named_weights(await asyncio.to_thread(hf.load_model, spec, _CPU)))
-    plan = Plan.of(weights, config.refit.bucket_mib << 20)
+    plan = Plan.of(weights, config.refit.bucket_mib << 20, config.rollout.ranks)
     with contextlib.closing(Sender(run.incarnation, plan, _CPU, config.refit)) as sender:
         await sender.publish(0, lambda: weights)
         weights.clear()

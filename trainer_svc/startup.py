@@ -54,7 +54,8 @@ async def load_learner(
     learner = await thread.run(LearnerGroup.start, config, spec, device, workers)
     if resumed:
         await thread.run(learner.restore, resumed)
-    plan = await thread.run(lambda: Plan.of(learner.weights(), config.refit.bucket_mib << 20))
+    layout = config.refit.bucket_mib << 20, config.rollout.ranks
+    plan = await thread.run(lambda: Plan.of(learner.weights(), *layout))
     home = torch.device("cpu") if config.rollout.time_shared else None
     store = await thread.run(learner.store, plan, device, home)
     learner_lock: GpuLock = contextlib.nullcontext

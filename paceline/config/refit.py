@@ -16,8 +16,8 @@ class RefitConfig(Section):
     delta: Literal["auto", "never"] = "auto"
     """`auto` sends only what changed, when that is faster."""
     stage: Literal["auto", "always", "never"] = "auto"
-    """Whether a replica receives into a spare copy while it decodes, or into its model while it
-    pauses. `auto` stages weights of up to a quarter of the replica's memory, unless it has several
-    GPUs or takes turns."""
+    """Whether a replica receives into a spare copy on its GPUs. `auto` does if that takes up to a
+    quarter of each, unless it takes turns. Otherwise a replica of one rank receives into its model
+    while it pauses, and one of several into host memory."""
     timeout: Positive = 60
     """Seconds without progress after which a transfer is aborted."""

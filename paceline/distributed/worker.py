@@ -22,9 +22,12 @@ from paceline.net.auth import Credentials
 F = TypeVar("F", bound=Callable[..., Any])
 
 EXIT = "exit"
+_THREADS = 256
+"""So many that an abort never queues behind the calls that it is to end. They start on demand."""
 
 _in_order: dict[str, Callable[..., Any]] = {}
 _concurrent: dict[str, Callable[..., Any]] = {}
+_attached: dict[str, object] = {}
 
 
 def remote(method: F) -> F:
@@ -39,6 +42,11 @@ def remote_concurrent(method: F) -> F:
     return method
 
 
+def attach(part: object) -> None:
+    """Has rank 0's calls of the methods of this object's class go to it, not to the worker."""
+    _attached[type(part).__name__] = part
+
+
 @dataclass(frozen=True)
 class Call:
     """Asks a rank to call a method. The `id` is 0 if it wants no reply."""
@@ -46,6 +54,10 @@ class Call:
     method: str
     arguments: tuple[Any, ...]
     id: int = 0
+
+    def run(self, methods: dict[str, Callable[..., Any]], worker: object) -> Any:
+        target = _attached.get(self.method.partition(".")[0], worker)
+        return methods[self.method](target, *self.arguments)
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ def follow(rank: RankInfo, build_worker: Callable[[dict[str, Any]], object]) -> 
         worker.set_result(build_worker(job))
         while True:
             call = inbox.get()
-            result = _in_order[call.method](worker.result(), *call.arguments)
+            result = call.run(_in_order, worker.result())
             if call.id:
                 channel.send(Reply(call.id, result))
     except BaseException as error:
@@ -116,11 +128,11 @@ def _listen(
         try:
             built = worker.result()
             process_group.select_gpu()
-            channel.send(Reply(call.id, _concurrent[call.method](built, *call.arguments)))
+            channel.send(Reply(call.id, call.run(_concurrent, built)))
         except Exception as error:
             channel.send(Reply(call.id, error=describe(error)))
 
-    threads = concurrent.futures.ThreadPoolExecutor(4)
+    threads = concurrent.futures.ThreadPoolExecutor(_THREADS)
     try:
         while (call := channel.receive()).method != EXIT:
             if call.method in _concurrent:

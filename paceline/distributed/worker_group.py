@@ -106,6 +106,16 @@ class WorkerGroup:
         self._send(rank, call)
         return pending
 
+    def notify(self, method: Method[W, P, object], *args: P.args, **kw: P.kwargs) -> None:
+        """Has every other rank call a `remote_concurrent` method, and neither waits nor raises."""
+
+        def call(rank: int) -> None:
+            with contextlib.suppress(PacelineError):  # `failed` reports it.
+                self.call(rank, method, *args, **kw)
+
+        for rank in self._channels:  # The link to a frozen rank may be full.
+            threading.Thread(target=call, args=[rank], daemon=True).start()
+
     def call_all(self, own: W, method: Method[W, P, T], *args: P.args, **kw: P.kwargs) -> list[T]:
         """Calls a `remote` method on every rank, here on `own`, and returns the results by rank."""
         pending = [self.call(rank, method, *args, **kw) for rank in range(1, self.size)]

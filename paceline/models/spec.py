@@ -131,8 +131,7 @@ class ModelSpec:
         update = {"dtype": dtype, "max_length": self.max_length, "chat_template": None}
         update["images"] = bool(self.vision)
         resolved: dict[str, Any] = {"model": run.model.model_copy(update=update)}
-        # Staging beside a replica's collectives can deadlock NCCL, and a shared GPU has no room.
-        if run.refit.stage == "auto" and (run.rollout.ranks > 1 or run.rollout.time_shared):
+        if run.refit.stage == "auto" and run.rollout.time_shared:  # Such a GPU has no room.
             resolved["refit"] = run.refit.model_copy(update={"stage": "never"})
         return run.model_copy(update=resolved)
 

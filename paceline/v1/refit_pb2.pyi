@@ -90,8 +90,11 @@ class Plan(google.protobuf.message.Message):
     ENTRIES_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     BUCKET_SIZE_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
     size: builtins.int
     bucket_size: builtins.int
+    shares: builtins.int
+    """The receiver's ranks. Each takes a share: its own equal slice of every bucket."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PlanEntry]: ...
     def __init__(
@@ -100,8 +103,9 @@ class Plan(google.protobuf.message.Message):
         entries: collections.abc.Iterable[global___PlanEntry] | None = ...,
         size: builtins.int = ...,
         bucket_size: builtins.int = ...,
+        shares: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_size", b"bucket_size", "entries", b"entries", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_size", b"bucket_size", "entries", b"entries", "shares", b"shares", "size", b"size"]) -> None: ...
 
 global___Plan = Plan
 
@@ -160,16 +164,19 @@ class Start(google.protobuf.message.Message):
 
     VERSION_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
-    DELTA_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
     COLLECTIVE_FIELD_NUMBER: builtins.int
     IPC_FIELD_NUMBER: builtins.int
     version: builtins.int
     checksum: builtins.str
     """Of the whole version, also when a delta is sent. Only a match commits."""
+    base: builtins.int
+    """The version that the payload is a delta against. Absent when it is the whole version."""
     @property
-    def delta(self) -> global___Delta:
-        """Absent when the payload is the whole version."""
+    def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]:
+        """The payload, by the rank that takes it."""
 
     @property
     def stream(self) -> global___StreamRoute: ...
@@ -182,39 +189,42 @@ class Start(google.protobuf.message.Message):
         *,
         version: builtins.int = ...,
         checksum: builtins.str = ...,
-        delta: global___Delta | None = ...,
+        base: builtins.int | None = ...,
+        shares: collections.abc.Iterable[global___Share] | None = ...,
         stream: global___StreamRoute | None = ...,
         collective: global___CollectiveRoute | None = ...,
         ipc: global___IpcRoute | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["collective", b"collective", "delta", b"delta", "ipc", b"ipc", "route", b"route", "stream", b"stream"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "collective", b"collective", "delta", b"delta", "ipc", b"ipc", "route", b"route", "stream", b"stream", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_base", b"_base", "base", b"base", "collective", b"collective", "ipc", b"ipc", "route", b"route", "stream", b"stream"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_base", b"_base", "base", b"base", "checksum", b"checksum", "collective", b"collective", "ipc", b"ipc", "route", b"route", "shares", b"shares", "stream", b"stream", "version", b"version"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_base", b"_base"]) -> typing.Literal["base"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["route", b"route"]) -> typing.Literal["stream", "collective", "ipc"] | None: ...
 
 global___Start = Start
 
 @typing.final
-class Delta(google.protobuf.message.Message):
+class Share(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    BASE_FIELD_NUMBER: builtins.int
-    SIZE_FIELD_NUMBER: builtins.int
-    base: builtins.int
-    size: builtins.int
-    """Of the payload, in bytes."""
+    PARTS_FIELD_NUMBER: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The size in bytes of each part. One of the sender's ranks keeps a part."""
+
     def __init__(
         self,
         *,
-        base: builtins.int = ...,
-        size: builtins.int = ...,
+        parts: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
 
-global___Delta = Delta
+global___Share = Share
 
 @typing.final
 class StreamRoute(google.protobuf.message.Message):
-    """The payload follows as chunks on this call."""
+    """The payload follows as chunks on this call, share by share. No chunk spans two."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -226,7 +236,9 @@ global___StreamRoute = StreamRoute
 
 @typing.final
 class CollectiveRoute(google.protobuf.message.Message):
-    """The payload is broadcast from rank 0. A group is formed when its name is new."""
+    """Each part is broadcast in a process group of its own, which is formed when `group` is new.
+    In it, the sender's rank that keeps the part is rank 0.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

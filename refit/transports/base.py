@@ -1,7 +1,7 @@
 """A transport has a sending half in the trainer, and a receiving half in a replica."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,7 +21,6 @@ class SenderContext:
 
     snapshots: Snapshots
     device: torch.device
-    bucket_size: int
     settings: RefitConfig
     patience: float
     learner_is_busy: Callable[[], bool]
@@ -33,8 +32,6 @@ class Source:
 
     incarnation: str
     host: str
-    local_host: str
-    """This machine's address, as the sender and other receivers reach it."""
     settings: RefitConfig
 
 
@@ -62,8 +59,11 @@ class SendingHalf(ABC):
 class Transfer(Protocol):
     """Yields one payload as it arrives."""
 
-    def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
-        """Blocks for each bucket of a payload. A bucket is valid until the next is asked for."""
+    def buckets(self, share: int, parts: Sequence[int], bucket_size: int) -> Iterator[Tensor]:
+        """Blocks for each bucket of a share, whose parts have these sizes. Ask for shares in order.
+
+        A bucket is valid until the next is asked for.
+        """
 
     def abort(self) -> None:
         """Makes `buckets` raise soon, from any thread. Nothing is written to them afterwards."""
@@ -91,7 +91,3 @@ class Transport:
     """The field of `Start.route` that its sending half sets."""
     sender: Callable[[SenderContext], SendingHalf]
     receiver: type[ReceivingHalf]
-
-
-def bucket_sizes(size: int, bucket_size: int) -> list[int]:
-    return [min(bucket_size, size - start) for start in range(0, size, bucket_size)]

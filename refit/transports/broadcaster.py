@@ -4,15 +4,15 @@ import asyncio
 import functools
 import logging
 import uuid
-
-import torch
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from paceline.distributed.nccl import host_store
 from paceline.errors import PacelineError, describe
 from paceline.v1 import refit_pb2 as pb
+from refit.communicator import Group
 from refit.delivery import Delivery, Payload, Peer
+from refit.plan import Part
 from refit.transports.base import SenderContext
-from refit.transports.communicator import Communicator
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,9 @@ class Broadcaster:
         self._changed = asyncio.Event()
         self._gathering: asyncio.Task[None] | None = None
         """The broadcast that a receiver can still enter."""
-        self._communicator: Communicator | None = None
-        self._members: set[str] = set()
+        self._group: Group | None = None
+        self._rendezvous: object = None
+        self._ranks: dict[str, int] = {}
         self._version, self._may_retry = -1, False
         self._attempts = self._failures_in_a_row = 0
 
@@ -64,8 +65,9 @@ class Broadcaster:
         return await delivery.committed()
 
     def close(self) -> None:
-        if self._communicator:
-            self._communicator.abort()
+        if self._group:
+            self._snapshots.store.abort(self._group.name)
+        self._group = self._rendezvous = None
 
     async def _broadcast(self, host: str) -> None:
         async with self._lock:
@@ -99,14 +101,15 @@ class Broadcaster:
             self._version, self._attempts = payload.version, 0
         self._attempts += 1
         self._may_retry = False
-        communicator, routes = self._communicator_for(members, host)
+        group = self._group_for(members, host)
         causes: list[str] = []
 
         def fail(cause: str) -> None:
             """Cancels every member, as they may wait for bytes that pass through the failed one."""
             if not causes:
                 causes.append(cause)
-                communicator.abort()
+                if self._group is group:
+                    self.close()
                 for delivery in members:
                     delivery.cancel_without_blame()
                 self._note_failure(cause)
@@ -120,11 +123,31 @@ class Broadcaster:
         for delivery in members:
             delivery.outcome.add_done_callback(functools.partial(watch, delivery.peer.name))
         try:
-            await asyncio.gather(*(d.start(payload, collective=routes[d]) for d in members))
-            await asyncio.to_thread(communicator.send, payload.data, self._context.bucket_size)
+            await asyncio.gather(
+                *(d.start(payload, collective=self._route(group, d)) for d in members)
+            )
+            await asyncio.to_thread(self._send, payload, group)
         except Exception as error:
             fail(describe(error))
             raise PacelineError(f"the broadcast failed: {causes[0]}") from None
+
+    def _send(self, payload: Payload, group: Group) -> None:
+        """Sends all shares at once, and each share's parts in turn.
+
+        So a rank of the trainer starts a broadcast only when its receivers wait for no other rank.
+        It then ends whatever the trainer's own collectives do, and cannot deadlock with them.
+        """
+        store = self._snapshots.store
+
+        def send_share(parts: list[Part]) -> None:
+            for part in parts:
+                store.send(payload.slot, payload.base_slot, part, group)
+
+        threads = ThreadPoolExecutor(len(payload.shares), "broadcast")
+        sends = [threads.submit(send_share, parts) for parts in payload.shares]
+        threads.shutdown(wait=False)  # After an error, the abort ends the others.
+        for send in as_completed(sends):
+            send.result()
 
     def _note_failure(self, cause: str) -> None:
         self._may_retry = self._attempts < ATTEMPTS_PER_VERSION
@@ -133,23 +156,28 @@ class Broadcaster:
         if self._failures_in_a_row == MAX_FAILURES_IN_A_ROW:
             log.warning("Broadcasts keep failing, so weights go over gRPC from now on")
 
-    def _communicator_for(
-        self, members: list[Delivery], host: str
-    ) -> tuple[Communicator, dict[Delivery, pb.CollectiveRoute]]:
-        """Returns the last communicator if it has just these members, or else a new one."""
-        group, size, port = self._communicator, len(members) + 1, 0
-        names = {delivery.peer.name for delivery in members}
-        is_whole = group and group.is_alive and all(d.ready.group == group.name for d in members)
-        if not group or not is_whole or names != self._members:
-            self.close()
-            timeout = self._context.settings.timeout
-            device = self._context.device if self._backend == "nccl" else torch.device("cpu")
-            store = host_store(host, timeout)
-            name, port = f"refit-{uuid.uuid4().hex[:8]}", store.port
-            log.info("Forming the group %s with %s", name, ", ".join(sorted(names)))
-            group = Communicator(name, lambda: store, 0, size, device, host, timeout)
-            self._communicator, self._members = group, names
-        route = functools.partial(
-            pb.CollectiveRoute, group=group.name, backend=self._backend, store_port=port, size=size
+    def _group_for(self, members: list[Delivery], host: str) -> Group:
+        """Returns the last group if it has just these members, or else a new one."""
+        group, names = self._group, sorted(delivery.peer.name for delivery in members)
+        if (
+            group
+            and names == list(self._ranks)
+            and all(d.ready.group == group.name for d in members)
+        ):
+            return group
+        self.close()
+        name, timeout = f"refit-{uuid.uuid4().hex[:8]}", self._context.settings.timeout
+        log.info("Forming the group %s with %s", name, ", ".join(names))
+        self._rendezvous = rendezvous = host_store(host, timeout)
+        self._ranks = {name: rank for rank, name in enumerate(names, 1)}
+        self._group = Group(name, self._backend, host, rendezvous.port, 0, len(names) + 1, timeout)
+        return self._group
+
+    def _route(self, group: Group, delivery: Delivery) -> pb.CollectiveRoute:
+        return pb.CollectiveRoute(
+            group=group.name,
+            backend=group.backend,
+            store_port=group.port,
+            rank=self._ranks[delivery.peer.name],
+            size=group.size,
         )
-        return group, {delivery: route(rank=rank) for rank, delivery in enumerate(members, 1)}

@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 import time
-from datetime import timedelta
-from functools import partial
 
 import grpc
-import torch
-import torch.distributed as dist
 
 from paceline.v1 import refit_pb2 as pb
+from refit.communicator import Communicator, Group
 from refit.delivery import Delivery, Peer
 from refit.routing import choose_route
 from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf
 from refit.transports.broadcaster import ATTEMPTS_PER_VERSION, Broadcaster
-from refit.transports.communicator import Communicator
 from refit.transports.stream import StreamSender
 
 
@@ -26,9 +22,9 @@ class CollectiveSender(SendingHalf):
         self._context, self._backend = context, backend
         self._stream = StreamSender(context)
         self._fleet = Broadcaster(context, backend)
-        # Joiners use a separate process group, so they never delay serving replicas.
-        self._for_joiners = Broadcaster(context, backend)
-        self._joiners: set[Peer] = set()
+        # Those that catch up use separate process groups, so they never delay serving replicas.
+        self._side = Broadcaster(context, backend)
+        self._catching_up: set[Peer] = set()
 
     def reaches(self, gpu: str) -> bool:
         uses_gloo = self._context.device.type == "cpu" or self._context.settings.transport == "gloo"
@@ -36,31 +32,31 @@ class CollectiveSender(SendingHalf):
 
     async def send(self, delivery: Delivery) -> pb.Committed:
         peer = delivery.peer
-        if peer.version is None:
-            self._joiners.add(peer)
-        else:
+        if peer.version is not None:
             await self._wait_for_open_broadcast(peer)
         route = choose_route(
             is_joiner=peer.version is None,
             broadcast_is_open=self._fleet.is_open,
-            joiners=len(self._joiners),
-            joiner_broadcasts_left=ATTEMPTS_PER_VERSION - peer.joiner_broadcasts,
+            is_split=len(self._context.snapshots.store.parts) > 1,
+            catching_up=len(self._catching_up) + 1,
+            side_broadcasts_left=self._fleet.works * (ATTEMPTS_PER_VERSION - peer.side_broadcasts),
         )
         if route == "broadcast":
             return await self._fleet.send(delivery)
         began = time.monotonic()
+        self.forget(peer)
+        self._catching_up.add(peer)
         try:
-            if route == "joiner_broadcast":
-                peer.joiner_broadcasts += 1
-                committed = await self._for_joiners.send(delivery)
+            if route == "side_broadcast":
+                peer.side_broadcasts += 1
+                committed = await self._side.send(delivery)
             else:
-                self.forget(peer)
                 committed = await self._stream.send(delivery)
         finally:
-            self._joiners.discard(peer)
-            if not self._joiners:
-                self._for_joiners.close()  # This frees its buckets.
-        peer.catch_up_seconds = time.monotonic() - began
+            self._catching_up.discard(peer)
+            if not self._catching_up:
+                self._side.close()  # This frees its process groups.
+        peer.catch_up_seconds, peer.side_broadcasts = time.monotonic() - began, 0
         return committed
 
     def expect(self, peer: Peer) -> None:
@@ -71,12 +67,12 @@ class CollectiveSender(SendingHalf):
 
     def close(self) -> None:
         self._fleet.close()
-        self._for_joiners.close()
+        self._side.close()
 
     async def _wait_for_open_broadcast(self, peer: Peer) -> None:
-        """Lets a peer that missed a broadcast wait for the next, as long as its last stream took.
+        """Lets a peer that missed a broadcast wait for the next, as long as it took to catch up.
 
-        Where steps are quicker than a stream, a peer that always streamed would never catch up.
+        Where steps are quicker than that, it would otherwise never enter the fleet's broadcast.
         """
         patience = min(peer.catch_up_seconds, self._context.settings.timeout)
         peer.catch_up_seconds = 0.0
@@ -93,20 +89,18 @@ class CollectiveReceiver(ReceivingHalf):
     _communicator: Communicator | None = None
 
     def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> Communicator:
-        route, source, timeout = start.collective, self._source, self._source.settings.timeout
-        if not self._communicator or self._communicator.name != route.group:
+        route, host, timeout = start.collective, self._source.host, self._source.settings.timeout
+        if not self._communicator or self._communicator.group.name != route.group:
             self.close()
-            device = self._device if route.backend == "nccl" else torch.device("cpu")
-            wait = timedelta(seconds=timeout)
-            dial = partial(dist.TCPStore, source.host, route.store_port, timeout=wait)
-            self._communicator = Communicator(
-                route.group, dial, route.rank, route.size, device, source.local_host, timeout
+            group = Group(
+                route.group, route.backend, host, route.store_port, route.rank, route.size, timeout
             )
+            self._communicator = Communicator(group, self._device)
         return self._communicator
 
     def announce(self, ready: pb.Ready) -> None:
         if self._communicator and self._communicator.is_alive:
-            ready.group = self._communicator.name
+            ready.group = self._communicator.group.name
 
     def close(self) -> None:
         if self._communicator:

@@ -1,6 +1,6 @@
 """With CUDA IPC, a receiver on the sender's GPU reads the snapshot where it lies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grpc
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery
+from refit.store import LocalSnapshotStore
 from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf, Source
 
 _MAPPINGS_KEPT = 2  # A sender has two snapshots, and mapping one takes milliseconds.
@@ -18,16 +19,18 @@ class IpcSender(SendingHalf):
     """Sends only a handle to the snapshot's memory, so nothing is copied on this side."""
 
     def __init__(self, context: SenderContext) -> None:
-        self._snapshots = context.snapshots
+        self._snapshots, self._is_wanted = context.snapshots, context.settings.transport == "ipc"
         self._routes: dict[int, pb.IpcRoute] = {}  # Each slot is shared once, by its address.
 
     def reaches(self, gpu: str) -> bool:
-        return bool(gpu) and gpu == self._snapshots.store.gpu
+        store = self._snapshots.store
+        # Only a replica's rank 0 maps the snapshot, and it would have to hand the other shares on.
+        return bool(gpu) and gpu == store.gpu and (len(store.parts) == 1 or self._is_wanted)
 
     async def send(self, delivery: Delivery) -> pb.Committed:
         payload = await self._snapshots.payload([delivery], allow_delta=False)
-        flat = payload.data
-        assert isinstance(flat, Tensor)
+        assert isinstance(self._snapshots.store, LocalSnapshotStore)
+        flat = self._snapshots.store.slots[payload.slot]
         if flat.data_ptr() not in self._routes:
             self._routes[flat.data_ptr()] = _share(flat)
         await delivery.start(payload, ipc=self._routes[flat.data_ptr()])
@@ -74,8 +77,9 @@ class _IpcTransfer:
     def __init__(self, route: pb.IpcRoute, receiver: IpcReceiver) -> None:
         self._route, self._receiver, self._aborted = route, receiver, False
 
-    def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
-        for bucket in self._receiver.map(self._route)[:size].split(bucket_size):
+    def buckets(self, share: int, parts: Sequence[int], bucket_size: int) -> Iterator[Tensor]:
+        flat, size = self._receiver.map(self._route), sum(parts)
+        for bucket in flat[share * size : (share + 1) * size].split(bucket_size):
             if self._aborted:
                 raise PacelineError("the transfer was aborted")
             yield bucket

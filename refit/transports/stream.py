@@ -2,8 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import grpc
 import numpy as np
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.net import rpc
-from paceline.torch_utils.devices import side_stream
 from paceline.v1 import refit_pb2 as pb
-from refit.delivery import Delivery
-from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf, bucket_sizes
+from refit.delivery import Delivery, Payload
+from refit.plan import bucket_sizes
+from refit.transports.base import ReceivingHalf, SenderContext, SendingHalf
 
 CHUNK_SIZE = 512 << 10  # From 2 MiB up, gRPC is half as fast.
 _BLOCK_SIZE = 64 * CHUNK_SIZE
@@ -35,26 +36,29 @@ class StreamSender(SendingHalf):
         payload = await self._context.snapshots.payload([delivery])
         await delivery.start(payload, stream=pb.StreamRoute())
         burst_end = time.monotonic() + _BURST_SECONDS
-        # Several chunks are fetched at once, as each fetch waits for a busy GPU or another rank.
-        blocks = map(_to_host, payload.data.split(_BLOCK_SIZE))
-        while (block := await asyncio.to_thread(next, blocks, None)) is not None:
-            for chunk in block.split(CHUNK_SIZE):
-                await delivery.chunk(chunk.numpy().tobytes())
-                if delivery.peer.version is None and time.monotonic() > burst_end:
-                    await self._yield_to_learner()
-                    burst_end = time.monotonic() + _BURST_SECONDS
+        async for chunk in self._chunks(payload):
+            await delivery.chunk(chunk)
+            if delivery.peer.version is None and time.monotonic() > burst_end:
+                await self._yield_to_learner()
+                burst_end = time.monotonic() + _BURST_SECONDS
         return await delivery.committed()
+
+    async def _chunks(self, payload: Payload) -> AsyncIterator[bytes]:
+        """Fetches several chunks at once, as each fetch waits for a busy GPU or another rank."""
+        read = functools.partial(
+            self._context.snapshots.store.read, payload.slot, payload.base_slot
+        )
+        for part, size in payload.sizes.items():
+            for start in range(0, size, _BLOCK_SIZE):
+                block = await asyncio.to_thread(read, part, start, start + _BLOCK_SIZE)
+                for offset in range(0, len(block), CHUNK_SIZE):
+                    yield block[offset : offset + CHUNK_SIZE].tobytes()
 
     async def _yield_to_learner(self) -> None:
         """Pauses a joiner's stream while the learner is busy, as the two contend for the GIL."""
         until = time.monotonic() + _PAUSE_SECONDS
         while self._context.learner_is_busy() and time.monotonic() < until:
             await asyncio.sleep(_BURST_SECONDS / 2)
-
-
-def _to_host(data: Tensor) -> Tensor:
-    with side_stream(data.device, "stream"):
-        return data.cpu()
 
 
 class StreamReceiver(ReceivingHalf):
@@ -70,7 +74,8 @@ class _StreamTransfer:
         self._loop = asyncio.get_running_loop()
         self._aborted = concurrent.futures.Future[pb.RefitRequest]()
 
-    def buckets(self, size: int, bucket_size: int) -> Iterator[Tensor]:
+    def buckets(self, share: int, parts: Sequence[int], bucket_size: int) -> Iterator[Tensor]:
+        size = sum(parts)
         buffer = np.empty(min(size, bucket_size), np.uint8)
         chunks, rest = self._chunks(size), memoryview(b"")
         for length in bucket_sizes(size, bucket_size):

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.socket_channel import make_sendable
-from paceline.distributed.worker import remote
+from paceline.distributed.worker import attach, remote
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.hf import weight_shapes
 from paceline.models.weights import Weights
+from refit.stage import Stage
+from refit.stage_group import StageGroup
 from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.sampling_params import SamplingParams
 
@@ -65,8 +67,11 @@ class Leader:
         with self._workers.surface_worker_errors():
             self._engine.wake()
 
+    def load_staged(self, stages: StageGroup) -> None:
+        stages.load(self._engine.update_weights)
+
     def update_weights(self, weights: Weights) -> None:
-        """Broadcasts each tensor to the other ranks as it arrives. Each keeps its own shard."""
+        """Broadcasts weights that rank 0 has read from files. Each rank keeps its own shard."""
         is_open = True
 
         def relayed() -> Weights:
@@ -102,6 +107,7 @@ class Follower:
         self._engine, self._device = engine, config.device
         self._shapes = list(weight_shapes(config.spec).items())
         self._requests: dict[int, Request] = {}
+        attach(Stage(config.device, engine.update_weights))
 
     @remote
     def add(self, request_id: int, request: Request) -> None:

@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
 from paceline.types import Version
+from refit.stage_group import StageGroup
 from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.lockstep import Leader
 from rollout_svc.engines.registry import make_engine
 from rollout_svc.engines.stats import EngineStats
 
@@ -102,10 +104,18 @@ class EngineRunner:
                 break
         return tokens
 
-    def swap(self, weights: Weights, version: Version) -> float:
-        """Blocks until the engine serves `version`. Returns the seconds that decoding paused."""
+    def swap(
+        self,
+        weights: Weights | StageGroup,
+        version: Version,
+        fetch: Callable[[], None] = lambda: None,
+    ) -> float:
+        """Blocks until the engine serves `version`. Returns the seconds that decoding paused.
+
+        The pause begins with `fetch`. If that raises, decoding goes on with the old version.
+        """
         future: Future[float] = Future()
-        self._commands.put(partial(self._swap, weights, version, future))
+        self._commands.put(partial(self._swap, weights, version, fetch, future))
         return self._wait_for(future)
 
     def sleep(self) -> None:
@@ -196,9 +206,20 @@ class EngineRunner:
         if self._running.pop(request, None):
             self._engine.cancel(request.samples)
 
-    def _swap(self, weights: Weights, version: Version, future: Future[float]) -> None:
+    def _swap(
+        self,
+        weights: Weights | StageGroup,
+        version: Version,
+        fetch: Callable[[], None],
+        future: Future[float],
+    ) -> None:
         self._record(self._awake().drain())
         began = time.monotonic()
+        try:
+            fetch()
+        except Exception as error:
+            future.set_exception(error)
+            return
         for request, waiter in list(self._running.items()):
             if self.version and self.version.incarnation == version.incarnation:
                 for sample in request.samples:
@@ -208,7 +229,10 @@ class EngineRunner:
                 self._drop(request)
         self._has_weights = False  # Until an update succeeds, nothing is decoded.
         try:
-            self._engine.update_weights(weights)
+            if isinstance(weights, StageGroup):
+                cast(Leader, self._engine).load_staged(weights)
+            else:
+                self._engine.update_weights(weights)
         except Exception as error:
             future.set_exception(error)
         else:

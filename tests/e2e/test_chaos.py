@@ -1,6 +1,7 @@
 """Seeded faults against real processes. CHAOS_FAULTS and CHAOS_SEED set how many, and which.
 
 A fault strikes after a random delay, or at a moment that `tests.support.trapped` springs.
+CHAOS_RANKS=4,2 gives the trainer four ranks and each replica two, and a fault then hits any one.
 """
 
 import os
@@ -29,6 +30,11 @@ FAULTS = [
     ("trainer", "forming", "KILL"),
     ("trainer", "checkpointing", "KILL"),
 ]
+TRAINER_RANKS, REPLICA_RANKS = map(int, os.getenv("CHAOS_RANKS", "1,1").split(","))
+if TRAINER_RANKS > 1:
+    FAULTS += [("trainer", "broadcasting", "STOP")]
+if REPLICA_RANKS > 1:
+    FAULTS += [("replica", "gathering", "KILL"), ("replica", "gathering", "STOP")]
 
 
 class Chaos:
@@ -57,36 +63,45 @@ class Chaos:
         self.project.wait_for_steps(2)
 
     def strike(self, role, moment, act):
+        """Returns whether it hit a rank other than 0."""
         time.sleep(self.rng.uniform(0, 0.5))
         if act == "JOIN":
             self.add_replica()
-            return
+            return False
         name = self.rng.choice(sorted(self.replicas))
         victim = self.trainer if role == "trainer" else self.replicas[name]
-        if moment == "any moment":
-            victim.send_signal(signal.Signals[f"SIG{act}"])
+        pid = self.rank_of(victim)
+        if moment == "forming":  # A corrupt bucket on another replica makes the group form anew.
+            other = next(r for r in self.replicas.values() if r is not victim)
+            self.trap({pid: f"{moment} {act}", self.rank_of(other): "receiving FLIP"})
+        elif moment == "any moment":
+            os.kill(pid, signal.Signals[f"SIG{act}"])
         else:
-            self.trap(victim, moment, act)
+            self.trap({pid: f"{moment} {act}"})
         if act == "STOP":  # It wakes before its lease is over, or after.
             leases = self.rng.uniform(0.3, 2)
             time.sleep(leases * LEASE)
-            if leases > 1:
+            if leases > 1 and role == "replica" and pid == victim.pid:
                 wait_until_evicted(self.project, name)
-            victim.send_signal(signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
         elif act == "KILL":
-            victim.wait(30)
+            victim.wait(60)
             if role == "trainer":
                 self.start_trainer()
             else:
                 del self.replicas[name]
+        return pid != victim.pid
 
-    def trap(self, victim, moment, act):
-        trap = self.project.root / f"trap-{victim.pid}"
-        trap.write_text(f"{moment} {act}")
-        if moment == "forming":  # A corrupt bucket on another replica makes the group form anew.
-            other = next(r for r in self.replicas.values() if r is not victim)
-            self.trap(other, "receiving", "FLIP")
-        wait_until(lambda: not trap.exists(), f"the trap at {moment}")
+    def rank_of(self, service):
+        """Returns the process id of any one of its ranks."""
+        files = sorted(self.project.root.glob(f"rank-{service.pid}-*"))
+        return self.rng.choice([service.pid, *(int(f.name.split("-")[2]) for f in files)])
+
+    def trap(self, traps):
+        paths = [self.project.root / f"trap-{pid}" for pid in traps]
+        for path, trap in zip(paths, traps.values(), strict=True):
+            path.write_text(trap)
+        wait_until(lambda: not any(path.exists() for path in paths), f"the traps {traps}")
 
     def trim(self):
         while len(self.replicas) > 3:
@@ -100,6 +115,7 @@ class Chaos:
 def test_no_fault_hangs_a_run_or_spoils_its_history(project):
     rng = random.Random(int(os.getenv("CHAOS_SEED", "0")))
     count, struck = int(os.getenv("CHAOS_FAULTS", len(FAULTS))), []
+    on_followers = 0
     project.set(
         {
             "reward": "reward.py:slow",
@@ -116,12 +132,16 @@ def test_no_fault_hangs_a_run_or_spoils_its_history(project):
             },
         }
     )
+    project.set({"trainer.ranks": TRAINER_RANKS})
+    if REPLICA_RANKS > 1:
+        project.set({"rollout.engine": "megatron", "rollout.tensor_parallel": REPLICA_RANKS})
     chaos = Chaos(project, rng)
     while len(struck) < count:
         for fault in rng.sample(FAULTS, len(FAULTS))[: count - len(struck)]:
             chaos.settle()
             chaos.trim()
-            chaos.strike(*fault)
+            print(len(struck) + 1, *fault, flush=True)
+            on_followers += chaos.strike(*fault)
             struck.append(fault)
     chaos.settle()
 
@@ -132,3 +152,4 @@ def test_no_fault_hangs_a_run_or_spoils_its_history(project):
     check_history(project)
     check_provenance(project)
     print(f"\n{len(struck)} faults over {project.step} steps:", dict(Counter(struck)))
+    print(f"{on_followers} of them hit a rank other than 0")

@@ -1,5 +1,7 @@
 """Plan, packing, checksum and delta."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,10 +9,11 @@ from hypothesis import strategies as st
 
 from paceline.errors import PacelineError
 from paceline.models.hf import assign_weights, empty_model, named_weights, weight_shapes
+from paceline.torch_utils.pinned import zeroed_bytes
 from refit import delta
-from refit.checksum import checksum, digest
+from refit.checksum import bucket_sums, digest
 from refit.flatten import flatten, unflatten, views
-from refit.plan import Plan
+from refit.plan import MAX_TURNS, Plan
 from refit.store import LocalSnapshotStore
 from tests.support.models import DEVICE, configure, random_model
 from tests.support.receivers import CPU, assert_identical, awkward_weights
@@ -19,8 +22,12 @@ from tests.support.receivers import CPU, assert_identical, awkward_weights
 def packed(weights, bucket_size=1024):
     plan = Plan.of(weights.items(), bucket_size)
     flat = torch.zeros(plan.size, dtype=torch.uint8)
-    flatten(plan, weights.items(), flat)
+    flatten(plan, weights.items(), {plan.parts(1)[0]: flat})
     return plan, flat
+
+
+def checksum(plan, flat):
+    return digest(bucket_sums(plan, flat, flat.device))
 
 
 @pytest.mark.parametrize("bucket_size", [1024, 3000, 1 << 20])
@@ -40,6 +47,8 @@ def test_tensors_return_bit_for_bit_from_one_reused_bucket(bucket_size):
         lambda plan: setattr(plan.entries[1], "offset", 0),
         lambda plan: setattr(plan, "size", 1 << 50),
         lambda plan: setattr(plan, "bucket_size", 0),
+        lambda plan: setattr(plan, "shares", 0),
+        lambda plan: setattr(plan, "shares", 2),
     ],
 )
 def test_a_malformed_plan_is_refused(spoil):
@@ -126,16 +135,45 @@ def test_a_delta_that_is_cut_short_is_refused():
         delta.apply(FLAT.clone(), delta.encode(FLAT, FLAT + 1, 4096, 1 << 30)[:-1], 4096)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 50])
-def test_shards_join_into_the_whole_with_its_checksum_and_its_delta(monkeypatch, ranks):
+@pytest.mark.parametrize(("ranks", "shares"), [(2, 1), (50, 1), (1, 2), (2, 3), (4, 4), (7, 2)])
+def test_parts_join_into_shares_with_their_checksum_and_delta(monkeypatch, ranks, shares):
     monkeypatch.setattr("refit.store.MAX_DELTA_FRACTION", 2)
-    (plan, old), (_, new) = packed(awkward_weights(0)), packed(awkward_weights(1))
-    spans = [plan.shard(rank, ranks) for rank in range(ranks)]
-    shards = [LocalSnapshotStore(plan, CPU, span=span) for span in spans]
-    for slot, whole in enumerate([old, new]):
-        sums = b"".join(shard.fill(slot, awkward_weights(slot).items) for shard in shards)
-        assert digest(sums) == checksum(plan, whole)
-        assert torch.equal(torch.cat([shard.data(slot) for shard in shards]), whole)
-    assert max(map(len, spans)) < plan.size / ranks + plan.bucket_size
-    delta.apply(old, torch.cat([shard.delta(0, 1) for shard in shards]), plan.bucket_size)
-    assert torch.equal(old, new)
+    plan = Plan.of(awkward_weights(0).items(), 2048, shares)
+    stores = [LocalSnapshotStore(plan, CPU, None, rank, ranks) for rank in range(ranks)]
+
+    def received(slot, base=None):
+        pieces = [[] for _ in range(shares)]
+        for part in plan.parts(ranks):
+            data = stores[part.rank].read(slot, base, part, 0, 1 << 30)
+            pieces[part.share].append(torch.from_numpy(data))
+        return [torch.cat(share) for share in pieces]
+
+    for slot in 0, 1:
+        sums = b"".join(store.fill(slot, awkward_weights(slot).items) for store in stores)
+        assert sums == b"".join(bucket_sums(plan, share, CPU) for share in received(slot))
+        slices = zip(
+            *(share.split(plan.bucket_size // shares) for share in received(slot)), strict=True
+        )
+        assert_identical(dict(unflatten(plan, map(torch.cat, slices), CPU)), awkward_weights(slot))
+    assert None not in [store.encode(1, 0) for store in stores]
+    for old, changes, new in zip(received(0), received(1, 0), received(1), strict=True):
+        delta.apply(old, changes, plan.bucket_size)
+        assert torch.equal(old, new)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shares", "senders"), [(1, 8, 1), (4, 8, 4), (16, 4, 16), (256, 8, 8 * MAX_TURNS)]
+)
+def test_senders_take_equal_loads_and_are_spread_over_the_trainer(ranks, shares, senders):
+    plan, loads = Plan((), 1 << 36, 1 << 28, shares), Counter()
+    for part in plan.parts(ranks):
+        loads[part.rank] += part.size
+    assert loads == dict.fromkeys(range(0, ranks, ranks // senders), plan.size // senders)
+
+
+@pytest.mark.gpu
+def test_host_memory_is_pinned_outside_torchs_cache_which_would_round_it_up():
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    for _ in range(2):  # The second may get the address that the first gave back.
+        assert zeroed_bytes((1 << 24) + 1024, CPU, DEVICE).is_pinned()
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) == before

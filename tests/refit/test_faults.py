@@ -10,9 +10,9 @@ import torch
 
 from paceline.config.refit import RefitConfig
 from paceline.errors import PacelineError
-from refit import routing
+from refit import communicator, routing
 from refit import sender as sender_module
-from refit.transports import communicator, stream
+from refit.transports import stream
 from refit.transports.base import Source
 from tests.support.receivers import (
     Gate,
@@ -146,9 +146,18 @@ async def test_corrupt_bytes_never_commit_and_are_sent_again(rig, caplog, stage)
     assert_identical(sink.weights, rig.weights)
 
 
+async def test_an_abandoned_broadcast_cannot_write_into_a_later_version(rig):
+    (sink,) = await group_of(rig, "only")
+    abandoned = []
+    sink.meddle = at_bucket(1, lambda bucket: explode(abandoned.append(bucket)))
+    await rig.refit()
+    abandoned[0].fill_(1)  # As gloo would, when a frozen sender wakes.
+    assert_identical(dict(sink.service._receiver._stages.own.views), rig.weights)
+
+
 async def test_a_delta_on_a_rotten_base_falls_back_to_the_whole_version(rig):
     (sink,) = await group_of(rig, "only")
-    sink.service._receiver._stage[0] ^= 1
+    sink.service._receiver._stages.own.flat[0] ^= 1
     await rig.refit(nudged(rig.weights, 0))
     assert sink.sizes[-2] < rig.plan.size / 30
     assert sink.sizes[-1] == rig.plan.size
@@ -157,7 +166,7 @@ async def test_a_delta_on_a_rotten_base_falls_back_to_the_whole_version(rig):
 
 async def test_a_new_trainers_version_is_no_delta_on_the_old_trainers(rig):
     (sink,) = await group_of(rig, "only")
-    sink.service.follow(Source("second", "127.0.0.1", "127.0.0.1", RefitConfig()))
+    sink.service.follow(Source("second", "127.0.0.1", RefitConfig()))
     await rig.publish(nudged(rig.weights, 0))
     await until(lambda: rig.gave_up)
     assert "follows another trainer" in rig.gave_up["only"]

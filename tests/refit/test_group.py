@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from refit.transports.communicator import Communicator
+from refit.communicator import Communicator, Communicators, Group
 
 
 @pytest.mark.parametrize("when", ["forming", "broadcasting"])
@@ -41,10 +41,15 @@ def test_an_aborted_backend_is_destroyed_on_its_own_thread_while_its_error_lives
 
     monkeypatch.setattr(Communicator, "_poll", poll)
     monkeypatch.setattr(Communicator, "_form", form)
-    timeout, cause = (600, "was aborted") if when == "forming" else (0.2, "a bucket's broadcast")
-    group = Communicator("own", lambda: None, 0, 2, torch.device("cpu"), "127.0.0.1", timeout)
-    if when == "broadcasting":
-        group._formed.result(60)
+    timeout, cause = (600, "was aborted") if when == "forming" else (0.2, "took over 0.2 s")
+    group = Communicator(Group("own", "gloo", "127.0.0.1", 0, 0, 2, timeout), torch.device("cpu"))
     with pytest.raises(PacelineError, match=cause) as kept:
-        group.send(torch.zeros(8, dtype=torch.uint8), 4)
+        group.send(0, 0, torch.zeros(8, dtype=torch.uint8), 4)
     assert destroyers.get(timeout=60) == "own", kept
+
+
+def test_an_abort_that_overtakes_its_call_still_ends_it():
+    communicators = Communicators(torch.device("cpu"))
+    communicators.abort("late")
+    with pytest.raises(PacelineError, match="was aborted"):
+        communicators.get(Group("late", "gloo", "127.0.0.1", 0, 0, 2, 600))

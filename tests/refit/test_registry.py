@@ -38,6 +38,6 @@ def test_every_route_of_the_proto_has_one_receiving_half():
 )
 def test_auto_takes_the_fastest_transport_that_reaches(device, setting, replica_gpu, chosen):
     plan = Plan.of([("weight", torch.zeros(1))], 1024)
-    store = SimpleNamespace(gpu="own" if device == "cuda" else "")
+    store = SimpleNamespace(gpu="own" if device == "cuda" else "", parts=plan.parts(1))
     sender = Sender("run", plan, torch.device(device), RefitConfig(transport=setting), store)
     assert sender.choose_transport("auto", replica_gpu) == chosen

@@ -17,17 +17,24 @@ def test_an_unusable_transport_is_refused_with_the_usable_ones():
 
 
 @pytest.mark.parametrize(
-    ("is_joiner", "is_open", "joiners", "left", "route"),
+    ("is_joiner", "is_open", "is_split", "catching_up", "left", "route"),
     [
-        (False, True, CROWD, 2, "broadcast"),
-        (False, False, CROWD, 2, "stream"),
-        (True, True, CROWD - 1, 2, "stream"),
-        (True, True, CROWD, 2, "joiner_broadcast"),
-        (True, False, CROWD, 1, "joiner_broadcast"),
-        (True, True, CROWD, 0, "stream"),
+        (False, True, True, CROWD, 2, "broadcast"),
+        (False, False, False, CROWD, 2, "stream"),
+        (True, True, False, CROWD - 1, 2, "stream"),
+        (True, True, False, CROWD, 2, "side_broadcast"),
+        (True, False, False, CROWD, 1, "side_broadcast"),
+        (True, True, False, CROWD, 0, "stream"),
+        (True, True, True, 1, 2, "side_broadcast"),
+        (False, False, True, 1, 1, "side_broadcast"),
+        (False, False, True, 1, 0, "stream"),
     ],
 )
-def test_the_route(is_joiner, is_open, joiners, left, route):
+def test_the_route(is_joiner, is_open, is_split, catching_up, left, route):
     assert route == choose_route(
-        is_joiner=is_joiner, broadcast_is_open=is_open, joiners=joiners, joiner_broadcasts_left=left
+        is_joiner=is_joiner,
+        broadcast_is_open=is_open,
+        is_split=is_split,
+        catching_up=catching_up,
+        side_broadcasts_left=left,
     )

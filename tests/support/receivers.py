@@ -77,26 +77,24 @@ async def until(condition, seconds=60):
 class Sink:
     """A receiver. `meddle` sees every payload's buckets, to inject faults."""
 
-    def __init__(self, device=CPU, shapes=None, **settings):
+    def __init__(self, device=CPU, shapes=None, workers=None, **settings):
         self.weights, self.versions, self.routes, self.sizes = None, [], [], []
         self.meddle = lambda buckets: buckets
         shapes = shapes or {name: tuple(t.shape) for name, t in awkward_weights(0).items()}
-        self.service = RefitService(Receiver(shapes, self.swap, device), device)
-        self.service.follow(Source("run", "127.0.0.1", "127.0.0.1", RefitConfig(**settings)))
+        self.service = RefitService(Receiver(shapes, self.swap, device, workers), device)
+        self.service.follow(Source("run", "127.0.0.1", RefitConfig(**settings)))
         real_open = self.service._open
 
         def open_transfer(start, context):
-            transfer, sink = real_open(start, context), self
+            transfer = real_open(start, context)
             self.routes.append(start.WhichOneof("route"))
 
-            class Meddled:
-                abort = transfer.abort
+            def buckets(share, parts, *rest):
+                self.sizes.append(sum(parts))
+                return self.meddle(type(transfer).buckets(transfer, share, parts, *rest))
 
-                def buckets(self, size, bucket_size):
-                    sink.sizes.append(size)
-                    return sink.meddle(transfer.buckets(size, bucket_size))
-
-            return Meddled()
+            transfer.buckets = buckets
+            return transfer
 
         self.service._open = open_transfer
 
@@ -118,16 +116,25 @@ class Sink:
 
 
 class Rig:
-    def __init__(self, device=CPU, home=None, incarnation="run", **settings):
+    def __init__(
+        self,
+        device=CPU,
+        home=None,
+        incarnation="run",
+        weights=None,
+        shares=1,
+        store=None,
+        **settings,
+    ):
         self.is_busy = False
-        self.weights, self.version, self.gave_up = awkward_weights(0, device), -1, {}
-        self.plan = Plan.of(self.weights.items(), 1024)
+        self.weights, self.version, self.gave_up = weights or awkward_weights(0, device), -1, {}
+        self.plan = Plan.of(self.weights.items(), 1024, shares)
         self.sender = Sender(
             incarnation,
             self.plan,
             device,
             RefitConfig(**settings),
-            LocalSnapshotStore(self.plan, device, home),
+            store(self.plan) if store else LocalSnapshotStore(self.plan, device, home),
             is_busy=lambda: self.is_busy,
         )
         self.peers, self.sinks = {}, []

@@ -1,13 +1,20 @@
-"""`paceline`, with traps. A file `trap-PID` that holds "MOMENT ACT" springs at that moment."""
+"""`paceline`, with traps. A file `trap-PID` that holds "MOMENT ACT" springs at that moment.
 
+Each rank other than 0 has traps too, and leaves a file `rank-LEADER-PID`.
+"""
+
+import functools
 import os
 import signal
+import sys
 from pathlib import Path
 
 from paceline import storage
 from paceline.cli import main
-from refit import receiver
-from refit.transports.communicator import Communicator
+from paceline.distributed import rank_info
+from paceline.distributed.worker import remote_concurrent
+from refit.communicator import Communicator
+from refit.stage import Stage
 
 
 def spring(moment):
@@ -22,23 +29,28 @@ def spring(moment):
     return act == "FLIP"
 
 
-def before(owner, name, moment):
+def wrap(owner, name, change):
+    """Passes a function's arguments through `change`, also when rank 0 calls it from afar."""
     real = getattr(owner, name)
-
-    def trapped(*arguments):
-        spring(moment)
-        return real(*arguments)
-
-    setattr(owner, name, trapped)
+    wrapper = functools.wraps(real)(lambda *arguments: real(*change(*arguments)))
+    setattr(owner, name, remote_concurrent(wrapper))
 
 
-def trapped_fill(flat, buckets, fill=receiver._fill):
-    fill(flat, (b ^ 1 if index and spring("receiving") else b for index, b in enumerate(buckets)))
+def before(owner, name, moment):
+    wrap(owner, name, lambda *arguments: (spring(moment), arguments)[1])
 
 
-if __name__ == "__main__":
-    receiver._fill = trapped_fill
+def install():
+    wrap(Stage, "write", lambda stage, data: (stage, data ^ 1 if spring("receiving") else data))
     before(Communicator, "_finish", "broadcasting")
     before(Communicator, "_form", "forming")
     before(storage, "fsync", "checkpointing")
+    before(Stage, "_gather", "gathering")
+
+
+if __name__ == "__main__":
+    install()
+    rank_info.PACELINE = [sys.executable, "-m", "tests.support.trapped"]
+    if (leader := os.environ.setdefault("TRAPPED_LEADER", str(os.getpid()))) != str(os.getpid()):
+        Path(f"rank-{leader}-{os.getpid()}").touch()
     main()

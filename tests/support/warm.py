@@ -86,7 +86,7 @@ def command_of(process):
 
 class _WarmForPaceline(COLD):
     def __new__(cls, args, *rest, **options):
-        is_ours = args[0] == sys.executable and "paceline" in args[1:5]
+        is_ours = args[0] == sys.executable and {"paceline", "tests.support.trapped"} & {*args[1:5]}
         return Warm(args, **options) if is_ours else super().__new__(cls)
 
 

@@ -1,18 +1,19 @@
-"""Keeps the snapshots of a sharded model, of which each rank has a span of buckets."""
+"""Spreads refit's snapshots over the trainer's ranks, each of which sends its own parts."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.weights import Weights
-from refit.plan import Plan
+from refit.communicator import Group
+from refit.plan import Part, Plan
 from refit.store import LocalSnapshotStore, SnapshotStore
 from trainer_svc.workers.snapshot_worker import SnapshotWorker
+
+T = TypeVar("T")
 
 
 def snapshot_store(
@@ -22,67 +23,42 @@ def snapshot_store(
     own: SnapshotWorker,
     workers: WorkerGroup,
 ) -> SnapshotStore:
-    if not own.learner.is_sharded:
+    if workers.size == 1:
         return LocalSnapshotStore(plan, device, home)
     workers.call_all(own, SnapshotWorker.make_snapshot_store, plan, bool(home))
     return ShardedSnapshotStore(plan, own, workers)
 
 
 class ShardedSnapshotStore:
-    """Is a `SnapshotStore` whose buckets rank 0 fetches as it sends them, during training.
+    """Is a `SnapshotStore` that passes each call to the ranks that keep the bytes.
 
-    Fetching holds no collective, so a slow receiver cannot put the ranks out of step.
+    Only `fill` holds collectives of the trainer's, so a slow receiver cannot put it out of step.
     """
 
     gpu = ""
-    home = torch.device("cpu")
 
     def __init__(self, plan: Plan, own: SnapshotWorker, workers: WorkerGroup) -> None:
-        self._plan, self._own, self._workers = plan, own, workers
+        self._own, self._workers = own, workers
+        self.home, self.parts = own.snapshots.home, plan.parts(workers.size)
 
     def fill(self, slot: int, weights: Callable[[], Weights]) -> bytes:
         return b"".join(self._workers.call_all(self._own, SnapshotWorker.fill, slot))
 
-    def data(self, slot: int) -> "_RemoteBytes":
-        return _RemoteBytes(self._plan.size, lambda size: self._pieces(slot, size))
+    def encode(self, slot: int, base: int) -> list[int] | None:
+        found = self._workers.call_all(self._own.snapshots, LocalSnapshotStore.encode, slot, base)
+        return None if None in found else [size for sizes in found for size in sizes or ()]
 
-    def delta(self, old: int, new: int) -> Tensor | None:
-        parts = self._workers.call_all(self._own, SnapshotWorker.delta, old, new)
-        found = [part for part in parts if part is not None]
-        return _joined(found) if len(found) == len(parts) else None
+    def send(self, slot: int, base: int | None, part: Part, group: Group) -> None:
+        self._on(part.rank, LocalSnapshotStore.send, slot, base, part, group)
 
-    def _pieces(self, slot: int, size: int) -> Iterator[Tensor]:
-        """Yields a snapshot in pieces, and has the next one fetched meanwhile."""
-        own = self._plan.shard(0, self._workers.size)
-        coming = self._fetch(slot, 0, size)
-        for start in range(0, self._plan.size, size):
-            pending, coming = coming, self._fetch(slot, start + size, start + 2 * size)
-            stop = min(start + size, own.stop)
-            local = [self._own.read(slot, start, stop)] if start < stop else []
-            yield _joined([*local, *map(self._workers.result, pending)])
+    def abort(self, group: str) -> None:
+        self._own.snapshots.abort(group)
+        self._workers.notify(LocalSnapshotStore.abort, group)
 
-    def _fetch(self, slot: int, start: int, stop: int) -> list[Future[np.ndarray]]:
-        """Asks the other ranks for their parts of a range of bytes."""
-        pending = []
-        for rank in range(1, self._workers.size):
-            span = self._plan.shard(rank, self._workers.size)
-            low, high = max(start, span.start), min(stop, span.stop)
-            if low < high:
-                pending.append(self._workers.call(rank, SnapshotWorker.read, slot, low, high))
-        return pending
+    def read(self, slot: int, base: int | None, part: Part, start: int, stop: int) -> np.ndarray:
+        return self._on(part.rank, LocalSnapshotStore.read, slot, base, part, start, stop)
 
-
-@dataclass(frozen=True)
-class _RemoteBytes:
-    size: int
-    pieces: Callable[[int], Iterator[Tensor]]
-
-    def __len__(self) -> int:
-        return self.size
-
-    def split(self, size: int, /) -> Iterator[Tensor]:
-        return self.pieces(size)
-
-
-def _joined(parts: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
+    def _on(self, rank: int, method: Callable[..., T], *arguments: Any) -> T:
+        if not rank:
+            return method(self._own.snapshots, *arguments)
+        return self._workers.result(self._workers.call(rank, method, *arguments))
