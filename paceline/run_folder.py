@@ -30,6 +30,7 @@ class RunFolder:
         self.report = root / "report.html"
         self.checkpoints = root / "checkpoints"
         self.model = root / "model"
+        self.best = root / "best"
 
     @property
     def config(self) -> Path:
@@ -85,6 +86,11 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """Returns the whole rows written so far."""
         return list(read_jsonl(self.metrics))
+
+
+def check_prefix(run: Path) -> str:
+    """Returns how the folder of a live check begins. It is beside the run's, so on its disk."""
+    return f"{run}.check-"
 
 
 def write_model_step(model: Path, step: int) -> None:

@@ -28,7 +28,8 @@ app.command()(status.status)
 app.command()(results.report)
 app.command()(results.view)
 app.command()(slurm.slurm)
-for internal in services.evaluator, services.rank, slurm.free_address, slurm.stop_when_deserted:
+_OF_SLURM_JOBS = slurm.free_address, slurm.stop_when_deserted, slurm.live_check
+for internal in services.evaluator, services.rank, *_OF_SLURM_JOBS:
     app.command(hidden=True)(internal)
 
 

@@ -6,14 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from paceline.cli.common import ConfigFile, Overrides
+
 
 def slurm(
     context: typer.Context,
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="[CONFIG] [a.b=value]... [-- generate|serve FLAGS]",
-            help="A run to train. Or a command to launch, for which only slurm.* counts.",
+            metavar="[CONFIG] [a.b=value]... [-- check --live | generate|serve FLAGS]",
+            help="A run to train or check. Or a command to launch, for which only slurm.* counts.",
         ),
     ],
     submit: Annotated[
@@ -26,12 +28,16 @@ def slurm(
     """Print an sbatch script, or submit it."""
     from paceline.launch.slurm import scripts
 
-    commands = (n for n, word in enumerate(arguments) if word in ("generate", "serve"))
+    commands = (n for n, word in enumerate(arguments) if word in ("check", "generate", "serve"))
     split = next(commands, len(arguments))
     overrides, command = arguments[:split], arguments[split:]
     has_config = overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
     path = Path(overrides.pop(0)) if has_config else None
-    if command and not join:
+    if command[:1] == ["check"]:
+        if command[1:] != ["--live"] or join or not path:
+            raise typer.BadParameter("write CONFIG [a.b=value]... -- check --live")
+        script = scripts.checking(path, overrides)
+    elif command and not join:
         script = _inference(context, path, overrides, command)
     elif path and not command:
         script = scripts.joining(path, overrides) if join else scripts.training(path, overrides)
@@ -50,6 +56,13 @@ def stop_when_deserted(address: str) -> None:
     from paceline.launch.slurm import steps
 
     steps.stop_when_deserted(address)
+
+
+def live_check(step: str, folder: Path, config: ConfigFile, overrides: Overrides = None) -> None:
+    from paceline.config import load_config
+    from paceline.live_check.job import run_step
+
+    run_step(step, folder, load_config(config, overrides or []))
 
 
 def _inference(context: Any, path: Path | None, overrides: list[str], command: list[str]) -> str:

@@ -27,7 +27,13 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     display.summarise()
 
 
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Then try the layout, with a small random model.")
+    ] = False,
+) -> None:
     """Check the settings, the data, the reward, the model and this machine. Trains nothing."""
     from paceline.checks import machine
     from paceline.checks.gpus import find_gpus
@@ -40,7 +46,8 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from paceline.models.validate import longest
 
     settings = with_default_length(load_config(config, overrides or []))
-    check_run_folder(settings)
+    if not live:  # That is also for the config of a run that has gone wrong.
+        check_run_folder(settings)
     inputs, gpus = check_inputs(settings), find_gpus()
     dims, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
     memory = estimate(settings, dims, length)
@@ -61,6 +68,10 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
     print(describe_path(inputs.resolve(settings), length))
     print(f"{config} is fine: {inputs.describe(settings)}")
+    if live:
+        from paceline.live_check.local import check_live
+
+        check_live(settings)
 
 
 def data(

@@ -13,6 +13,14 @@ from tests.support.history import check_history
 from tests.support.project import Project
 
 FOREVER = {"grpo.steps": 100_000, "reward": "reward.py:slow"}
+STUCK = """
+import pathlib, time
+
+def stuck(*_, **__):
+    (mark := pathlib.Path(__file__).with_name("stuck")).touch()
+    while mark.exists():
+        time.sleep(0.1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +54,7 @@ class User:
         return self.paceline("slurm", "--submit", *arguments, **env)
 
     def logs(self):
-        return sorted([*self.project.root.glob("slurm-*"), *self.project.root.glob("run/logs/*")])
+        return sorted([*self.project.root.glob("slurm-*"), *self.project.root.glob("run*/**/*.log")])
 
     def output(self, job):
         path = self.project.root / f"slurm-{job}.out"
@@ -135,6 +143,42 @@ def test_the_time_limit_requeues_a_run_and_scancel_does_not(cluster, user):
     user.finish(job, "CANCELLED")
     assert project.folder.steps_saved()[-1].name == f"step_{project.step}"
     assert cluster.job(job, "RestartCnt") == "1"
+
+
+def test_a_job_is_requeued_though_its_last_checkpoint_is_late(cluster, user):
+    project = user.project
+    (project.root / "loss.py").write_text(STUCK)
+    project.set(FOREVER | {"algorithm.loss": "loss.py:stuck", "slurm.hours": 2})
+    job = user.submit("config.yaml")
+    poll((project.root / "stuck").exists, "a learner that cannot checkpoint")
+    minutes = int(cluster.job(job, "TimeUsed").partition(":")[0]) + 3
+    cluster.run("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+    user.wait_for(job, "the trainer has not ended")
+    poll(lambda: cluster.job(job, "RestartCnt") == "1", "the requeue")
+    (project.root / "stuck").unlink()
+    assert "TIME LIMIT" not in user.output(job)
+
+
+def test_the_live_check_passes_on_three_nodes(cluster, user):
+    project = user.project
+    project.set({"trainer.backend": "megatron", "trainer.tensor_parallel": 2})
+    project.set({"rollout.engine": "vllm", "rollout.tensor_parallel": 2, "rollout.nodes": 2})
+    job = user.submit("config.yaml", "slurm.gpus_per_node=0", "--", "check", "--live")
+    poll(lambda: re.search("^(ok +logprobs|FAIL|error)", user.output(job), re.M), "the probe", 600)
+    user.finish(job)
+    output = user.output(job)
+    for text in "trainer on n1, CPU: rank 0, 1", "on n3, CPU: rank 1", "The live check passed":
+        assert text in output
+    assert user.token_file.read_text().strip() not in output and " INFO " not in output
+    assert not list(project.root.glob("run*"))
+
+
+def test_the_live_check_fails_where_slurms_gpus_are_not_cudas(user):
+    job = user.submit("config.yaml", "--", "check", "--live")
+    user.finish(job, "FAILED")
+    assert re.search("FAIL devices +ranks run on the CPU on n1", user.output(job))
+    assert "ok   checkpoint" in user.output(job)
+    assert list(user.project.root.glob(f"run.check-{job}/run/logs/replica-0.log"))
 
 
 def test_a_second_job_adds_replicas_and_keeps_a_deserted_run_going(cluster, user):

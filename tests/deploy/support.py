@@ -26,6 +26,6 @@ def hold_rewards(project):
     return (project.root / "released").touch
 
 
-def poll(condition, what):
+def poll(condition, what, seconds=300):
     """`wait_until`, for a condition that starts a program each time."""
-    return wait_until(lambda: condition() or time.sleep(0.5), what, 300)
+    return wait_until(lambda: condition() or time.sleep(0.5), what, seconds)

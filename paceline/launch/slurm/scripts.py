@@ -1,6 +1,5 @@
 """Writes sbatch scripts from the templates beside this file, and submits them."""
 
-import functools
 import math
 import os
 import re
@@ -23,9 +22,10 @@ from paceline.models.length import with_default_length
 from paceline.net.address import is_loopback, is_wildcard, split_address
 from paceline.net.auth import Credentials, is_insecure
 from paceline.processes import PACELINE
-from paceline.run_folder import RunFolder
+from paceline.run_folder import RunFolder, check_prefix
 
 _SBATCH_SECONDS = 120
+_CHECK_HOURS = 0.5
 
 
 def training(path: Path, overrides: Sequence[str]) -> str:
@@ -34,18 +34,42 @@ def training(path: Path, overrides: Sequence[str]) -> str:
     check_run_folder(config)
     if not config.slurm.container:  # What the reward imports may be in the image alone.
         check_inputs(with_default_length(config), ROWS_AT_LAUNCH)
-    host, port = split_address(config.trainer.listen)
-    return _render_run(
-        "train",
-        path,
-        config,
-        name=config.run.dir.name,
-        arguments=[path.absolute(), *overrides],
-        # Other nodes could not reach loopback.
-        listen="0.0.0.0" if is_loopback(host) else config.trainer.listen.rpartition(":")[0],
-        port=port,
-        host=config.trainer.advertise or (None if is_loopback(host) or is_wildcard(host) else host),
+    values = _of_the_trainer(path, overrides, config)
+    return _render_run("train", path, config, name=config.run.dir.name, **values)
+
+
+def checking(path: Path, overrides: Sequence[str]) -> str:
+    """Returns the script for `paceline check --live`, on the nodes that the run would get."""
+    config = load_config(path, overrides)
+    slurm = config.slurm.model_copy(update={"hours": min(config.slurm.hours or 1, _CHECK_HOURS)})
+    rollout = config.rollout.model_copy(update={"max_restarts": 1})
+    config = config.model_copy(update={"slurm": slurm, "rollout": rollout})
+    processes, parent = place(config, slurm.gpus_per_node), config.run.dir.parent
+    if slurm.container:
+        parent.mkdir(parents=True, exist_ok=True)  # It is mounted.
+    return _render(
+        "check",
+        slurm,
+        processes,
+        ["--no-requeue"],
+        [path.absolute().parent, parent],
+        f"{config.run.dir.name}-check",
+        config=config,
+        scratch=check_prefix(config.run.dir),
+        **_of_the_trainer(path, overrides, config),
     )
+
+
+def _of_the_trainer(path: Path, overrides: Sequence[str], config: Config) -> dict[str, Any]:
+    host, port = split_address(config.trainer.listen)
+    is_unknown = is_loopback(host) or is_wildcard(host)
+    return {
+        "arguments": [path.absolute(), *overrides],
+        # Other nodes could not reach loopback.
+        "listen": "0.0.0.0" if is_loopback(host) else config.trainer.listen.rpartition(":")[0],
+        "port": port,
+        "host": config.trainer.advertise or (None if is_unknown else host),
+    }
 
 
 def joining(path: Path, overrides: Sequence[str]) -> str:
@@ -100,10 +124,7 @@ def _render_run(template: str, path: Path, config: Config, **values: Any) -> str
     # Without --no-kill, one failed node would end the job.
     options = [f"--signal=TERM@{slurm.grace}", requeue, "--open-mode=append", "--no-kill"]
     mounts = [path.absolute().parent, config.run.dir]
-    shares = functools.partial(
-        shares_gpu, processes=processes, time_shared=config.rollout.time_shared
-    )
-    values |= {"config": config, "folder": RunFolder(config.run.dir), "shares_gpu": shares}
+    values |= {"config": config, "folder": RunFolder(config.run.dir)}
     return _render(template, slurm, processes, options, mounts, **values)
 
 
@@ -129,6 +150,7 @@ def _render(
         options=[*_resources(slurm, processes, name), *options, *slurm.options],
         processes=processes,
         ranks_a_node=most_ranks_on_a_node(processes),
+        shares_gpu=shares_gpu,
         slurm=slurm,
         paceline=paceline,
         srun=srun,

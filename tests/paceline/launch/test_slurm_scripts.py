@@ -116,6 +116,16 @@ def test_what_cannot_work_is_refused_before_it_queues(write, arguments, message)
         write("config.yaml", *arguments.split(" "))
 
 
+def test_the_live_check_gets_the_runs_nodes_for_a_short_time(write, project):
+    layout = "config.yaml", "trainer.ranks=12", "rollout.replicas=3", "slurm.hours=48"
+    script = write(*layout, "--", "check", "--live")
+    assert places(script) == places(write(*layout))
+    assert "--time=30\n" in script and "requeue " not in script
+    assert not re.search(f"{project.folder.root}(?!.check-)", script)
+    for wrong in ("--", "check"), ("--join", "--", "check", "--live"):
+        assert "-- check --live" in write("config.yaml", *wrong, status=2)
+
+
 def test_a_wrong_flag_of_the_launched_command_is_refused(write):
     assert "--prompts" in write("--", "generate", "--model", "m", "--prompts", "a", status=2)
 
@@ -172,6 +182,7 @@ def test_shellcheck_finds_nothing(write, project):
         ["config.yaml", "--join", "slurm.container_runtime=apptainer", *image],
         ["--", "generate", "--model", "m", "--prompt", AWKWARD],
         SERVE,
+        ["config.yaml", "trainer.ranks=16", *image, "--", "check", "--live"],
     ]
     for number, arguments in enumerate(kinds):
         (project.root / f"{number}.sh").write_text(write(*arguments))
