@@ -1,7 +1,10 @@
 """Puts the check's run through its stages, over the API that any operator has."""
 
 import contextlib
+import functools
+import os
 import re
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -63,11 +66,11 @@ class Examiner:
         began, address = time.monotonic(), self._scratch.run.address
         self._wait(address.exists, "the trainer to listen")
         self._client = Client(address.read_text(), timeout=WAIT_SECONDS)
-        self._wait(lambda: self._starting().state != "starting", "the trainer to load")
+        self._wait(lambda: self._client.status().state != "starting", "the trainer to load")
         self._client.pause()
         threading.Thread(target=self._follow_metrics, daemon=True).start()
         for name in (f"replica-{n}" for n in range(self._config.rollout.replicas)):
-            self._wait(lambda: _serving(self._starting(), name), f"{name} to serve")  # noqa: B023
+            self._wait(functools.partial(self._has_started, name), f"{name} to serve")
         logs = "\n".join(map(causes.read_log, self._logs.glob("*.log")))
         choices = sorted(set(re.findall(r" INFO ((?:Learner|Engine): .*)", logs)))
         stand_in = f"The model has {self._parameters / 1e6:,.1f} million random parameters"
@@ -112,7 +115,8 @@ class Examiner:
         )
         rows = self._train(2)
         if rows[-1]["prompts/failed"]:
-            yield Line("FAIL", "recovery", f"{text}, but prompts failed", "rollout.max_retries")
+            cause = "rollout.max_retries is too low to outlast a replica"
+            yield Line("FAIL", "recovery", f"{text}, but prompts failed", cause)
         elif verdicts.error(rows) > self._limit >= verdicts.error(self._rows[: _STEPS + 1]):
             cause = "a replica that joins late does not get all of the weights"
             yield Line("FAIL", "recovery", f"{text}, with other logprobs than the learner's", cause)
@@ -129,17 +133,17 @@ class Examiner:
 
     @property
     def _limit(self) -> float:
-        is_exact = self._config.model.dtype == "float32" or not self._wants_gpus
+        """This much mismatch is explained by rounding."""
         if self._config.rollout.quantization != "none":
             return 1.2
-        return 1.01 if is_exact and self._config.model.dtype != "bfloat16" else 1.1
+        dtype = self._config.model.dtype
+        return 1.01 if dtype == "float32" or (dtype == "auto" and not self._wants_gpus) else 1.1
 
     def _train(self, steps: int) -> list[dict[str, float]]:
         """Lets the run take steps, and pauses it. Returns the rows of those sampled from now on."""
         first = self._client.pause() + 2  # The batch of the next step may be sampled already.
         self._client.resume()
-        for step in range(first, first + steps):
-            self._wait(lambda: len(self._rows) >= step, f"step {step}")  # noqa: B023
+        self._wait(lambda: len(self._rows) >= first + steps - 1, f"step {first + steps - 1}")
         self._client.pause()
         return self._rows[first - 1 : first - 1 + steps]
 
@@ -166,14 +170,15 @@ class Examiner:
             for row in self._client.metrics(from_step=1):
                 self._rows.append(row)
 
-    def _starting(self) -> Status:
-        """Returns the status. Raises if a replica has failed, which Slurm would only restart."""
-        for path in self._logs.glob("replica-*.log"):
-            if re.search(r"^(srun: )?error: ", causes.read_log(path), re.MULTILINE):
-                raise PacelineError(f"{path.stem} failed as it started")
-        return self._client.status()
+    def _has_started(self, name: str) -> bool:
+        """Raises if the replica has failed, as a Slurm job would only start it again."""
+        if re.search(r"^(srun: )?error: ", causes.read_log(self._scratch.run.log(name)), re.M):
+            raise PacelineError(f"{name} failed as it started")
+        return bool(_serving(self._client.status(), name))
 
-    def _wait(self, condition: Callable[[], object], what: str, seconds: int = WAIT_SECONDS) -> None:
+    def _wait(
+        self, condition: Callable[[], object], what: str, seconds: int = WAIT_SECONDS
+    ) -> None:
         deadline = time.monotonic() + seconds
         while not condition():
             if self._scratch.ended.exists():
@@ -197,8 +202,8 @@ def _kill(replica: Replica) -> None:
     """Kills the process of this machine that listens at the replica's address."""
     address = split_address(replica.address)
     for found in psutil.net_connections("tcp"):
-        if found.status == psutil.CONN_LISTEN and found.pid and found.laddr:
-            if (found.laddr.ip.removeprefix("::ffff:"), found.laddr.port) == address:
-                psutil.Process(found.pid).kill()
-                return
+        own = found.laddr and (found.laddr.ip.removeprefix("::ffff:"), found.laddr.port)
+        if own == address and found.status == psutil.CONN_LISTEN and found.pid:
+            os.kill(found.pid, signal.SIGKILL)
+            return
     raise PacelineError(f"no process here listens at {replica.address}, so none can be killed")

@@ -50,9 +50,12 @@ def refit(status: Status, rows: Sequence[Row], logs: Sequence[str], scale: float
     """`logs` are the replicas' since they joined. The real model is `scale` times as large."""
     best = min(rows, key=lambda row: row["time/refit"])  # The first also forms the group.
     count, seconds = int(best["refit/bytes"]), best["time/refit"]
-    links = Counter(link for log in logs for link in set(re.findall(r"\] .*via (\w+/\w+)", log)))
+    links = {link for log in logs for link in re.findall(r"Channel .* via (\w+/\w+)", log)}
     named = [f"{link} ({_LINKS.get(link) or _LINKS.get(link[:3])})" for link in sorted(links)]
-    way = ", ".join([*sorted({replica.transport for replica in status.replicas}), *named])
+    transports = sorted({replica.transport for replica in status.replicas})
+    way = ", ".join(
+        transports + (named or ["on a link that no log names"] * ("nccl" in transports))
+    )
     text = (
         f"{way}: {count / 1e6:,.1f} MB in {seconds:.3g} s, {count / seconds / 1e9:.2g} GB/s, "
         f"and decoding paused for {best['time/refit_pause']:.2g} s"

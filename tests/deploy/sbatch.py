@@ -54,7 +54,9 @@ class User:
         return self.paceline("slurm", "--submit", *arguments, **env)
 
     def logs(self):
-        return sorted([*self.project.root.glob("slurm-*"), *self.project.root.glob("run*/**/*.log")])
+        return sorted(
+            [*self.project.root.glob("slurm-*"), *self.project.root.glob("run*/**/*.log")]
+        )
 
     def output(self, job):
         path = self.project.root / f"slurm-{job}.out"

@@ -55,7 +55,11 @@ def test_every_family_has_one_that_builds(kind):
     real = transformers.AutoConfig.for_model(kind, **sizes)
     config = stand_in._config(real, layout({}, {}), 0)
     spec = ModelSpec(None, type(real).from_dict(config.to_dict()), None, torch.bfloat16, 128)
-    assert 0 < sum(one.numel() for one in hf.empty_model(spec, torch.device("meta")).parameters()) < 6e8
+    assert (
+        0
+        < sum(one.numel() for one in hf.empty_model(spec, torch.device("meta")).parameters())
+        < 6e8
+    )
 
 
 def test_its_run_has_the_users_layout_and_nothing_else_of_theirs(project):

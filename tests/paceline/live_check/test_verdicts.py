@@ -23,7 +23,9 @@ def status(trainer, *replicas):
         pairs = (name.split(":") for name in names)
         return tuple(Device(host, uuid and "H100", uuid) for host, uuid in pairs)
 
-    fleet = [Replica(f"r{n}", "", 0, 0, 8, "nccl", False, devices(r)) for n, r in enumerate(replicas)]
+    fleet = [
+        Replica(f"r{n}", "", 0, 0, 8, "nccl", False, devices(r)) for n, r in enumerate(replicas)
+    ]
     return Status("paused", 0, 9, "", "", {}, 0, tuple(fleet), devices(trainer))
 
 
@@ -50,7 +52,7 @@ def test_each_rank_is_listed_and_one_without_a_gpu_fails(project):
         ("Channel 01/0 : 0[0] -> 1[0] [receive] via NET/IB/4/GDRDMA", "ok", "NET/IB (the fast"),
         ("Channel 00/0 : 0[0] -> 1[0] [receive] via NET/Socket/0", "warn", "NET/Socket (TCP)"),
         ("Channel 00 : 1[1] -> 0[0] via SHM/direct/direct", "warn", "SHM/direct (host memory)"),
-        ("NET/IB : No device found.", "ok", "nccl:"),
+        ("NET/IB : No device found.", "ok", "nccl, on a link that no log names:"),
     ],
 )
 def test_the_link_is_the_one_that_nccl_names(log, verdict, link):
