@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
-	test-slurm test-compose test-install test-vllm35 lint docs protos
+	test-slurm test-compose test-install test-verifiers test-vllm35 lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -63,6 +63,12 @@ test-install: install
 	.venv/bin/$(FETCH_MODEL)
 	.venv/bin/pytest tests/deploy/installed.py
 
+# verifiers has an environment of its own, as its pins clash with ours.
+test-verifiers: install
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-verifiers
+	$(UV) pip install --quiet --python .venv-verifiers/bin/python verifiers==0.4.0 uv
+	VERIFIERS_PYTHON=$(CURDIR)/.venv-verifiers/bin/python .venv/bin/pytest tests/e2e/verifiers_example.py
+
 # vLLM 0.35 has no pipeline parallelism as Paceline runs it, and on a CPU reports no experts.
 test-vllm35: .venv-vllm35/installed
 	.venv-vllm35/bin/pytest -m vllm35
@@ -97,7 +103,7 @@ $(UV):
 
 .venv-all/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_312) .venv-all
-	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron,bench]"
+	$(UV) pip install --quiet --python .venv-all/bin/python --editable ".[dev,vllm,megatron,bench,reasoning-gym,openenv]"
 	touch $@
 
 .venv-vllm35/installed: pyproject.toml | $(UV)
