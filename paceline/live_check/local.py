@@ -42,7 +42,8 @@ class _Run(Screen):
 
     def _examine(self, examiner: Examiner) -> None:
         try:
-            self._examined.set_result(examiner.run())
+            examiner.run()
+            self._examined.set_result(None)
         except Exception as error:
             self._examined.set_exception(error)
 

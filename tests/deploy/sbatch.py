@@ -161,26 +161,29 @@ def test_a_job_is_requeued_though_its_last_checkpoint_is_late(cluster, user):
     assert "TIME LIMIT" not in user.output(job)
 
 
-def test_the_live_check_passes_on_three_nodes(cluster, user):
+def test_the_live_check_passes_on_three_nodes(user):
+    layout = "rollout.replicas=2", "slurm.gpus_per_node=0"
+    user.finish(job := user.submit("config.yaml", *layout, "--", "check", "--live"))
+    output = user.output(job)
+    for text in "trainer on n1, CPU", "replica-1 on n3, CPU", "The live check passed":
+        assert text in output
+    assert user.token_file.read_text().strip() not in output and " INFO " not in output
+    assert not list(user.project.root.glob("run*"))
+
+
+def test_the_live_check_of_split_services_fails_only_for_the_fake_gpus(user):
     project = user.project
     project.set({"trainer.backend": "megatron", "trainer.tensor_parallel": 2})
     project.set({"rollout.engine": "vllm", "rollout.tensor_parallel": 2, "rollout.nodes": 2})
-    job = user.submit("config.yaml", "slurm.gpus_per_node=0", "--", "check", "--live")
-    poll(lambda: re.search("^(ok +logprobs|FAIL|error)", user.output(job), re.M), "the probe", 600)
-    user.finish(job)
-    output = user.output(job)
-    for text in "trainer on n1, CPU: rank 0, 1", "on n3, CPU: rank 1", "The live check passed":
-        assert text in output
-    assert user.token_file.read_text().strip() not in output and " INFO " not in output
-    assert not list(project.root.glob("run*"))
-
-
-def test_the_live_check_fails_where_slurms_gpus_are_not_cudas(user):
     job = user.submit("config.yaml", "--", "check", "--live")
+    poll(lambda: re.search("^(ok +logprobs|error)", user.output(job), re.M), "the probe", 600)
     user.finish(job, "FAILED")
-    assert re.search("FAIL devices +ranks run on the CPU on n1", user.output(job))
-    assert "ok   checkpoint" in user.output(job)
-    assert list(user.project.root.glob(f"run.check-{job}/run/logs/replica-0.log"))
+    output = user.output(job)
+    assert re.findall("^FAIL.*", output, re.M) == [
+        "FAIL devices     ranks run on the CPU on n1, n2, n3"
+    ]
+    assert "replica-0 on n3, CPU: rank 1" in output and "ok   checkpoint" in output
+    assert (project.root / f"run.check-{job}/run/logs/replica-0.log").exists()
 
 
 def test_a_second_job_adds_replicas_and_keeps_a_deserted_run_going(cluster, user):
