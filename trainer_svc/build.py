@@ -14,10 +14,12 @@ from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
 from paceline.run_folder import RunFolder, read_jsonl, write_model_step
 from paceline.torch_utils.devices import default_device
+from trainer_svc.checkpoint.best import BestCheckpoint
 from trainer_svc.checkpoint.checkpointer import Checkpointer
 from trainer_svc.checkpoint.manager import CheckpointManager
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
 from trainer_svc.controls import RunControls
+from trainer_svc.evaluator import Evaluator
 from trainer_svc.loop import Loop
 from trainer_svc.metrics.alerts import Alerts
 from trainer_svc.metrics.jsonl import RunRecorder, truncate_records
@@ -25,7 +27,6 @@ from trainer_svc.metrics.loggers import MetricLoggers
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.buffer import RolloutBuffer
 from trainer_svc.rollouts.client import RolloutClient
-from trainer_svc.rollouts.evaluation import Evaluator
 from trainer_svc.rollouts.mix import Mix
 from trainer_svc.rollouts.prompts import Prompts, held_out_prompts
 from trainer_svc.rollouts.submissions import Submissions
@@ -93,9 +94,9 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     refills = refill_batches * grpo.prompts_per_step
     rollouts = RolloutBuffer(scheduler, ledger, prompts, client, refills, submissions)
     trainer = TrainStep(config, learner, thread.holding(learner_lock))
-    evaluator = Evaluator(config, client, held_out, run.stop)
     checkpointer = Checkpointer(config, checkpoints, identity, trainer, rollouts, sender, recorder)
-    lock = StepLock()
+    lock, best = StepLock(), BestCheckpoint(folder, checkpoints) if config.eval.keep_best else None
+    evaluator = Evaluator(config, client, held_out, run.stop, run.fleet, checkpointer, lock, best)
     controls = RunControls(recorder, rollouts, submissions, checkpointer, lock, run.stop)
     loop = Loop(rollouts, trainer, sender, evaluator, checkpointer, recorder, lock, run.stop)
     run.controls.set_result(controls)

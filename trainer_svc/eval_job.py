@@ -3,22 +3,25 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import torch
 
 from paceline.checks.preflight import RunInputs
+from paceline.config import Config
 from paceline.models import hf
 from paceline.models.hub import model_folder
 from paceline.models.spec import ModelSpec
 from paceline.net.rpc import unless_stopped
 from paceline.run_folder import RunFolder
 from paceline.torch_utils.devices import default_device
+from paceline.types import Prompt
 from refit.plan import Plan
 from refit.sender import Sender
 from trainer_svc.metrics.jsonl import append_rows, rollout_rows
 from trainer_svc.metrics.timeline import Timeline
 from trainer_svc.rollouts.client import RolloutClient
-from trainer_svc.rollouts.evaluation import Evaluator, summary
+from trainer_svc.rollouts.evaluation import sample_all, summary
 from trainer_svc.rollouts.prompts import held_out_prompts
 from trainer_svc.run_state import RunState
 from trainer_svc.startup import open_to_replicas
@@ -26,11 +29,17 @@ from trainer_svc.startup import open_to_replicas
 _CPU = torch.device("cpu")  # The GPUs are all for the replicas.
 
 
-class EvalJob(Evaluator):
+@dataclass
+class EvalJob:
     """Samples the held-out prompts once, and records the rollouts and their scores."""
 
+    config: Config
+    client: RolloutClient
+    prompts: list[Prompt]
+    stop: asyncio.Event
+
     async def run(self) -> None:
-        groups = await unless_stopped(self.stop, self._sample_all(0))
+        groups = await unless_stopped(self.stop, sample_all(self.client, self.prompts, 0))
         folder = RunFolder(self.config.run.dir)
         append_rows(folder.rollouts, rollout_rows(0, groups))
         append_rows(folder.metrics, [summary(groups, self.config)])

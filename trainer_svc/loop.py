@@ -8,9 +8,9 @@ from paceline.errors import Stopped, describe
 from paceline.net.rpc import unless_stopped
 from refit.sender import Report, Sender
 from trainer_svc.checkpoint.checkpointer import Checkpointer
+from trainer_svc.evaluator import Evaluator
 from trainer_svc.metrics.jsonl import RunRecorder
 from trainer_svc.rollouts.buffer import RolloutBuffer
-from trainer_svc.rollouts.evaluation import Evaluator
 from trainer_svc.step_lock import StepLock
 from trainer_svc.train_step import TrainStep
 
@@ -42,8 +42,8 @@ class Loop:
                 self.rollouts.advance(batch.groups)
                 await self.recorder.finish_step(batch, stats, self.rollouts.stats())
                 await self.checkpointer.save_if_due()
-            scores = await self.evaluator.run_if_due(step)
-            await self.recorder.log(refit, scores)
+            self.recorder.log(refit, await self.evaluator.start_if_due(refit))
+            self.evaluator.check()
             self.checkpointer.manager.check()
             self.trainer.check()
 
@@ -77,7 +77,7 @@ class Loop:
             refit = await self.publish(step)
             self.rollouts.admit()
         if self.recorder.logged_step != step and (step or self.evaluator.prompts):
-            await self.recorder.log(refit, await self.evaluator.run_if_due(step))
+            self.recorder.log(refit, await self.evaluator.start_if_due(refit))
         self.recorder.timeline.lap()
 
     async def _wait_while_paused(self) -> None:

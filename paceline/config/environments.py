@@ -12,7 +12,13 @@ from paceline.config.rewards import Rewards
 DEFAULT_ENVIRONMENT = "default"
 """The name of the only environment of a run that lists none."""
 OWN_SECTIONS = ("data", "reward", "agent", "scoring", "teacher", "sampling", "eval")
-RUN_WIDE = ("sampling.temperature", "sampling.top_k", "sampling.top_p", "eval.every")
+RUN_WIDE = (
+    "sampling.temperature",
+    "sampling.top_k",
+    "sampling.top_p",
+    "eval.every",
+    "eval.keep_best",
+)
 """The keys of those sections that all environments share."""
 
 _BAD_NAME = "{!r} must be up to 64 letters, digits, _ or -"

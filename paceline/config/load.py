@@ -20,7 +20,7 @@ from paceline.errors import LineError, PacelineError
 
 S = TypeVar("S", bound=BaseModel)
 
-PATH_KEYS = {"data.train", "data.eval", "model.chat_template", "run.dir"}
+PATH_KEYS = {"data.train", "data.eval", "lora.start", "model.chat_template", "run.dir"}
 REMOVED = {
     "buffer_guaranteed_fraction": "rollout.max_running, with rollout.kv_cache_gib",
     "unified_memory_level": "rollout.colocate=turns, which frees the KV cache between turns",

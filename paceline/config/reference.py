@@ -11,8 +11,9 @@ _INTRODUCTION = """\
 
 <!-- Generated from paceline/config/ by `make docs`. -->
 
-A config is a YAML file. Only `model.name`, `data.train` and `reward` are required. Any key can be
-replaced on the command line, as in `grpo.max_lag=4` or `'trainer.betas=[0.9, 0.95]'`.
+A config is a YAML file. Only `model.name`, `data.train` and `reward` are required, the last two
+perhaps in each of several [environments](environments.md). Any key can be replaced on the command
+line, as in `grpo.max_lag=4` or `'trainer.betas=[0.9, 0.95]'`.
 
 Paths in the file are relative to the file, and paths in overrides to the working directory. An
 unknown key is an error that names the nearest match. So is a setting that could never apply.

@@ -65,14 +65,17 @@ class EvalConfig(Section):
     pass_on: Name | None = None
     """The reward whose own score decides that, by its name in the metrics, or `total` for the
     weighted sum. Default: the first reward."""
+    keep_best: bool = False
+    """Checkpoint each evaluated step, and keep the one with the highest `eval/reward` as `best` in
+    the run folder."""
     max_new_tokens: Count | None = None
-    """Default: `sampling.max_new_tokens`."""
+    """Most tokens in a held-out prompt's completion. Default: `sampling.max_new_tokens`."""
     temperature: Annotated[float, Field(ge=0, le=MAX_TEMPERATURE)] | None = None
-    """0 takes the likeliest token. Default: `sampling.temperature`."""
+    """For held-out prompts; 0 takes the likeliest token. Default: `sampling.temperature`."""
     top_k: Annotated[int, Field(ge=0, le=MAX_TOP_K)] | None = None
-    """0 is as if `sampling.top_k` were not set. Default: `sampling.top_k`."""
+    """For held-out prompts; 0 is as if `sampling.top_k` were not set. Default: `sampling.top_k`."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Default: `sampling.top_p`."""
+    """As in training, but for held-out prompts. Default: `sampling.top_p`."""
 
     def applied_to(self, training: SamplingConfig) -> SamplingConfig:
         """Returns the settings with which held-out prompts are sampled."""

@@ -106,6 +106,8 @@ class LoraConfig(Section):
     """The adapters are scaled by this over `rank`. Default: twice `rank`."""
     targets: tuple[Name, ...] = ()
     """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
+    start: Path | None = None
+    """A peft folder whose adapters training starts from. `rank` must be theirs."""
 
 
 class RunConfig(Section):
@@ -141,15 +143,16 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig = DataConfig()
     reward: Rewards = ()
-    """`math`, `exact`, `regex`, `file.py:function` or `module:function`; or `{name, weight, args}`
-    with one of those as its name; or a list of them. Default: none, so set it or `agent.name`."""
+    """[A built-in](rewards.md#built-ins), `file.py:function` or `module:function`; or
+    `{name, weight, args}` with one of those as its name; or a list of them. Default: none, so set
+    it, `agent.name` or `teacher.name`."""
     agent: AgentConfig = AgentConfig()
     scoring: ScoringConfig = ScoringConfig()
     teacher: TeacherConfig = TeacherConfig()
     environments: tuple[EnvironmentConfig, ...] = ()
     """Several tasks to train on at once, each with a `name`, a `weight`, and its own `data`,
-    `reward` or `agent`, `scoring`, `teacher`, `sampling` and `eval`.
-    Default: one, named `default`, of the top-level keys."""
+    `reward` or `agent`, `scoring`, `teacher`, `sampling` and `eval`. See
+    [environments](environments.md). Default: one, named `default`, of the top-level keys."""
     grpo: GrpoConfig = GrpoConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -235,6 +238,7 @@ class Config(Section):
         has_reward = self.reward or self.agent.name
         needs_reward = {
             "algorithm.dynamic_sampling": self.algorithm.dynamic_sampling,
+            "eval.keep_best": self.eval.keep_best,
             "data.drop_solved_at": self.data.drop_solved_at is not None,
         }
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)

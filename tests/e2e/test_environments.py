@@ -55,6 +55,8 @@ def test_a_reward_and_a_slow_agent_share_a_run_by_their_weights_across_a_resume(
     })  # fmt: skip
     shown = project.start("data", project.path, "--limit", 1).finish().splitlines()
     assert [json.loads(line)["environment"] for line in shown] == ["sums", "talk"]
+    checked = project.start("check", project.path).finish()
+    assert "sums has 6 prompts, 6 held out; talk has 12 prompts, 0 held out; the epochs" in checked
     project.train().finish()
     assert project.step == 3
 

@@ -70,3 +70,15 @@ def test_generate_tries_the_least_busy_first_and_skips_those_that_cannot_answer(
     assert next(candidates) is idle
     replicas.remove(leaving)
     assert list(candidates) == [busy]
+
+
+def test_a_reserved_replica_takes_the_held_out_prompts_alone_until_it_drains():
+    router, (a, b) = router_of(2, capacity=2)
+    a.is_reserved, b.version = True, 1
+    assert router.has_spread(1)
+    router.open()
+    for _ in range(3):
+        router.submit("held out", 0, held_out=True)
+    assert route(router, [0]) == [(0, b), ("held out", a), ("held out", a)]
+    a.draining = True
+    assert list(router.assign()) == [("held out", b)]

@@ -33,7 +33,7 @@ def run_identity(config: Config, inputs: RunInputs, spec: ModelSpec) -> dict[str
     shapes = hashlib.sha256(json.dumps(weight_shapes(spec), sort_keys=True).encode())
     identity: dict[str, Any] = {
         "model.name": shapes.hexdigest(),
-        "lora": config.lora.model_dump(mode="json"),
+        "lora": config.lora.model_dump(mode="json", exclude={"start"}),
         "run.seed": config.run.seed,
     }
     if config.environments:

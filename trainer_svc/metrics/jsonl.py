@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,12 +70,13 @@ class RunRecorder:
             **{f"prompts/{outcome}": rollouts.outcomes[outcome] for outcome in _UNTRAINED},
         }
 
-    async def log(self, refit: Report, scores: Metrics) -> None:
-        """Writes the latest step's row once its refit has ended. Training does not wait."""
-        if self._pending:
-            await self._pending
+    def log(self, refit: Report, scores: Awaitable[Metrics] | None = None) -> None:
+        """Writes the latest step's row once its refit and evaluation have ended, in step order."""
+        if self._pending and self._pending.done():
+            self._pending.result()
         times = self.timeline.take_row(self.latest["step"], self.latest.get("fleet/replicas", 0))
-        self._pending = asyncio.create_task(self._write(self.latest | scores, refit, times))
+        write = self._write(self._pending, self.latest, refit, scores, times)
+        self._pending = asyncio.create_task(write)
 
     async def follow(self) -> AsyncIterator[Metrics]:
         """Yields every row until `close`. It reads the file, so a slow reader holds nobody up."""
@@ -102,9 +103,20 @@ class RunRecorder:
     async def flush(self) -> None:
         await self.flush_rollouts()
         if self._pending:
-            await self._pending
+            await asyncio.shield(self._pending)
 
-    async def _write(self, metrics: Metrics, refit: Report, times: dict[str, Any]) -> None:
+    async def _write(
+        self,
+        previous: asyncio.Task[None] | None,
+        metrics: Metrics,
+        refit: Report,
+        scores: Awaitable[Metrics] | None,
+        times: dict[str, Any],
+    ) -> None:
+        if previous:
+            await previous
+        if scores:
+            metrics = metrics | await scores
         await self.flush_rollouts()  # Whoever reads a step's metrics finds its rollouts.
         if metrics["step"]:
             await refit.settled.wait()

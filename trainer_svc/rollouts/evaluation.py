@@ -3,45 +3,30 @@
 import asyncio
 import math
 import statistics
-from dataclasses import dataclass
 
 from paceline.config import Config
-from paceline.config.schema import EvalConfig
-from paceline.net.rpc import unless_stopped
+from paceline.config.sampling import EvalConfig
 from paceline.types import Completion, Group, Prompt
 from trainer_svc.batch import mean_scores, teacher_kl
-from trainer_svc.rollouts.client import RolloutClient
+from trainer_svc.rollouts.client import PromptFailedError, RolloutClient
 from trainer_svc.splits import splits
 
 
-@dataclass
-class Evaluator:
-    """Evaluates before the first step, after the last, and every `eval.every` steps."""
+async def sample_all(client: RolloutClient, prompts: list[Prompt], version: int) -> list[Group]:
+    """Samples each prompt from exactly `version`, or raises PromptFailedError."""
 
-    config: Config
-    client: RolloutClient
-    prompts: list[Prompt]
-    stop: asyncio.Event
+    async def sample(prompt: Prompt) -> Group:
+        group = await client.sample(prompt, version, held_out=True)
+        if any(completion.versions.max() > version for completion in group.completions):
+            raise PromptFailedError(f"no replica is left that holds version {version}")
+        return group
 
-    async def run_if_due(self, step: int) -> dict[str, float]:
-        every, timeline = self.config.eval.every, self.client.timeline
-        is_due = step in (0, self.config.grpo.steps) or (every and step % every == 0)
-        if not (is_due and self.prompts):
-            return {}
-        timeline.begin("eval")
-        timeline.lap()
-        groups = await unless_stopped(self.stop, self._sample_all(step))
-        return summary(groups, self.config) | {"time/eval": timeline.lap()}
-
-    async def _sample_all(self, version: int) -> list[Group]:
-        """Samples all prompts from `version`, provided that no newer one is published meanwhile."""
-        calls = [self.client.sample(prompt, version, held_out=True) for prompt in self.prompts]
-        tasks = [asyncio.create_task(call) for call in calls]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    tasks = [asyncio.create_task(sample(prompt)) for prompt in prompts]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def summary(groups: list[Group], config: Config) -> dict[str, float]:

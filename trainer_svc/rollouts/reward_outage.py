@@ -32,7 +32,7 @@ class RewardRetrier:
         self._patience = patience
         self._known_good: Attempt | None = None
         self._probe: asyncio.Task[bool] | None = None
-        self._failed_probes = self._unscored_in_a_row = 0
+        self._failed_probes = self._unscored_in_a_row = self._waiters = 0
         self._is_given_up = False
 
     async def scored(self, attempt: Attempt) -> Group:
@@ -54,7 +54,14 @@ class RewardRetrier:
             return False
         if not self._probe or self._probe.done():
             self._probe = asyncio.create_task(self._back_off(attempt))
-        return await self._probe  # Waiters are cancelled only all together, as the run ends.
+        self._waiters += 1
+        try:
+            return await asyncio.shield(self._probe)  # An evaluation may be dropped as others wait.
+        finally:
+            self._waiters -= 1
+            if not self._waiters:
+                self._probe.cancel()
+                self._probe = None
 
     async def _back_off(self, fallback: Attempt) -> bool:
         """Tries the reward at growing intervals, until it works or the patience is spent."""

@@ -24,7 +24,8 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_the_examples_load(example):
-    assert Path(load_config(example).data.train).is_relative_to(ROOT / "examples")
+    for view in load_config(example).by_environment().values():
+        assert view.data.train.startswith(("reasoning-gym:", f"{ROOT}/examples/"))
 
 
 def test_paths_are_relative_to_the_file_and_in_overrides_to_the_working_directory(load, tmp_path):

@@ -21,7 +21,7 @@ async def test_every_follower_gets_each_row_as_it_is_written_until_the_end(tmp_p
     recorder = RunRecorder(folder, Fleet(), Timeline(), [], {"step": 0}, None)
     followers = recorder.follow(), recorder.follow()
     waiting = asyncio.gather(*map(anext, followers))
-    await recorder.log(Report(0, 0), {"eval/reward": 0.5})
+    recorder.log(Report(0, 0), asyncio.sleep(0, {"eval/reward": 0.5}))
     assert await waiting == [{"step": 0, "eval/reward": 0.5}] * 2
     waiting = asyncio.gather(*(anext(follower, "end") for follower in followers))
     asyncio.get_running_loop().call_soon(recorder.close)

@@ -45,6 +45,23 @@ async def test_every_group_of_an_outage_is_scored_once_it_ends(groups, failures)
     assert await judge.rewards(*range(groups)) == [[1.0]] * groups
 
 
+async def test_a_waiter_that_is_cancelled_takes_no_other_along_and_the_last_ends_the_probe():
+    judge = Judge()
+    await judge.rewards(100)
+    judge.failures_to_come = 10**6
+    first, second = (asyncio.create_task(judge.rewards(row)) for row in (0, 1))
+    while judge.calls[100] < 3:
+        await asyncio.sleep(0)
+    probe = judge.retrier._probe
+    first.cancel()
+    while judge.calls[100] < 5:
+        assert not second.done()
+        await asyncio.sleep(0)
+    second.cancel()
+    await asyncio.wait([first, second, probe], timeout=60)
+    assert probe.cancelled()
+
+
 async def test_only_one_prompt_probes_a_reward_that_is_down():
     judge = Judge()
     await judge.rewards(100)
