@@ -124,6 +124,8 @@ class Examiner:
             yield Line("ok", "recovery", text)
 
     def _checkpoint(self) -> Iterator[Line]:
+        # A paused run still computes its next gradient, and a checkpoint would wait for that.
+        time.sleep(1.5 * self._rows[-1]["time/step"])
         began = time.monotonic()
         self._client.checkpoint()
         seconds = time.monotonic() - began

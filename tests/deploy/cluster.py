@@ -1,7 +1,7 @@
 """A real Slurm cluster on this machine: a login host and three nodes. Needs root.
 
-Each host has its own network, name and processes, so nothing outside can reach the daemons. As on
-Debian, a host knows its own name as 127.0.1.1, and its default route leads nowhere useful.
+Each host has its own network, name, /dev/shm and processes, so nothing outside reaches the daemons.
+As on Debian, a host knows its own name as 127.0.1.1, and its default route leads nowhere useful.
 Each node declares four GPUs, which are only names: Slurm hands them out, and torch finds none.
 """
 
@@ -94,7 +94,9 @@ class Cluster(contextlib.ExitStack):
         known = HOSTS | {name: "127.0.1.1", "localhost": "127.0.0.1"}
         hosts.write_text("".join(f"{address} {host}\n" for host, address in known.items()))
         daemon = "slurmctld" if name == "login" else "slurmd"
-        script = f'hostname {name} && mount --bind "$0" /etc/hosts && {daemon} -D; exit'
+        # vLLM takes ranks that see the same shared memory for one machine's.
+        mounts = 'mount --bind "$0" /etc/hosts && mount -t tmpfs shm /dev/shm'
+        script = f"hostname {name} && {mounts} && {daemon} -D; exit"
         alone = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (self.root / f"{name}.log").open("ab") as log:
             self._hosts[name] = subprocess.Popen(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
+from paceline.distributed.rendezvous import own_host
 from paceline.errors import PacelineError
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.kv_budget import kv_cache_bytes
@@ -35,6 +36,8 @@ def start_core(config: EngineConfig, max_running: int, on_failure: ExitStack) ->
     if config.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    else:  # Its ranks would dial each other on the default route, which may not connect them.
+        os.environ.setdefault("VLLM_HOST_IP", own_host(os.environ["MASTER_ADDR"]))
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout may carry results.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import ModelRegistry
