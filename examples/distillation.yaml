@@ -1,9 +1,7 @@
 # On-policy distillation on a CPU: SmolLM2-360M-Instruct teaches the 135M, with no reward.
-# Weighted 0, `math` is only watched.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 teacher: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
 data: {train: addition/train.jsonl, eval: addition/test.jsonl}
-reward: {name: math, weight: 0}
 grpo: {steps: 16, prompts_per_step: 8, group_size: 2}
 sampling: {max_new_tokens: 16}
 eval: {samples: 2}
