@@ -35,7 +35,7 @@ class Rollout(BaseModel):
 
     def said(self) -> list[str]:
         """Returns the texts that are this rollout's own."""
-        spoken = [text for turn in turns(self.messages or []) for text in _texts(turn)]
+        spoken = [turn["text"] for turn in turns(self.messages or [])]
         return [self.completion, *spoken, *(self.extra or {}).values()]
 
 
@@ -61,16 +61,14 @@ def skim(line: bytes) -> Rollout | None:
     return parse(line[:start] + rest) or parse(line)
 
 
-def turns(chat: str | list[Message]) -> list[dict[str, Any]]:
-    """Returns messages in one form, with a `role`, `reasoning`, `text` and tool `calls`."""
+def turns(chat: str | list[Message]) -> list[dict[str, str]]:
+    """Returns each message's `role` and `text`. A prompt's may have images and tool calls."""
     if isinstance(chat, str):
-        chat = [{"role": "prompt", "content": chat}]
+        return [{"role": "prompt", "text": chat}]
     return [
         {
             "role": as_text(message.get("role")),
-            "reasoning": as_text(message.get("reasoning_content") or message.get("reasoning")),
-            "text": "\n".join(map(_part, _listed(message.get("content")))),
-            "calls": list(map(_call, _listed(message.get("tool_calls")))),
+            "text": "\n".join(_parts(message.get("content")) + _parts(message.get("tool_calls"))),
         }
         for message in chat
     ]
@@ -82,25 +80,12 @@ def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _texts(turn: dict[str, Any]) -> list[str]:
-    return [turn["reasoning"], turn["text"], *turn["calls"]]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _part(part: Any) -> str:
-    match part:
-        case {"text": str(text)}:
-            return text
+def _parts(content: Any) -> list[str]:
+    match content:
+        case list():
+            return [text for part in content for text in _parts(part)]
+        case {"text": value} | {"function": value}:
+            return [as_text(value)]
         case {"type": str(kind)}:
-            return f"[{kind.removesuffix('_url')}]"
-    return as_text(part)
-
-
-def _call(call: Any) -> str:
-    match call:
-        case {"function": {"name": name, "arguments": arguments}}:
-            return f"{name}({as_text(arguments)})"
-    return as_text(call)
+            return [f"[{kind.removesuffix('_url')}]"]
+    return [as_text(content)] if content else []

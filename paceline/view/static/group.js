@@ -2,23 +2,22 @@
 
 import { counted, figure, h, marked } from "./dom.js";
 
-export function groupView(group, search) {
-  const text = (kind, content) => content && h(`pre.${kind}`, {}, marked(content, search));
-  const labelled = (kind, label, ...body) => h(`div.turn.${kind}`, {}, h("h4", {}, label), h("div", {}, body));
-  const turn = ({ role, reasoning, text: content, calls }) =>
-    labelled(["assistant", "tool"].includes(role) ? role : "given", role,
-      text("reasoning", reasoning), text("content", content), calls.map((call) => text("call", call)));
+const COLOURED = ["assistant", "tool"];
 
-  function rollout(one) {
+export function groupView(group, search) {
+  const pre = (text) => (text ? h("pre", {}, marked(text, search)) : h("p.soft", {}, "No text."));
+  const labelled = (kind, label, text) => h(`div.turn.${kind}`, {}, h("h4", {}, label), pre(text));
+  const turn = ({ role, text }) => labelled(COLOURED.includes(role) ? role : "given", role, text);
+
+  function rollout({ messages, completion, extra, ...rest }) {
     // An episode most often opens with the prompt, which is shown above.
-    const repeats = group.prompt.every((given, n) => given.text === one.messages[n]?.text);
-    const messages = one.messages.slice(repeats ? group.prompt.length : 0);
-    const sampled = text("content", one.completion) || h("p.soft", {}, "No text.");
-    return h("details.rollout", { open: "" }, h("summary", {}, facts(one)),
-      messages.length ? messages.map(turn) : sampled,
-      messages.length && h("details", {}, h("summary.soft", {}, "As sampled"), sampled),
-      Object.entries(one.extra ?? {}).map(([name, value]) =>
-        labelled("extra", name, text("content", value))));
+    const repeats = group.prompt.every((given, n) => given.text === messages[n]?.text);
+    const replies = messages.filter((one) => one.role === "assistant").map((one) => one.text);
+    const isCut = messages.length && replies.join("\n").length < completion.length;
+    return h("details.rollout", { open: "" }, h("summary", {}, facts(rest)),
+      messages.length ? messages.slice(repeats ? group.prompt.length : 0).map(turn) : pre(completion),
+      isCut && h("details", {}, h("summary.soft", {}, "All of the sampled text"), pre(completion)),
+      Object.entries(extra ?? {}).map(([name, text]) => labelled("extra", name, text)));
   }
 
   const ranked = group.rollouts.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity));
@@ -29,7 +28,7 @@ export function groupView(group, search) {
       h("a", { id: "follow" }, "Follow this prompt")),
     h("section", {},
       group.prompt.map(turn),
-      group.answer && labelled("answer", "answer", text("content", group.answer))),
+      group.answer && labelled("answer", "answer", group.answer)),
     ranked.map(rollout),
   ];
 }

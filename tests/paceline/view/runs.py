@@ -11,7 +11,6 @@ from trainer_svc.metrics.jsonl import append_rows, rollout_rows
 HOSTILE = (
     """</pre><script>alert("x")</script><img src=x onerror=alert(1)> &lt; {{ 7 }} \\boxed{É}"""
 )
-CALL = {"function": {"name": "look", "arguments": '{"city": "Oslo"}'}}
 
 
 def sums(step, prompt_id, word):
@@ -31,8 +30,8 @@ def tools(step):
     question = {"role": "user", "content": HOSTILE}
     messages = [
         question,
-        {"role": "assistant", "content": None, "reasoning_content": HOSTILE, "tool_calls": [CALL]},
-        {"role": "tool", "content": [{"type": "text", "text": f"Snow on day {step}."}]},
+        {"role": "assistant", "content": '{"city": "Oslo"}'},
+        {"role": "tool", "content": f"Snow on day {step}."},
         {"role": "assistant", "content": HOSTILE},
     ]
     one = completion([5], None)

@@ -93,7 +93,7 @@ def test_an_episode_is_read_by_turns_as_text_while_the_run_goes_on_and_resumes(v
     page, server = view(folder.root, fragment="environment=tools&search=%3Cscript%3E")
     episode = page.locator(".rollout").first
     expect(episode.locator("h4")).to_have_text(["assistant", "tool", "assistant", HOSTILE])
-    texts = [HOSTILE, 'look({"city": "Oslo"})', "Snow on day 2.", HOSTILE, HOSTILE]
+    texts = ['{"city": "Oslo"}', "Snow on day 2.", HOSTILE, HOSTILE]
     expect(episode.locator("pre:visible")).to_have_text(texts)
     expect(page.locator("body img, body script")).to_have_count(0)
     with pytest.raises(Exception, match="TrustedHTML"):

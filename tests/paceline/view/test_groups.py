@@ -9,7 +9,7 @@ from paceline.errors import PacelineError
 from paceline.view import index as indexing
 from paceline.view.groups import PAGE_SIZE, GroupKey, Query, find_groups, read_group
 from paceline.view.index import Index
-from paceline.view.rollouts import parse, skim
+from paceline.view.rollouts import parse, skim, turns
 from tests.conftest import ROOT
 from tests.paceline.view.runs import HOSTILE, write_steps
 from trainer_svc.metrics.jsonl import truncate_records
@@ -82,12 +82,19 @@ def test_a_link_to_an_episode_opens_it_whole_before_the_rest_is_read(tmp_path):
     assert index.progress < 0.1 and group["answer"] == HOSTILE
     episode, _ = group["rollouts"]
     assert [tuple(turn.values()) for turn in episode["messages"]] == [
-        ("user", "", HOSTILE, []),
-        ("assistant", HOSTILE, "", ['look({"city": "Oslo"})']),
-        ("tool", "", "Snow on day 9.", []),
-        ("assistant", "", HOSTILE, []),
+        ("user", HOSTILE),
+        ("assistant", '{"city": "Oslo"}'),
+        ("tool", "Snow on day 9."),
+        ("assistant", HOSTILE),
     ]
     assert (episode["tokens"], episode["lag"], episode["extra"]) == (1, 8, {HOSTILE: HOSTILE})
+
+
+def test_a_prompts_images_and_tool_calls_are_shown_as_text():
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Hi"}]
+    call = {"type": "function", "function": {"name": "é"}}
+    chat = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": [call]}]
+    assert [turn["text"] for turn in turns(chat)] == ["[image]\nHi", '{"name": "é"}']
 
 
 def test_a_file_that_grows_by_any_bytes_gives_the_same_groups(tmp_path):
