@@ -52,7 +52,7 @@ def compare(runs: list[dict[str, Series]], words: list[str]) -> dict[str, Any]:
                 found[name].append(series)
 
     def rank(name: str) -> tuple[int, bool, bool, bool, str]:
-        is_constant = len({value for one in found[name] for _, value in one.points}) == 1
+        is_constant = all(len({value for _, value in one.points}) == 1 for one in found[name])
         place = [*_FIRST_CHARTS, name].index(name)
         return place, is_constant, "reward" not in name, "/lag_" in name, name
 

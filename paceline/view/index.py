@@ -55,19 +55,21 @@ class Index:
         self._database.create_function("contains", 2, operator.contains)
         self.focus = 0
         """The block nearest to this offset is read next."""
+        self._unread: list[tuple[int, int]] = []  # The blocks, as ranges of bytes, in order.
         self._clear()
 
     @property
     def progress(self) -> float:
-        return 1 - sum(end - start for start, end in self._unread) / (self._size or 1)
+        return 1 - sum(end - start for start, end in self._unread) / (self.records.size or 1)
 
     def refresh(self) -> None:
         """Notes what the run has written since, and starts again after a resume."""
+        known = self.records.size
         if self.records.refresh():
+            known = 0
             self._clear()
-        edges = [*range(self._size, self.records.size, BLOCK_BYTES), self.records.size]
+        edges = [*range(known, self.records.size, BLOCK_BYTES), self.records.size]
         self._unread += itertools.pairwise(edges)
-        self._size = self.records.size
 
     def advance(self) -> bool:
         """Reads one block, and returns whether any are left."""
@@ -100,8 +102,7 @@ class Index:
 
     def _clear(self) -> None:
         self._database.executescript(_SCHEMA)
-        self._size: int = 0
-        self._unread: list[tuple[int, int]] = []  # The blocks, as ranges of bytes, in order.
+        self._unread.clear()
         self.environments, self.damaged_lines = set[str](), 0
 
     def _read(self, block: int) -> None:

@@ -26,8 +26,8 @@ export function chart(title, { x, y, lines }, inkOf, pick) {
     cursor.style.left = `${left}%`;
     fill(readout, `step ${figure(step)}`, lines.map(([label], n) => {
       const [, , own, value] = found[n];
-      const text = figure(value) + (own === step ? "" : ` at ${figure(own)}`);
-      return h(`span.${inkOf(label)}`, { title: label }, text);
+      const kind = `span.${inkOf(label)}${own === step ? "" : ".elsewhere"}`;
+      return h(kind, { title: `${label}, step ${figure(own)}` }, figure(value));
     }));
     const nearest = least(found, (point) => Math.hypot(offBy(point), point[1] - down));
     return [nearest[2], lines[found.indexOf(nearest)][0]];
