@@ -17,9 +17,10 @@ from paceline.net.address import is_loopback, split_address
 MAX_TOKEN_LENGTH = 1024
 
 _TOKEN, _TOKEN_FILE, _API_KEY = "PACELINE_TOKEN", "PACELINE_TOKEN_FILE", "PACELINE_API_KEY"
+_TEACHER_KEY = "PACELINE_TEACHER_API_KEY"
 _TLS_FILES = "PACELINE_TLS_CA", "PACELINE_TLS_CERT", "PACELINE_TLS_KEY"
 
-WITHOUT_SECRETS = dict.fromkeys([_TOKEN, _TOKEN_FILE, *_TLS_FILES, _API_KEY], "")
+WITHOUT_SECRETS = dict.fromkeys([_TOKEN, _TOKEN_FILE, *_TLS_FILES, _API_KEY, _TEACHER_KEY], "")
 """Blanks the secrets for a child that runs users' code, which might print its environment."""
 
 
