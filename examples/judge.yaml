@@ -1,5 +1,5 @@
 # A model grades the answers, on a CPU. Any OpenAI-compatible server will do as the judge:
-#   paceline serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
+#   paceline serve --model HuggingFaceTB/SmolLM2-360M-Instruct --port 8000
 # One so small only shows the wiring. If the server wants a key, set JUDGE_API_KEY.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: judge/train.jsonl}

@@ -31,6 +31,7 @@ def main() -> None:
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
     os.write(report, b"ready")
+    sys.excepthook = _print_error
 
     # All that judges the program is in hand before the program can change any module.
     tests = [_compiled_test(test, f"test {n}") for n, test in enumerate(job["tests"], 1)]
@@ -44,8 +45,15 @@ def main() -> None:
             execute(test, names)
             passed += 1
         except Exception:
-            traceback.print_exc(-2)
+            _print_error(*sys.exc_info())
     write(report, f"{token}{passed:8}".encode())
+
+
+def _print_error(_: Any, error: Any, frames: Any) -> None:
+    """Prints the last frames that are in the program or a test."""
+    own = [frame for frame in traceback.extract_tb(frames) if "/" not in frame.filename]
+    lines = traceback.format_list(own[-2:]) + traceback.format_exception_only(error)
+    sys.stderr.write("".join(lines))
 
 
 def _parsed(source: str, name: str) -> ast.Module:
