@@ -70,7 +70,7 @@ class Chaos:
             return False
         name = self.rng.choice(sorted(self.replicas))
         victim = self.trainer if role == "trainer" else self.replicas[name]
-        pid = self.rank_of(victim)
+        pid = self.rank_of(victim, must_broadcast=moment in ("broadcasting", "forming"))
         if moment == "forming":  # A corrupt bucket on another replica makes the group form anew.
             other = next(r for r in self.replicas.values() if r is not victim)
             self.trap({pid: f"{moment} {act}", self.rank_of(other): "receiving FLIP"})
@@ -92,10 +92,12 @@ class Chaos:
                 del self.replicas[name]
         return pid != victim.pid
 
-    def rank_of(self, service):
-        """Returns the process id of any one of its ranks."""
-        files = sorted(self.project.root.glob(f"rank-{service.pid}-*"))
-        return self.rng.choice([service.pid, *(int(f.name.split("-")[2]) for f in files)])
+    def rank_of(self, service, must_broadcast=False):
+        """Returns the pid of one of its ranks. Some of a trainer's may have nothing to send."""
+        root = self.project.root
+        pids = [int(file.name.split("-")[2]) for file in sorted(root.glob(f"rank-{service.pid}-*"))]
+        pids = [pid for pid in pids if not must_broadcast or (root / f"member-{pid}").exists()]
+        return self.rng.choice([service.pid, *pids])
 
     def trap(self, traps):
         paths = [self.project.root / f"trap-{pid}" for pid in traps]

@@ -1,6 +1,7 @@
 """`paceline`, with traps. A file `trap-PID` that holds "MOMENT ACT" springs at that moment.
 
-Each rank other than 0 has traps too, and leaves a file `rank-LEADER-PID`.
+Each rank other than 0 has traps too, and leaves a file `rank-LEADER-PID`. A rank that has
+broadcast or received one leaves `member-PID`.
 """
 
 import functools
@@ -44,6 +45,7 @@ def install():
     wrap(Stage, "write", lambda stage, data: (stage, data ^ 1 if spring("receiving") else data))
     before(Communicator, "_finish", "broadcasting")
     before(Communicator, "_form", "forming")
+    wrap(Communicator, "_join", lambda *same: Path(f"member-{os.getpid()}").touch() or same)
     before(storage, "fsync", "checkpointing")
     before(Stage, "_gather", "gathering")
 

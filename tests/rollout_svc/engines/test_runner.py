@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import importlib.util
+import threading
 import typing
 from types import SimpleNamespace
 
@@ -81,6 +82,17 @@ def test_a_burst_in_flight_at_a_refit_keeps_the_version_that_sampled_it(bursts):
         bursts.started.result().on_step = swap_once
         (sample,) = bursts.submit(request, None).result(60)
     assert sample.versions == sample.tokens == [0] * 12 + [1] * 18
+
+
+def test_a_fetch_runs_within_the_pause_and_its_error_leaves_the_old_version_serving(bursts):
+    def fetch():
+        assert threading.current_thread().name == "engine"
+        raise ConnectionError("the sender died")
+
+    with pytest.raises(ConnectionError):
+        bursts.swap(1, Version("run", 1), fetch)
+    (sample,) = bursts.submit(Request([1], [1], SamplingParams(2)), None).result(60)
+    assert sample.versions == sample.tokens == [0, 0]
 
 
 def test_every_engine_that_the_config_names_is_registered():
