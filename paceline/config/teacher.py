@@ -1,20 +1,18 @@
 """Defines the settings of on-policy distillation."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import model_validator
 
 from paceline.config.base import Name, Positive, Section, checked
-
-_URL = re.compile(r"https?://\S+")
+from paceline.net.http_client import BASE_URL, NO_BASE_URL
 
 
 class TeacherConfig(Section):
     name: Name | None = None
     """A model with the same tokenizer, which each replica loads; or with `url`, the name under
     which it is served. See [distillation](distillation.md)."""
-    url: Annotated[str, checked(_URL.fullmatch, "{!r} is no http or https URL")] | None = None
+    url: Annotated[str, checked(BASE_URL.fullmatch, NO_BASE_URL)] | None = None
     """The base URL of a server that gives a prompt's logprobs, such as `http://host:8000/v1`."""
     revision: Name | None = None
     """A branch, tag or commit of a teacher on the Hub. Default: its main branch."""
@@ -28,7 +26,7 @@ class TeacherConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _name_may_be_the_url(cls, given: Any) -> Any:
-        if isinstance(given, dict) and _URL.fullmatch(str(given.get("name"))):
+        if isinstance(given, dict) and "://" in str(given.get("name")):
             return given | {"name": None, "url": given.get("url") or given["name"]}
         return given
 

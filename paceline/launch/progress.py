@@ -22,6 +22,7 @@ _RECENT = 20
 _SUMMARISED = {
     "held-out reward": "eval/reward",
     "training reward": "reward/mean",
+    "held-out KL": "eval/teacher/kl",
     "teacher KL": "teacher/kl",
 }
 
@@ -111,6 +112,8 @@ class Display(Screen):
             ]
         if "eval/reward" in row:
             parts.append(f"held-out reward {row['eval/reward']:.3f}")
+        if "eval/teacher/kl" in row:
+            parts.append(f"held-out KL {row['eval/teacher/kl']:.3f}")
         return "  ".join(parts)
 
 

@@ -27,15 +27,17 @@ class ServedTeacher:
 
     def __init__(self, settings: TeacherConfig, tokenizer: Any, patience: float) -> None:
         self._url, self._patience = str(settings.url).rstrip("/"), patience
-        key = os.environ.get(API_KEY, "").strip()
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
-        with httpx.Client(headers=self._headers, timeout=_CHECK_SECONDS) as client:
+        self._key = os.environ.get(API_KEY, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise PacelineError(f"{API_KEY} has a character that no header can hold")
+        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        with httpx.Client(headers=headers, timeout=_CHECK_SECONDS) as client:
             try:
                 self._name = settings.name or self._only_model(client)
                 self._check_tokenizer(client, tokenizer)
             except httpx.HTTPError as error:
                 raise PacelineError(f"teacher.url: {self._failure(error)}") from None
-        self._client = httpx.AsyncClient(headers=self._headers, timeout=_CALL_SECONDS)
+        self._client = httpx.AsyncClient(headers=headers, timeout=_CALL_SECONDS)
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def logprobs(self, sequences: list[Targets], temperature: float) -> list[Floats]:
@@ -104,9 +106,8 @@ class ServedTeacher:
         if isinstance(error, httpx.HTTPStatusError):
             reply = error.response
             hint = f". Its key goes in {API_KEY}" if reply.status_code in (401, 403) else ""
-            return (
-                f"the teacher at {self._url} answered {reply.status_code}: {reply.text:.300}{hint}"
-            )
+            text = reply.text.replace(self._key, "[key]") if self._key else reply.text
+            return f"the teacher at {self._url} answered {reply.status_code}: {text:.300}{hint}"
         return f"the teacher at {self._url} did not answer: {describe(error)}"
 
 
