@@ -1,5 +1,6 @@
 """Builds one rank's part of Megatron-Core's GPTModel from a Transformers config."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from paceline.models.megatron import layers, patches
 from paceline.models.megatron.stage import Stage
 from paceline.models.megatron.weight_map import padded_vocabulary, stage_layers
 from paceline.models.spec import ModelSpec
+
+_initialized_on = weakref.WeakSet[Any]()
+"""The default group within which Megatron's own were made."""
 
 
 def build_model(
@@ -56,7 +60,8 @@ def _init_process_groups(device: torch.device, parallel: ParallelConfig) -> None
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    if not parallel_state.model_parallel_is_initialized():
+    if dist.group.WORLD not in _initialized_on:  # A vLLM that fails to start destroys all groups.
+        parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
             parallel.tensor,
             parallel.pipeline,
@@ -66,6 +71,7 @@ def _init_process_groups(device: torch.device, parallel: ParallelConfig) -> None
         )
         # Nothing here is random: the weights are loaded, and there is no dropout.
         tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
+        _initialized_on.add(dist.group.WORLD)
 
 
 def _settings(spec: ModelSpec, device: torch.device, parallel: ParallelConfig) -> dict[str, Any]:
