@@ -182,4 +182,5 @@ def test_on_one_gpu_auto_takes_megatron_only_with_its_own_layers(models, kind, c
 def test_what_cannot_work_is_refused_with_its_cause(tmp_path, kind, shape, cause):
     save_tiny_model(tmp_path, kind, random_model(kind, **shape))
     with pytest.raises(PacelineError, match=cause):
-        choose_learner(*configure(tmp_path, trainer={"tensor_parallel": 2}), DEVICE)
+        past_long_rope, trainer = {"max_length": 128}, {"tensor_parallel": 2}
+        choose_learner(*configure(tmp_path, model=past_long_rope, trainer=trainer), DEVICE)
