@@ -8,15 +8,13 @@ import transformers
 
 from tests.conftest import ROOT
 from tests.support.history import check_history
-from trainer_svc.learners.state_files import StateFiles
 
 STORED = ROOT / "tests/stored"
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_stored_run_exports_reports_and_resumes(project, version):
-    """Each is a run of two steps, on the same model and data. Two ranks of FSDP wrote format 1,
-    and two data-parallel ranks of Megatron format 2."""
+    """Two ranks wrote each, in the same run of two steps."""
     shutil.copytree(STORED / "format_1/model", project.root / "model")
     shutil.copy(STORED / "format_1/train.jsonl", project.root)
     shutil.copytree(STORED / f"format_{version}/run", project.folder.root)
@@ -24,9 +22,9 @@ def test_a_stored_run_exports_reports_and_resumes(project, version):
     before = project.metrics()
 
     project.start("export", project.folder.root, "exported", "--base", "./model").finish()
-    head = transformers.AutoModelForCausalLM.from_pretrained(project.root / "exported").lm_head
-    read = StateFiles(project.folder.checkpoints / "step_2").read
-    assert torch.equal(head.weight, read("weights/lm_head.weight"))
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    exported, trained = load(project.root / "exported"), load(STORED / "format_1/run/model")
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=1e-5)
 
     project.start("report", project.folder.root).finish()
     project.train().finish()
