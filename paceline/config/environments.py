@@ -55,9 +55,11 @@ class EnvironmentConfig(Section):
         own = self.settings
         merged, unused = shared | own, list[str]()
         if own.get("agent.name"):
-            unused += ["reward", "data.system_prompt", "sampling.stop"]
+            unused += ["reward"]
+        if own.get("agent.name") or (merged.get("agent.name") and not self.reward):
+            unused += ["data.system_prompt", "sampling.stop"]
             unused += [k for k in shared if k.startswith("scoring.") and k != "scoring.patience"]
-        elif self.reward or not merged.get("agent.name"):
+        else:
             unused += [key for key in shared if key.startswith("agent.")]
         if own.keys() & {"teacher.name", "teacher.url"}:
             unused += ["teacher.name", "teacher.url", "teacher.revision"]

@@ -42,6 +42,14 @@ def test_each_environment_inherits_the_top_level_keys_that_can_apply_to_it(load,
     assert tools.sampling.temperature == 0.5
 
 
+def test_a_top_level_agent_is_for_the_entries_that_have_no_reward(load):
+    entries = "environments=[{name: a}, {name: b, reward: math}]"
+    top = "data.train=x", "agent.name=my:play", "reward=[]", "sampling.stop=.", "eval.samples=1"
+    a, b = load(entries, *top).by_environment().values()
+    assert (a.agent.name, a.sampling.stop, a.data.system_prompt) == ("my:play", (), None)
+    assert (b.agent.name, b.sampling.stop, b.data.system_prompt) == (None, (".",), "Be brief.")
+
+
 def test_a_dict_without_environments_is_the_case_of_one():
     sections = {"model": {"name": "./m"}, "data": {"train": Path("a.csv")}, "reward": "math"}
     config = load_config(sections, ["grpo.steps=3"])
