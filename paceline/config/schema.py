@@ -1,41 +1,26 @@
-"""Defines every setting of a run. The docstrings here are the source of docs/config.md."""
+"""Defines a run's whole config. The docstrings in this folder are the source of docs/config.md."""
 
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, ValidationError, model_serializer
+from pydantic import Field, JsonValue, ValidationError
 
 from paceline.config.algorithm import AlgorithmConfig
-from paceline.config.base import (
-    Count,
-    Name,
-    Natural,
-    NonNegative,
-    Positive,
-    Section,
-    checked,
-    explain,
-)
+from paceline.config.base import Count, Name, Positive, Section, explain
 from paceline.config.data import DataConfig
 from paceline.config.environments import DEFAULT_ENVIRONMENT, OWN_SECTIONS, EnvironmentConfig
 from paceline.config.refit import RefitConfig
 from paceline.config.rewards import AgentConfig, Rewards, ScoringConfig
 from paceline.config.rollout import RolloutConfig
+from paceline.config.run import GrpoConfig, InsightConfig, RunConfig
 from paceline.config.sampling import MAX_KEPT_IDS, EvalConfig, SamplingConfig
 from paceline.config.slurm import SlurmConfig
 from paceline.config.teacher import TeacherConfig
 from paceline.config.trainer import TrainerConfig
 
 MAX_IMAGE_TOKENS = 16_384
-_WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")  # "project", "entity/project"
-
-
-_BAD_PROJECT = r"expected project or entity/project, with none of \ # ? % :"
-WandbProject = Annotated[str, checked(_WANDB_PROJECT.fullmatch, _BAD_PROJECT)]
 
 
 class ModelConfig(Section):
@@ -68,37 +53,6 @@ class ModelConfig(Section):
         return {"revision is for a model on the Hub, not a folder": self.revision and is_folder}
 
 
-class GrpoConfig(Section):
-    steps: Count = 100
-    """Optimizer steps. Step `s` trains version `s-1` and yields version `s`."""
-    epochs: Positive | None = None
-    """In place of `steps`: as many steps as draw each environment's rows this many times."""
-    prompts_per_step: Count = 8
-    """Groups in one step's batch."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Completions sampled for each prompt."""
-    max_lag: Natural = 1
-    """The staleness bound: no token more versions off-policy is trained on. 0 is on-policy."""
-    lead: Natural | None = None
-    """Batches admitted ahead of the current step. Default: half of `max_lag`, rounded up."""
-
-    @property
-    def batches_ahead(self) -> int:
-        return math.ceil(self.max_lag / 2) if self.lead is None else self.lead
-
-    def _conflicts(self) -> dict[str, object]:
-        message = f"lead ({self.lead}) cannot be above max_lag ({self.max_lag})"
-        has_both = self.epochs and "steps" in self.model_fields_set
-        return {
-            message: self.batches_ahead > self.max_lag,
-            "set steps or epochs, not both": has_both,
-        }
-
-    @model_serializer(mode="wrap")
-    def _without_unused_steps(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {k: v for k, v in serialize(self).items() if k != "steps" or not self.epochs}
-
-
 class LoraConfig(Section):
     rank: Count | None = None
     """Train adapters of this rank, and leave the model's own weights frozen."""
@@ -108,33 +62,6 @@ class LoraConfig(Section):
     """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
     start: Path | None = None
     """A peft folder whose adapters training starts from. `rank` must be theirs."""
-
-
-class RunConfig(Section):
-    dir: Path = Path("runs/default")
-    """The run folder. Default: `runs/` and the config file's name."""
-    seed: Natural = 0
-    """Seeds the order of the prompts and the sampling."""
-    checkpoint_every: Natural = 50
-    """Steps between checkpoints; the last step gets one too. With 0, only an early end does."""
-    checkpoint_minutes: NonNegative = Field(
-        default_factory=lambda given: 30.0 if given["checkpoint_every"] else 0.0
-    )
-    """Also checkpoint after a step when the last checkpoint is this old; with 0, never. Default:
-    30, or 0 if `checkpoint_every` is 0."""
-    keep_checkpoints: Count = 2
-    """Older checkpoints are deleted."""
-    resume: bool = False
-    """Continue from the newest checkpoint, or start afresh if there is none."""
-    deterministic: bool = False
-    """Repeat bit for bit on a CPU, by sampling one group at a time. Needs one replica, lag 0."""
-
-
-class InsightConfig(Section):
-    tensorboard: bool = True
-    """Write the metrics to `tensorboard/` in the run folder too."""
-    wandb: WandbProject | None = None
-    """Send the metrics and settings to this Weights & Biases `project` or `entity/project`."""
 
 
 class Config(Section):

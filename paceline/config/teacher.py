@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import model_validator
 
 from paceline.config.base import Name, Positive, Section, checked
-from paceline.net.http_client import BASE_URL, NO_BASE_URL
+from paceline.net.address import BASE_URL, NO_BASE_URL
 
 
 class TeacherConfig(Section):

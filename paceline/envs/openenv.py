@@ -14,7 +14,8 @@ from paceline.config.base import Name, Section, checked
 from paceline.data import Row
 from paceline.data.chats import Message
 from paceline.extras import require_extra
-from paceline.net.http_client import BASE_URL, NO_BASE_URL, http_client
+from paceline.net.address import BASE_URL, NO_BASE_URL
+from paceline.net.http_client import http_client
 from paceline.rewards.answers import tagged
 from paceline.rewards.errors import RewardError
 from paceline.rewards.shapes import as_chat

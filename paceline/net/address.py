@@ -7,6 +7,9 @@ import re
 import socket
 from pathlib import Path
 
+BASE_URL = re.compile(r"https?://[^/@?#\s]+(/[^?#\s]*)?")
+NO_BASE_URL = "expected http(s)://host/path, with no password or query, as a run stores its config"
+
 _ADDRESS = re.compile(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _ROUTES = Path("/proc/net/route")
 _KERNEL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")

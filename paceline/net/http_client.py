@@ -1,12 +1,8 @@
 """Makes the HTTP clients of the built-in rewards and agents."""
 
 import functools
-import re
 
 import httpx
-
-BASE_URL = re.compile(r"https?://[^/@?#\s]+(/[^?#\s]*)?")
-NO_BASE_URL = "expected http(s)://host/path, with no password or query, as a run stores its config"
 
 _tls_context = functools.cache(httpx.create_ssl_context)  # Each takes tens of milliseconds.
 

@@ -14,7 +14,8 @@ from pydantic import Field, JsonValue, model_validator
 
 from paceline.config.base import Count, Name, Natural, Positive, Section, checked
 from paceline.errors import describe
-from paceline.net.http_client import BASE_URL, NO_BASE_URL, http_client
+from paceline.net.address import BASE_URL, NO_BASE_URL
+from paceline.net.http_client import http_client
 from paceline.rewards.answers import replies
 from paceline.rewards.errors import RewardError
 from paceline.thinking import after_thinking
