@@ -16,10 +16,11 @@ FOREVER = {"grpo.steps": 100_000, "reward": "reward.py:slow"}
 STUCK = """
 import pathlib, time
 
-def stuck(*_, **__):
-    (mark := pathlib.Path(__file__).with_name("stuck")).touch()
-    while mark.exists():
+def stuck(tokens):
+    while (mark := pathlib.Path(__file__).with_name("stuck")).exists():
+        mark.with_name("waiting").touch()
         time.sleep(0.1)
+    return -tokens.logprobs * tokens.advantages
 """
 
 
@@ -152,8 +153,10 @@ def test_a_job_is_requeued_though_its_last_checkpoint_is_late(cluster, user):
     (project.root / "loss.py").write_text(STUCK)
     project.set(FOREVER | {"algorithm.loss": "loss.py:stuck", "slurm.hours": 2})
     job = user.submit("config.yaml")
-    poll((project.root / "stuck").exists, "a learner that cannot checkpoint")
-    minutes = int(cluster.job(job, "TimeUsed").partition(":")[0]) + 3
+    project.wait_for_steps(1)
+    (project.root / "stuck").touch()
+    poll((project.root / "waiting").exists, "a learner that cannot checkpoint")
+    minutes = int(cluster.job(job, "TimeUsed").partition(":")[0]) + 2
     cluster.run("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
     user.wait_for(job, "the trainer has not ended")
     poll(lambda: cluster.job(job, "RestartCnt") == "1", "the requeue")
