@@ -62,7 +62,7 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     required = {name: own.required_columns for name, own in inputs.environments.items()}
     submissions = await thread.run(Submissions, folder.submitted, prompts, required)
 
-    learner, learner_lock = await load_learner(run, inputs, spec, thread, None)
+    learner, learner_lock = await load_learner(run, inputs, spec, thread)
     if resumed:  # Each rank verifies its share. If that finds damage, an older one is used.
         resumed = await thread.holding(learner_lock)(checkpoints.restore, learner)
     sender = run.sender.result()
@@ -130,4 +130,5 @@ def _check_trained(folder: RunFolder) -> None:
 def _export(folder: RunFolder, spec: ModelSpec, learner: LearnerGroup, step: int) -> None:
     with storage.atomic_folder(folder.model) as partial:
         save_model(partial, spec, learner.weights())
+        learner.save_adapters(partial / "adapter")
         write_model_step(partial, step)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from pathlib import Path
 
 import torch
 
@@ -42,7 +41,7 @@ def open_to_replicas(
 
 
 async def load_learner(
-    run: RunState, inputs: RunInputs, spec: ModelSpec, thread: LearnerThread, resumed: Path | None
+    run: RunState, inputs: RunInputs, spec: ModelSpec, thread: LearnerThread
 ) -> tuple[LearnerGroup, GpuLock]:
     """Returns the learner and the lock on its GPUs, once replicas can get its weights."""
     config, device = run.config, default_device()
@@ -52,8 +51,6 @@ async def load_learner(
     if not config.rollout.time_shared:  # Engines start while the learner loads, if both fit.
         open_to_replicas(run, inputs, spec, device)
     learner = await thread.run(LearnerGroup.start, config, spec, device, workers)
-    if resumed:
-        await thread.run(learner.restore, resumed)
     layout = config.refit.bucket_mib << 20, config.rollout.ranks
     plan = await thread.run(lambda: Plan.of(learner.weights(), *layout))
     home = torch.device("cpu") if config.rollout.time_shared else None

@@ -2,22 +2,35 @@
 
 import contextlib
 import functools
+import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from paceline.config.schema import LoraConfig, ModelConfig
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, first_line
 from paceline.models.families.registry import family_of
 from paceline.models.head import decoder_of
 from paceline.models.hf import named_weights
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
+
+_VARIANTS = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_CHANGES_THE_MODEL = "pissa", "olora", "corda", "loftq", "lora_ga"
+"""Adapters that were initialised in these ways belong to other weights than the model's files."""
 
 
 class Adapters:
@@ -52,10 +65,45 @@ class Adapters:
             else:
                 yield name, tensor.detach()
 
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        """Starts from a peft folder's adapters. Layers that it lacks keep their fresh ones."""
+        own = self._peft.peft_config["default"]
+        rescale = saved_scale(folder, own.r) / (own.lora_alpha / own.r)
+        parameters = {n: p for n, p in self._peft.named_parameters() if p.requires_grad}
+        try:
+            saved = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise PacelineError(f"lora.start: cannot load {folder}: {first_line(error)}") from None
+        for name, tensor in saved.items():
+            parameter = parameters.get(re.sub(r"\.weight$", ".default.weight", name))
+            if parameter is None or parameter.shape != tensor.shape:
+                raise PacelineError(
+                    f"lora.start: no adapter of this model and lora.targets fits {name}"
+                )
+            parameter.copy_(tensor.float() * (rescale if ".lora_B." in name else 1))
+
     def save(self, folder: Path, base: ModelConfig) -> None:
         config = self._peft.peft_config["default"]
         config.base_model_name_or_path, config.revision = base.name, base.revision
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def saved_scale(folder: Path, rank: int) -> float:
+    """Returns the factor on a peft folder's adapters. Raises unless they are plain, of `rank`."""
+    try:
+        saved = json.loads((folder / "adapter_config.json").read_bytes())
+        kind, found, alpha = saved["peft_type"], saved["r"], float(saved["lora_alpha"])
+    except (OSError, ValueError, LookupError, TypeError):
+        raise PacelineError(f"lora.start: {folder} has no adapter_config.json of LoRA") from None
+    unusual = [key for key in _VARIANTS if saved.get(key)] + [kind] * (kind != "LORA")
+    if str(start := saved.get("init_lora_weights")).startswith(_CHANGES_THE_MODEL):
+        unusual.append(start)
+    if unusual:
+        raise PacelineError(f"lora.start: {folder} is not plain LoRA, as it uses {unusual[0]}")
+    if found != rank:
+        raise PacelineError(f"lora.start: {folder} has rank {found}, so set lora.rank={found}")
+    return alpha / (rank**0.5 if saved.get("use_rslora") else rank)
 
 
 def target_layers(model: Any, spec: ModelSpec, wanted: tuple[str, ...]) -> list[str]:

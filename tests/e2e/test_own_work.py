@@ -129,8 +129,9 @@ def test_a_lora_run_resumes_and_exports_merged_or_as_an_adapter(project, models,
     final = load(project.folder.model)(ids).logits
     assert not torch.allclose(load(models())(ids).logits, final, atol=1e-2)
     assert torch.allclose(load(tmp_path / "merged")(ids).logits, final, atol=1e-5)
-    adapted = peft.PeftModel.from_pretrained(load(models()), tmp_path / "adapter")
-    assert torch.allclose(adapted(ids).logits, final, atol=1e-4)
+    for folder in tmp_path / "adapter", project.folder.model / "adapter":
+        adapted = peft.PeftModel.from_pretrained(load(models()), folder)
+        assert torch.allclose(adapted(ids).logits, final, atol=1e-4)
 
 
 @pytest.mark.slow

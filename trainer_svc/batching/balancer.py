@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterable
 
 from paceline.models.dims import ModelDims
-from trainer_svc.batching.packing import MicroBatch, Packer
+from trainer_svc.batching.packing import MicroBatch, repacked
 
 _NEAR = 0.8
 """The cheapest micro-batch of a round costs at least this part of what the dearest does.
@@ -50,14 +50,8 @@ class Balancer:
 
 def spread(micro_batches: list[MicroBatch], count: int) -> list[MicroBatch]:
     """Packs the completions anew, in order, into at most `count` that are as small as can be."""
-
-    def packed(budget: int) -> list[MicroBatch]:
-        packer, found = Packer(budget), list[MicroBatch]()
-        for micro_batch in micro_batches:
-            advantages = iter(micro_batch.advantages)
-            for prompt, completions in micro_batch.parts.items():
-                found += packer.add(prompt, [(one, next(advantages)) for one in completions])
-        return [*found, *packer.flush()]
-
     budgets = range(max((one.size for one in micro_batches), default=0))
-    return packed(bisect.bisect_left(budgets, True, key=lambda one: len(packed(one)) <= count))
+    least = bisect.bisect_left(
+        budgets, True, key=lambda n: len(repacked(micro_batches, n)) <= count
+    )
+    return repacked(micro_batches, least)

@@ -150,3 +150,13 @@ class Packer:
         micro_batch, self._open = self._open, MicroBatch()
         if micro_batch.parts:
             yield micro_batch
+
+
+def repacked(micro_batches: Iterable[MicroBatch], budget: int) -> list[MicroBatch]:
+    """Packs the completions of these micro-batches anew, in order."""
+    packer, found = Packer(budget), list[MicroBatch]()
+    for micro_batch in micro_batches:
+        advantages = iter(micro_batch.advantages)
+        for prompt, completions in micro_batch.parts.items():
+            found += packer.add(prompt, [(one, next(advantages)) for one in completions])
+    return [*found, *packer.flush()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
@@ -39,6 +40,12 @@ class Learner(Protocol):
 
         Returns its norm. If that is not finite, weights and optimizer stay as they were.
         """
+
+    def clear_gradient(self) -> None:
+        """Drops what was accumulated since the last step, even by a pass that failed."""
+
+    def save_adapters(self, folder: Path) -> None:
+        """Writes LoRA's adapters as a peft folder, if there are any. It holds no collective."""
 
     def weights(self) -> Weights:
         """Yields what engines run: whole tensors, in Transformers' names and order."""

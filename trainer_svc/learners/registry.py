@@ -7,6 +7,7 @@ import torch
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.lora import saved_scale
 from paceline.models.megatron.support import check_shards, megatron_lacks
 from paceline.models.moe import check_replay
 from paceline.models.probe import probe
@@ -34,6 +35,8 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     check_trainer(config, spec.dims, spec.max_length)
     if config.trainer.router_replay:
         check_replay(spec)
+    if config.lora.start and config.lora.rank:
+        saved_scale(config.lora.start, config.lora.rank)
     if config.trainer.context_parallel > 1:
         _check_context_parallel(spec)
     lacking = megatron_lacks(spec)

@@ -83,6 +83,9 @@ class LearnerGroup:
     def restore(self, folder: Path) -> None:
         self.workers.call_all(self._own, LearnerWorker.restore, str(folder))
 
+    def save_adapters(self, folder: Path) -> None:
+        self._own.learner.save_adapters(folder)
+
     def offload(self) -> None:
         """Frees the GPUs. Each rank takes its tensors back when it next needs them."""
         self.workers.call_all(self._own, LearnerWorker.offload)

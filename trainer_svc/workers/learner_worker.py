@@ -25,6 +25,7 @@ from trainer_svc.learners.base import ForwardOutput, Learner
 from trainer_svc.learners.registry import make_learner
 from trainer_svc.learners.state_files import STEM, StateFiles, Written, key_of, write_files
 from trainer_svc.workers.snapshot_worker import SnapshotWorker
+from trainer_svc.workers.splitter import Splitter
 
 make_sendable(MicroBatch, MicroBatch.to_wire, MicroBatch.from_wire)
 make_sendable(ForwardOutput)
@@ -33,16 +34,21 @@ make_sendable(ForwardOutput)
 class LearnerWorker(SnapshotWorker):
     """Holds one rank's learner, with its share of refit's snapshots and of each checkpoint."""
 
-    def __init__(self, learner: Learner, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, learner: Learner, rank: int = 0, ranks: int = 1, is_independent: bool = True
+    ) -> None:
+        """A rank is independent if its forward and backward passes involve no other."""
         self._learner, self._rank, self._ranks = learner, rank, ranks
         self._offloader = Offloader(lambda: learner.tensors())
+        self._splitter = Splitter(learner) if is_independent else None
         self._captured: dict[str, Tensor] = {}
 
     @classmethod
     def build(cls, config: Config, spec: ModelSpec, device: torch.device) -> Self:
         torch.manual_seed(config.run.seed)
-        ranks = config.trainer.ranks
-        return cls(make_learner(config, spec, device), dist.get_rank() if ranks > 1 else 0, ranks)
+        learner, ranks = make_learner(config, spec, device), config.trainer.ranks
+        is_independent = not learner.is_sharded and config.trainer.context_parallel == 1
+        return cls(learner, dist.get_rank() if ranks > 1 else 0, ranks, is_independent)
 
     @property
     def learner(self) -> Learner:
@@ -58,16 +64,18 @@ class LearnerWorker(SnapshotWorker):
     def accumulate(self, micro_batches: list[MicroBatch]) -> list[ForwardOutput]:
         learner = self.learner  # Offloaded weights come back first, into ordinary memory.
         with expandable_segments():  # Or torch's cache would crowd out a replica on this GPU.
-            return learner.accumulate(micro_batches)
+            return (self._splitter or learner).accumulate(micro_batches)
 
     @remote
     def logprobs(self, micro_batches: list[MicroBatch]) -> list[Floats]:
         learner = self.learner
         with expandable_segments():
-            return learner.logprobs(micro_batches)
+            return (self._splitter or learner).logprobs(micro_batches)
 
     @remote
     def step(self, loss_denominator: int, lr: float | None) -> float:
+        if self._splitter:
+            self._splitter.accumulated.clear()
         return self.learner.step(loss_denominator, lr)
 
     @remote

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 
@@ -59,3 +60,39 @@ def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
 def test_a_target_whose_adapter_the_model_would_pass_by_is_refused(models, kind, target):
     with pytest.raises(PacelineError, match=f"lora.targets: {target} .* can take an adapter"):
         updates_for(models(kind), lora={"rank": 2, "targets": [target]})
+
+
+def peft_folder(folder, **settings):
+    """Returns the weights that peft's own adapters stand for, once it has saved them."""
+    config = peft.LoraConfig(r=4, lora_alpha=3, init_lora_weights=False, **settings)
+    model = peft.get_peft_model(random_model("qwen3"), config)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return host_copy(named_weights(model.merge_and_unload()))
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+async def test_a_run_starts_from_a_peft_folder_and_leaves_one(models, tmp_path, use_rslora):
+    merged = peft_folder(tmp_path / "in", target_modules=["v_proj"], use_rslora=use_rslora)
+    updates = updates_for(models(), lora={"rank": 4, "start": tmp_path / "in"})
+    torch.testing.assert_close(host_copy(updates.learner.weights()), merged)
+    await step(updates, sampled(0))
+    updates.learner.save_adapters(tmp_path / "out")
+    loaded = peft.PeftModel.from_pretrained(random_model("qwen3"), tmp_path / "out")
+    trained = host_copy(named_weights(loaded.merge_and_unload()))
+    torch.testing.assert_close(host_copy(updates.learner.weights()), trained)
+    assert distance(trained, merged) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "cause"),
+    [
+        ({}, {"rank": 2}, "set lora.rank=4"),
+        ({}, {"targets": ["q_proj"]}, "fits .*v_proj"),
+        ({"use_dora": True}, {}, "uses use_dora"),
+        ({}, {"start": "nowhere"}, "has no adapter_config.json"),
+    ],
+)
+def test_a_peft_folder_that_does_not_fit_is_refused(models, tmp_path, theirs, ours, cause):
+    peft_folder(tmp_path, target_modules=["v_proj"], **theirs)
+    with pytest.raises(PacelineError, match=f"lora.start: .*{cause}"):
+        updates_for(models(), lora={"rank": 4, "start": tmp_path} | ours)

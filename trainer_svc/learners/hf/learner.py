@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ class TransformersLearner:
         if config.lora.rank:
             layers = target_layers(self._model, spec, config.lora.targets)
             self._adapters = Adapters(self._model, config.lora, layers)
+            if config.lora.start:
+                self._adapters.load(config.lora.start)
         self._reference = self._load() if config.algorithm.kl and not self._adapters else None
         if path.is_packed:  # Only now, as choosing LoRA's layers takes a plain forward pass.
             for root in filter(None, [self._root, self._reference]):
@@ -88,8 +91,15 @@ class TransformersLearner:
         if math.isfinite(norm):
             self._optimizer.step()
             self._copy_masters_to_model()
-        torch._foreach_zero_(self._gradients)
+        self.clear_gradient()
         return norm
+
+    def clear_gradient(self) -> None:
+        torch._foreach_zero_(self._gradients)
+
+    def save_adapters(self, folder: Path) -> None:
+        if self._adapters:
+            self._adapters.save(folder, self._config.model)
 
     def weights(self) -> Weights:
         if self._adapters:

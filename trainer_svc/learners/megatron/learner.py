@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,9 +84,15 @@ class MegatronLearner:
         if math.isfinite(norm):
             self._adam.step()
             self._copy_masters_to_model()
+        self.clear_gradient()
+        return norm
+
+    def clear_gradient(self) -> None:
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
-        return norm
+
+    def save_adapters(self, folder: Path) -> None:
+        pass  # It trains none.
 
     def weights(self) -> Weights:
         return self._loader.weights()
