@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError, ValidationInfo, field_validator
 
 from paceline.config.algorithm import AlgorithmConfig
 from paceline.config.base import Count, Name, Positive, Section, explain
@@ -84,13 +84,21 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     sampling: SamplingConfig = SamplingConfig()
     eval: EvalConfig = EvalConfig()
-    trainer: TrainerConfig = TrainerConfig()
     lora: LoraConfig = LoraConfig()
+    trainer: TrainerConfig = Field(TrainerConfig(), validate_default=True)
     rollout: RolloutConfig = RolloutConfig()
     refit: RefitConfig = RefitConfig()
     run: RunConfig = RunConfig()
     insight: InsightConfig = InsightConfig()
     slurm: SlurmConfig = SlurmConfig()
+
+    @field_validator("trainer")
+    @classmethod
+    def _adapters_learn_faster(cls, trainer: TrainerConfig, info: ValidationInfo) -> TrainerConfig:
+        has_adapters = info.data.get("lora", LoraConfig()).rank
+        if has_adapters and "lr" not in trainer.model_fields_set:
+            return trainer.model_copy(update={"lr": 1e-5})
+        return trainer
 
     def by_environment(self) -> dict[str, "Config"]:
         """Returns each environment's view: the config of a run that has that environment alone."""

@@ -16,7 +16,7 @@ class TrainerConfig(Section):
     backend: Literal["auto", "transformers", "megatron"] = "auto"
     """`auto` takes Megatron-Core on a GPU, if it is installed and knows the model."""
     lr: NonNegative = 1e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate. Default: 1e-6, or 1e-5 with `lora.rank`."""
     warmup_steps: Natural = 0
     """The learning rate rises in a line over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"

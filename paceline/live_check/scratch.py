@@ -17,7 +17,7 @@ _LAYOUT = {
     "trainer": {"lr", "warmup_steps", "decay", "min_lr", "weight_decay", "prometheus"},
     "rollout": {"kv_cache_gib", "max_batch_tokens"},
     "refit": set[str](),
-    "lora": set[str](),
+    "lora": {"start"},
 }
 """The sections that are taken from the user's config, each without the keys that it names."""
 _PROMPTS, _LENGTH = 1000, 128

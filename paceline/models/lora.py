@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,23 @@ class Adapters:
             task_type="CAUSAL_LM",
         )
         self._model, self._peft = model, peft.get_peft_model(model, config).eval()
+        self._parameters = {n: p for n, p in self._peft.named_parameters() if p.requires_grad}
+        self._start: dict[str, Tensor] = {}
 
-    def disabled(self) -> contextlib.AbstractContextManager[None]:
-        return self._peft.disable_adapter()
+    @contextlib.contextmanager
+    def initial(self) -> Iterator[None]:
+        """Makes the model compute what it did before the run's first step."""
+        self._swap_with_start()
+        try:
+            with contextlib.nullcontext() if self._start else self._peft.disable_adapter():
+                yield
+        finally:
+            self._swap_with_start()
+
+    def _swap_with_start(self) -> None:
+        for name, other in self._start.items():
+            parameter = self._parameters[name]
+            parameter.data, self._start[name] = other, parameter.data
 
     @torch.no_grad()
     def merged_weights(self) -> Weights:
@@ -70,18 +85,18 @@ class Adapters:
         """Starts from a peft folder's adapters. Layers that it lacks keep their fresh ones."""
         own = self._peft.peft_config["default"]
         rescale = saved_scale(folder, own.r) / (own.lora_alpha / own.r)
-        parameters = {n: p for n, p in self._peft.named_parameters() if p.requires_grad}
         try:
             saved = safetensors.torch.load_file(folder / "adapter_model.safetensors")
         except (OSError, safetensors.SafetensorError) as error:
             raise PacelineError(f"lora.start: cannot load {folder}: {first_line(error)}") from None
         for name, tensor in saved.items():
-            parameter = parameters.get(re.sub(r"\.weight$", ".default.weight", name))
+            parameter = self._parameters.get(re.sub(r"\.weight$", ".default.weight", name))
             if parameter is None or parameter.shape != tensor.shape:
                 raise PacelineError(
                     f"lora.start: no adapter of this model and lora.targets fits {name}"
                 )
             parameter.copy_(tensor.float() * (rescale if ".lora_B." in name else 1))
+        self._start = {name: parameter.clone() for name, parameter in self._parameters.items()}
 
     def save(self, folder: Path, base: ModelConfig) -> None:
         config = self._peft.peft_config["default"]

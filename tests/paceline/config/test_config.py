@@ -87,6 +87,19 @@ def test_a_mistake_gets_one_line_that_names_it(load, text, override, message):
     assert message in str(error.value) and "\n" not in str(error.value)
 
 
+@pytest.mark.parametrize(
+    ("more", "lr"),
+    [
+        ("", 1e-6),
+        ("lora: {rank: 8}", 1e-5),
+        ("lora: {rank: 8}\ntrainer: {warmup_steps: 2}", 1e-5),
+        ("lora: {rank: 8}\ntrainer: {lr: 1e-6}", 1e-6),
+    ],
+)
+def test_the_default_learning_rate_is_higher_with_lora(load, more, lr):
+    assert load(LEAST + more).trainer.lr == lr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(load, encoding):
     assert load(("# café\n" + LEAST).replace("\n", "\r\n").encode(encoding)) == load()

@@ -74,6 +74,13 @@ def test_its_run_has_the_users_layout_and_nothing_else_of_theirs(project):
     assert len({tuple(one.flatten()[:8].tolist()) for one in tensors}) == len(tensors)
 
 
+def test_its_adapters_do_not_start_from_those_of_the_real_model(project):
+    project.set({"lora.rank": 4, "lora.start": "adapter"})
+    (scratch := Scratch(project.root / "scratch")).prepare(project.config(), on_gpus=False)
+    own = load_config(scratch.config).lora
+    assert (own.rank, own.start) == (4, None)
+
+
 def test_a_model_that_cannot_be_made_small_leaves_nothing(project):
     (project.root / "config.json").write_text(json.dumps({"model_type": "vit"}))
     project.set({"model.name": str(project.root)})

@@ -83,6 +83,27 @@ async def test_a_run_starts_from_a_peft_folder_and_leaves_one(models, tmp_path, 
     assert distance(trained, merged) > 1e-3
 
 
+async def test_the_kl_reference_keeps_the_adapters_that_the_run_started_from(models, tmp_path):
+    def build(kl):
+        lora = {"rank": 4, "start": tmp_path}
+        return updates_for(models(), {"lr": 1e-2}, lora=lora, algorithm={"kl": kl})
+
+    def logprobs(weights):
+        assign_weights(model, weights.items())
+        values, _, mask = padded(model, groups)
+        return values[mask > 0].detach()
+
+    groups, model = sampled(0), random_model("qwen3")
+    initial = logprobs(peft_folder(tmp_path, target_modules=["v_proj"]))
+    free, held = build(0), build(0.5)
+    assert (await step(held, groups))[0] == pytest.approx((await step(free, groups))[0], abs=1e-6)
+    gap = initial - logprobs(host_copy(held.learner.weights()))
+    restore(free.learner, saved(held.learner))
+    extra = (await step(held, groups))[0] - (await step(free, groups))[0]
+    assert extra == pytest.approx(0.5 * (gap.exp() - gap - 1).mean().item(), rel=1e-3)
+    assert extra > 0.01
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours", "cause"),
     [

@@ -153,7 +153,7 @@ class TransformersLearner:
 
     @torch.no_grad()
     def _reference_forward(self, micro_batch: MicroBatch) -> TargetLogprobs:
-        with self._adapters.disabled() if self._adapters else contextlib.nullcontext():
+        with self._adapters.initial() if self._adapters else contextlib.nullcontext():
             return self._forward(self._reference or self._root, micro_batch)
 
     def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:
