@@ -1,6 +1,8 @@
 # GSM8K on one 80 GB GPU. Put train.jsonl and test.jsonl, as published in
 # https://github.com/openai/grade-school-math, into examples/gsm8k/, or name them:
 #   paceline train examples/gsm8k.yaml data.train=train.jsonl data.eval=test.jsonl
+# This recipe has not been run. Its learning rate and length limit are those of verl's GRPO example
+# for GSM8K, which has 1,024 prompts a step and a KL weight of 0.001.
 model: {name: Qwen/Qwen2.5-1.5B-Instruct}
 data: {train: gsm8k/train.jsonl, eval: gsm8k/test.jsonl}
 reward: math
