@@ -80,7 +80,7 @@ def test_a_cancelled_request_is_never_mentioned_again(models):
     engine.step().extend_samples()
     engine.add(waiting := request(3, 3))
     for one in gone, waiting:
-        engine.cancel(one)
+        engine.cancel(one.samples)
     run(engine, [kept])
     assert (gone.num_tokens, waiting.num_tokens) == (2, 0)
     assert_right([kept])
