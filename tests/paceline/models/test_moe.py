@@ -109,7 +109,7 @@ def replay_sharded(rank, path):
         fsdp.shard(root, torch.float32, torch.device("cpu"))
         run(whole, OTHERS)
         routers.replay = root.routers.replay = routers.chosen().flatten(1)
-        logprobs = root(lambda model: model(TOKENS, use_cache=False).logits.log_softmax(-1))
+        logprobs = root(lambda model, _: model(TOKENS, use_cache=False).logits.log_softmax(-1))
         logprobs[0, :, 3].sum().backward()
         gradients = {name: p.grad.full_tensor() / 2 for name, p in sharded.named_parameters()}
         torch.testing.assert_close((logprobs, gradients), run(whole)[0], atol=1e-4, rtol=1e-4)
