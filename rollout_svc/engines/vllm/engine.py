@@ -14,6 +14,7 @@ import torch
 
 from paceline.errors import PacelineError, first_line
 from paceline.models import hf
+from paceline.models.head import decoder_of
 from paceline.models.packed.cache import CacheLayout
 from paceline.models.packed.forward import pack
 from paceline.models.probe import probe
@@ -184,7 +185,9 @@ class VllmEngine:
 def _max_running(config: EngineConfig) -> int:
     """On a GPU, vLLM refuses to start unless its cache has a recurrent state for each sequence."""
     model = hf.empty_model(config.spec, torch.device("meta"))
-    if not (model._is_stateful and probe(config.spec).is_packed):
+    # Each kind of recurrent layer has a convolution. Other models are spared the probe.
+    is_recurrent = any(isinstance(one, torch.nn.Conv1d) for one in decoder_of(model).modules())
+    if not (is_recurrent and probe(config.spec).is_packed):
         return config.settings.max_running or _MAX_RUNNING
     model.set_experts_implementation("batched_mm")  # The others read the routers' choice.
     pack(model)
