@@ -23,6 +23,8 @@ class ImageFeatures:
         self._vision = vision
         self._processor: Any = MULTIMODAL_REGISTRY.create_processor(model_config)
         self._processor.info.get_hf_processor = lambda **_: vision.processor.stock
+        # vLLM 0.35 would ask the processor's part for video, which ours lacks, for its options.
+        self._processor.info.get_supported_mm_processor_kwargs = dict
         self._prompt = self._processor.dummy_inputs.get_dummy_text({"image": 1})
         self._item(vision.blank)  # What cannot work fails now, and not in a request.
 
