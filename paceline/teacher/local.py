@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,13 +12,15 @@ from torch import Tensor
 from paceline.config.schema import ModelConfig
 from paceline.config.teacher import TeacherConfig
 from paceline.errors import PacelineError
+from paceline.kernels.varlen_attention import AttentionMetadata
 from paceline.models import hf, padded
 from paceline.models.head import logits_of
 from paceline.models.hub import check_model, model_folder
+from paceline.models.packed.forward import hidden_states, pack
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.teacher.base import PROBE_TEXT, Targets
-from paceline.types import Floats
+from paceline.types import Floats, Ids
 
 _BATCH_TOKENS = 8192
 _CHUNK_LOGITS = 1 << 26  # 256 MiB in float32, beside a KV cache that takes most of the GPU.
@@ -64,6 +67,8 @@ class LocalTeacher:
     def __init__(self, settings: TeacherConfig, student: ModelSpec, device: torch.device) -> None:
         self._spec, self._device = teacher_spec(settings, student, with_weights=True), device
         self._model, self._path = hf.load_model(self._spec, device), probe(self._spec)
+        if self._path.is_packed:
+            pack(self._model)
         self._thread = ThreadPoolExecutor(1, "teacher")
 
     async def logprobs(self, sequences: list[Targets], temperature: float) -> list[Floats]:
@@ -76,14 +81,32 @@ class LocalTeacher:
 
     @torch.no_grad()
     def _score(self, sequences: list[Targets], temperature: float) -> list[Floats]:
-        model, found = self._model.to(self._device), {}
-        lengths = [len(one.tokens) - 1 for one in sequences]
-        for batch in padded.batches(lengths, _BATCH_TOKENS, self._path.pads):
-            inputs = [self._known(sequences[index].tokens[:-1]) for index in batch]
-            rows = padded.forward(model, inputs, with_head=not self._path.chunks_logits)
+        self._model.to(self._device)
+        lengths, found = [len(one.tokens) - 1 for one in sequences], {}
+        is_packed = self._path.is_packed
+        for batch in padded.batches(lengths, _BATCH_TOKENS, is_packed or self._path.pads):
+            inputs = [sequences[index].tokens[:-1] for index in batch]
+            rows = self._packed(inputs) if is_packed else self._padded(inputs)
             for index, row in zip(batch, rows, strict=True):
                 found[index] = self._of_targets(row, sequences[index], temperature)
         return [found[index].cpu().numpy() for index in range(len(sequences))]
+
+    def _packed(self, inputs: list[Ids]) -> Iterable[Tensor]:
+        """Reads the tokens that all the sequences begin with, such as a group's prompt, once."""
+        shortest = min(map(len, inputs))
+        is_common = np.all([one[:shortest] == inputs[0][:shortest] for one in inputs], axis=0)
+        shared = int(is_common.cumprod().sum())
+        parts = [inputs[0][:shared], *(one[shared:] for one in inputs)]
+        flat = np.concatenate(parts)
+        prefix, *own = np.split(np.arange(len(flat)), np.cumsum([*map(len, parts[:-1])]))
+        paths = [np.append(prefix, indices) for indices in own]
+        batch = AttentionMetadata.of(paths, self._device)
+        hidden = hidden_states(self._model, self._known(flat), batch.positions, batch)
+        return (hidden[path] for path in paths)
+
+    def _padded(self, inputs: list[Ids]) -> Iterable[Tensor]:
+        with_head = not self._path.chunks_logits
+        return padded.forward(self._model, [*map(self._known, inputs)], with_head)
 
     def _of_targets(self, row: Tensor, targets: Targets, temperature: float) -> Tensor:
         """`row` has the hidden states of a sequence, or its logits if the head cannot run apart."""

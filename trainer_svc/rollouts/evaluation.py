@@ -31,7 +31,8 @@ async def sample_all(client: RolloutClient, prompts: list[Prompt], version: int)
 
 def summary(groups: list[Group], config: Config) -> dict[str, float]:
     """Returns the eval metrics: of all the groups, and of each environment and data source."""
-    settings = {name: view.eval for name, view in config.by_environment().items()}
+    views = config.by_environment().items()
+    settings = {name: view.eval for name, view in views if view.reward or view.agent.name}
     return {
         f"eval/{prefix}{name}": value
         for prefix, part in ({"": groups} | splits(groups)).items()
@@ -45,14 +46,15 @@ def _scores(groups: list[Group], settings: dict[str, EvalConfig]) -> dict[str, f
     rewards = [reward for group in groups for reward in group.rewards]
     counts = []  # Of each group's samples, and of those that passed.
     for group in groups:
-        own = settings[group.prompt.environment]
-        counts.append((own.samples, sum(_has_passed(c, own) for c in group.completions)))
-    vetoed, n = sum(completion.is_vetoed for completion in completions), min(counts)[0]
+        if own := settings.get(group.prompt.environment):  # With only a teacher, nothing passes.
+            counts.append((own.samples, sum(_has_passed(c, own) for c in group.completions)))
+    vetoed = sum(completion.is_vetoed for completion in completions)
+    n = min((samples for samples, _ in counts), default=0)
     return {
         **({"reward": statistics.fmean(rewards)} if rewards else {}),
         **{
             f"pass@{k}": statistics.fmean(pass_at(k, *count) for count in counts)
-            for k in sorted({n, *(1 << power for power in range(n.bit_length()))})
+            for k in sorted({n, *(1 << power for power in range(n.bit_length()))} - {0})
         },
         **mean_scores("rewards/", completions),
         **teacher_kl("", completions),

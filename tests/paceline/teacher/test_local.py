@@ -10,6 +10,7 @@ import transformers
 from paceline.checks.preflight import check_inputs
 from paceline.errors import PacelineError
 from paceline.models.hub import model_folder
+from paceline.models.packed.forward import hidden_states
 from paceline.models.spec import ModelSpec
 from paceline.teacher import local
 from paceline.types import Turn
@@ -34,16 +35,28 @@ def teachers(project, folder):
     return Teachers(config, ModelSpec.load(model_folder(config.model), config, DEVICE), DEVICE)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_5", "bloom"])
 async def test_its_logprobs_are_those_of_the_eager_model(project, models, monkeypatch, kind):
     monkeypatch.setattr(local, "_CHUNK_LOGITS", 3 * 64)
     sampled = [[5], [30, 2, 31, 32, 33, 34, 35], [7, 8]]
+    project.set({"model.name": str(models(kind))})
     own = teachers(project, models(kind))
     own.sleep()
     taught = await own.taught(PROMPT, list(map(completion, sampled)), 0.7)
     for one, tokens in zip(taught, sampled, strict=True):
         reference = expected(models(kind), PROMPT.tokens, tokens, 0.7)
         assert one.teacher_logprobs == pytest.approx(reference, abs=1e-4)
+
+
+async def test_it_reads_a_groups_prompt_once(project, models, monkeypatch):
+    def counted(model, tokens, *rest):
+        read.append(len(tokens))
+        return hidden_states(model, tokens, *rest)
+
+    own, read = teachers(project, models("llama")), []
+    monkeypatch.setattr(local, "hidden_states", counted)
+    await own.taught(PROMPT, [completion([5, 6, 7]), completion([8, 9])], 1.0)
+    assert read == [len(PROMPT.tokens) + 2 + 1]
 
 
 async def test_an_episode_is_read_as_it_was_sampled_and_over_the_kept_ids(project, models):

@@ -31,6 +31,13 @@ def test_an_unscored_completion_is_out_of_the_mean_and_has_not_passed():
     assert summary(groups, config_of(samples=3, pass_reward=0.3))["eval/pass@3"] == 1
 
 
+def test_without_a_reward_there_is_no_pass_rate():
+    data = {"train": "a", "eval": "b"}
+    config = load_config({"model": {"name": "m"}, "data": data, "teacher": "t"})
+    found = summary([group([1], [completion([5], None)])], config)
+    assert set(found) == {"eval/prompts", "eval/completions", "eval/length"}
+
+
 def pass_rate(reward, scores, pass_on=None, **fields):
     scored = dataclasses.replace(
         completion([5], reward), scores=scores, first_reward="math", **fields
