@@ -57,6 +57,7 @@ async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
                 await server.set_serving(True)
                 await job.run()
         finally:
+            run.stop.set()  # The calls that end now are no replica's fault.
             await server.stop()
 
 

@@ -112,7 +112,7 @@ def test_a_judges_outage_loses_no_group(project):
 
 def test_a_run_that_trained_on_nothing_fails(project):
     output = project.train("reward=reward.py:nothing").finish(status=1)
-    assert "trained on nothing" in output and "Finished" not in output
+    assert "trained on nothing" in output and "Finished" not in output and "Lost" not in output
     assert not project.folder.model.exists()
 
 
