@@ -111,6 +111,11 @@ class Config(Section):
         """Each environment's share of the trained prompts is in proportion to its weight here."""
         return {e.name: e.weight for e in self.environments} or {DEFAULT_ENVIRONMENT: 1.0}
 
+    @property
+    def has_reward(self) -> bool:
+        """A reward or an agent scores this view's completions, unless it has only a teacher."""
+        return bool(self.reward or self.agent.name)
+
     def _view(self, entry: EnvironmentConfig) -> "Config":
         sections: dict[str, Any] = {name: {} for name in OWN_SECTIONS if name != "reward"}
         for key, value in (entry.inherited(self._shared) | entry.settings).items():
@@ -170,7 +175,6 @@ class Config(Section):
     def _conflicts_of_one(self) -> dict[str, object]:
         grpo, trainer, rollout = self.grpo, self.trainer, self.rollout
         kept = max(size * sampling.fewest_kept_ids for size, sampling in self._samplings())
-        has_reward = self.reward or self.agent.name
         needs_reward = {
             "algorithm.dynamic_sampling": self.algorithm.dynamic_sampling,
             "eval.keep_best": self.eval.keep_best,
@@ -179,8 +183,8 @@ class Config(Section):
         sets_scoring = self.scoring != ScoringConfig(patience=self.scoring.patience)
         return {
             "data.train is required": not self.data.train,
-            "reward is required": not has_reward and not self.teacher.is_set,
-            **{f"{key} needs a reward": self.teacher.is_set and not has_reward and is_set
+            "reward is required": not self.has_reward and not self.teacher.is_set,
+            **{f"{key} needs a reward": self.teacher.is_set and not self.has_reward and is_set
                for key, is_set in needs_reward.items()},
             "a teacher at a url gives logprobs at temperature 1 over all tokens, so "
             "sampling.temperature, top_k and top_p cannot apply":

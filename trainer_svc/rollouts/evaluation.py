@@ -32,7 +32,7 @@ async def sample_all(client: RolloutClient, prompts: list[Prompt], version: int)
 def summary(groups: list[Group], config: Config) -> dict[str, float]:
     """Returns the eval metrics: of all the groups, and of each environment and data source."""
     views = config.by_environment().items()
-    settings = {name: view.eval for name, view in views if view.reward or view.agent.name}
+    settings = {name: view.eval for name, view in views if view.has_reward}
     return {
         f"eval/{prefix}{name}": value
         for prefix, part in ({"": groups} | splits(groups)).items()
