@@ -88,7 +88,8 @@ class Sandbox:
                     f"the sandbox cannot start: {said}. It takes bubblewrap 0.7 or later, and "
                     "leave to create user namespaces"
                 )
-            passed = int(reported.partition(token.encode())[2][:8] or 0)
+            # Its threads may break a limit after its tests have passed.
+            passed = 0 if broken_limit else int(reported.partition(token.encode())[2][:8] or 0)
             is_good = not process.returncode and passed == len(tests)
             failure = broken_limit or ("" if is_good else said or "it exited early")
             return Run(_read(output), passed, failure)

@@ -130,6 +130,9 @@ def test_each_limit_fails_its_program_alone():
         assert score.reward == 0 and cause in score.extra["code"]
     (slow,) = scored("assert True", "while True: pass", timeout=0.5)
     assert slow.reward == 0 and "out of time" in slow.extra["code"]
+    lingering = "import threading, time; threading.Thread(target=time.sleep, args=[600]).start()"
+    (late,) = scored("assert True", lingering, timeout=2)
+    assert late.reward == 0 and "out of time" in late.extra["code"]
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ def test_the_learner_matches_and_trains_the_tower(project, kind, ranks):
     expected_logprobs, expected = stock(kind, folder)
     assert logprobs == expected_logprobs
     assert distance(gradient, expected) < 1e-3
-    assert gradient[in_tower(gradient)[0]].norm() > 0
+    # LLaVA reads its tower's last layer but one, so not every tensor there has a gradient.
+    assert any(gradient[name].norm() > 0 for name in in_tower(gradient))
 
 
 @pytest.mark.parametrize("kind", kinds("idefics3"))
