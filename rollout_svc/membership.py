@@ -56,12 +56,14 @@ async def join(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Ev
     """Returns True when the trainer says to leave, and False when the connection is lost."""
     async with connect(trainer) as channel:
         call: Any = trainer_pb2_grpc.TrainerServiceStub(channel).Join()  # type: ignore[call-arg]
-        heartbeats = asyncio.create_task(_heartbeat(call, hello, lease, draining))
+        admitted = asyncio.Event()
+        heartbeats = asyncio.create_task(_heartbeat(call, hello, lease, admitted, draining))
         try:
             while True:
                 async with rpc.deadline(lease, "word from the trainer"):
                     if (await rpc.read(call)).leave:
                         return True
+                admitted.set()
         except (grpc.aio.AioRpcError, PacelineError) as error:
             _raise_if_refused(error)
             log.warning("Out of the fleet: %s", describe(error))
@@ -70,9 +72,12 @@ async def join(trainer: str, hello: pb.Hello, lease: float, draining: asyncio.Ev
             heartbeats.cancel()
 
 
-async def _heartbeat(call: Any, hello: pb.Hello, lease: float, draining: asyncio.Event) -> None:
+async def _heartbeat(
+    call: Any, hello: pb.Hello, lease: float, admitted: asyncio.Event, draining: asyncio.Event
+) -> None:
     with contextlib.suppress(grpc.aio.AioRpcError):  # The reader sees it too.
         await rpc.write(call, pb.JoinRequest(hello=hello))
+        await admitted.wait()  # If a write crosses a refusal, gRPC loses the refusal's status.
         while True:
             is_draining = draining.is_set()
             await rpc.write(call, pb.JoinRequest(heartbeat=pb.Heartbeat(draining=is_draining)))
