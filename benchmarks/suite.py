@@ -3,6 +3,8 @@
 import argparse
 import json
 import math
+import statistics
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import transformers
 
 from benchmarks import harness, workload
 from paceline.models.dims import ModelDims
+from paceline.run_folder import RunFolder
 
 PROMPT_LENGTH = 100
 
@@ -89,17 +92,25 @@ def measure(name: str, engine: str, options: argparse.Namespace, ceilings: harne
     chosen, memory = WORKLOADS[name], dict[str, float]()
     warm_up, cool_down = chosen.max_lag + 1, math.ceil(chosen.max_lag / 2)
     settings = f"grpo.steps={warm_up + options.steps + cool_down}", f"rollout.engine={engine}"
-    config = chosen.prepare(options)
+    config, began = chosen.prepare(options), time.time()
     with harness.peak_gpu_gib(memory):
         rows = harness.train(config, f"{name}-{engine}", *settings, *options.overrides)
+    rows = rows[warm_up : warm_up + options.steps]
     tokens, prompt_tokens, seconds, waited = (
-        sum(row[key] for row in rows[warm_up : warm_up + options.steps])
+        sum(row[key] for row in rows)
         for key in ("tokens/completion", "tokens/prompt", "time/step", "time/exposed_generation")
     )
     floor = ceilings.floor(chosen.operations(tokens + prompt_tokens))
+    refit, pause, mismatch = (
+        statistics.median(row.get(key, math.nan) for row in rows)
+        for key in ("time/refit", "time/refit_pause", "mismatch/token_mult_prob_error")
+    )
+    first = json.loads(RunFolder(config.parent / f"{name}-{engine}").timeline.open().readline())
     return (
         f"{name} with {engine}: {seconds / floor:.1f} times the floor, "
-        f"{tokens / seconds:,.0f} tokens/s, trainer idle {waited / seconds:.0%}"
+        f"{tokens / seconds:,.0f} tokens/s, trainer idle {waited / seconds:.0%}, "
+        f"refit {refit:.3f} s with a pause of {1000 * pause:.0f} ms, mismatch {mismatch:.3f}, "
+        f"step 1 after {first['origin'] + first['trainer'][-1][2] - began:.0f} s"
     ) + "".join(f", {value} {unit}" for unit, value in memory.items())
 
 

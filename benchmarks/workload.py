@@ -63,9 +63,9 @@ def write_inputs(options: argparse.Namespace, work: Path, model: Any = MODEL) ->
             print(json.dumps({"prompt": chat}), file=prompts)
 
 
-def prepare(options: argparse.Namespace) -> Path:
+def prepare(options: argparse.Namespace, model: Any = MODEL) -> Path:
     """Writes the model, the prompts and Paceline's config. Returns the config's path."""
-    write_inputs(options, work := options.work.absolute())
+    write_inputs(options, work := options.work.absolute(), model)
     config = {
         "model": {"name": "./model", "max_length": MAX_LENGTH},
         "data": {"train": "prompts.jsonl"},

@@ -20,7 +20,7 @@ from paceline.kernels.convolution import convolve
 from paceline.kernels.flash_attention import flash_attention, flash_takes
 from paceline.kernels.scan import ScanInputs
 from paceline.kernels.tree_scan import TreeScan
-from paceline.torch_utils.devices import to_device
+from paceline.torch_utils.devices import fused_on_gpu, to_device
 
 
 @dataclass(frozen=True)
@@ -91,18 +91,9 @@ class AttentionMetadata:
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """Convolves [tokens, channels] with [channels, width], each sequence on its own."""
-        history, in_keys = weight.shape[1] - 1, np.cumsum([0, *self.key_lengths])
-        # Each segment's tokens follow `history` earlier ones. Index -1 reads a row of zeros.
-        windows, outputs, size = [], [], 0
-        for first, queries, keys in zip(
-            in_keys, self.query_lengths, self.key_lengths, strict=False
-        ):
-            positions = np.arange(keys - queries - history, keys)
-            windows.append(np.where(positions < 0, -1, first + positions))
-            outputs.append(size + np.arange(queries))
-            size += len(positions)
-        index = F.pad(self.key_index, (0, 1), value=len(x))[self._join(windows)]
-        return convolve(gather(F.pad(x, (0, 0, 0, 1)), index), weight)[self._join(outputs)]
+        if (history := weight.shape[1] - 1) not in self._windows:
+            self._windows[history] = self._with_history(history)
+        return _convolve_rows(x, weight, *self._windows[history])
 
     def scan(self, inputs: ScanInputs) -> Tensor:
         """Runs a recurrence along each sequence, and returns [tokens, heads, value size]."""
@@ -112,10 +103,30 @@ class AttentionMetadata:
     def _tree_scan(self) -> TreeScan:
         return TreeScan(self.query_lengths, self.forks, self.positions.device)
 
-    def _join(self, indices: list[np.ndarray]) -> Tensor:
-        return to_device(np.concatenate(indices), self.positions.device)
+    @cached_property
+    def _windows(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
+
+    def _with_history(self, history: int) -> tuple[Tensor, Tensor]:
+        """Returns the segments' tokens, each segment after the `history` tokens before it, and
+        where each token's convolution then begins. An index past the batch stands for zeros."""
+        windows, outputs, size, first = [], [], 0, 0
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            positions = np.arange(keys - queries - history, keys)
+            windows.append(np.where(positions < 0, -1, first + positions))
+            outputs.append(size + np.arange(queries))
+            size, first = size + len(positions), first + keys
+        keys_then_zeros = F.pad(self.key_index, (0, 1), value=len(self.positions))
+        index = keys_then_zeros[to_device(np.concatenate(windows), self.positions.device)]
+        return index, to_device(np.concatenate(outputs), self.positions.device)
 
 
+@fused_on_gpu
+def _convolve_rows(x: Tensor, weight: Tensor, index: Tensor, outputs: Tensor) -> Tensor:
+    return convolve(gather(F.pad(x, (0, 0, 0, 1)), index), weight).index_select(0, outputs)
+
+
+@fused_on_gpu
 def gather(rows: Tensor, index: Tensor) -> Tensor:
     """Selects rows in float32: bfloat16 could not sum the gradients of hundreds of uses of one."""
     return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)

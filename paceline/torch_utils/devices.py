@@ -50,6 +50,13 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+@functools.cache
+def overlaps_launches(device: torch.device) -> bool:
+    """Returns whether a kernel can start before the last has ended: programmatic dependent launch,
+    or PDL. Such a kernel must call `gdc_wait` before it reads what the last one wrote."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copies an array without waiting for the device's queued work. Integers become int64."""
     tensor = torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None)
@@ -92,20 +99,21 @@ def expandable_segments() -> Iterator[None]:
 
 
 def fused_on_gpu(function: F) -> F:
-    """Compiles `function` when its first argument is on a GPU. A CPU would only wait for gcc.
+    """Compiles `function` when its first tensor is on a GPU. A CPU would only wait for gcc.
 
     Each tensor's first axis may vary. The others are constants, which makes for faster kernels.
     """
     compiled = functools.cache(lambda: torch.compile(function))
 
     @functools.wraps(function)
-    def wrapper(first: torch.Tensor, *rest: Any) -> Any:
-        if not first.is_cuda:
-            return function(first, *rest)
+    def wrapper(*arguments: Any) -> Any:
+        tensors = [one for one in arguments if torch.is_tensor(one)]
+        if not tensors[0].is_cuda or torch.compiler.is_compiling():
+            return function(*arguments)
         kernel = compiled()
-        for tensor in first, *rest:
-            if torch.is_tensor(tensor) and tensor.ndim:
+        for tensor in tensors:
+            if tensor.ndim:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return kernel(first, *rest)
+        return kernel(*arguments)
 
     return cast(F, wrapper)

@@ -149,8 +149,6 @@ class EngineRunner:
         output = engine.step()
         self.stats.add(output.num_steps, sum(map(len, output.tokens)), time.monotonic() - began)
         self._record([output])
-        for on_step in self._on_step.values():
-            on_step()
 
     def _process_commands(self) -> None:
         """Runs a command. An idle engine awaits a whole burst of prompts, to prefill together."""
@@ -259,6 +257,8 @@ class EngineRunner:
         for request in dict.fromkeys(sample.request for sample in ended):
             if request.is_finished:
                 _resolve(self._running.pop(request), request.samples)
+        for on_step in self._on_step.values():
+            on_step()
 
     def _stamp(self, sample: Sample) -> None:
         assert self.version

@@ -47,19 +47,30 @@ def sample_inverse_cdf(
 
     It finds a block of ids and then the id in it, so the logits are read only once.
     """
-    rows, points = torch.arange(len(logits), device=logits.device), uniforms[:, None]
     vocab_size = logits.shape[1]
     if padding := -vocab_size % _BLOCK:
         logits = F.pad(logits, (0, padding), value=-torch.inf)
     blocks = logits.unflatten(1, (-1, _BLOCK))
-    maxima, log_sums = _block_statistics(blocks, temperatures)
-    log_total = log_sums.logsumexp(1, keepdim=True)
+    statistics = _block_statistics(blocks, temperatures)
+    return _draw(blocks, *statistics, temperatures, uniforms[:, None], vocab_size)
+
+
+@fused_on_gpu
+def _draw(
+    blocks: Tensor,
+    maxima: Tensor,
+    log_sums: Tensor,
+    temperatures: Tensor,
+    points: Tensor,
+    vocab_size: int,
+) -> tuple[Tensor, Tensor]:
+    rows, log_total = torch.arange(len(blocks), device=blocks.device), log_sums.logsumexp(1, True)
     block, within = _locate((log_sums - log_total).exp(), points)
     block = torch.where(points < 0, maxima.argmax(1, keepdim=True), block)
     logprobs = blocks[rows, block[:, 0]] / temperatures[:, None] - log_total
     index, _ = _locate(logprobs.softmax(1), within)
     index = torch.where(points < 0, logprobs.argmax(1, keepdim=True), index)
-    tokens = (block * _BLOCK + index).clamp_(max=vocab_size - 1)
+    tokens = (block * _BLOCK + index).clamp(max=vocab_size - 1)
     return tokens[:, 0], logprobs.gather(1, index)[:, 0]
 
 
@@ -76,7 +87,7 @@ def _locate(probs: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     ends = probs.cumsum(1, dtype=torch.float64)
     points = points.clamp(0, 1 - 1e-12) * ends[:, -1:]
     # A row of NaNs has no such bin. Its logprob will tell.
-    index = torch.searchsorted(ends, points, right=True).clamp_(max=ends.shape[1] - 1)
+    index = (ends <= points).sum(1, keepdim=True).clamp(max=ends.shape[1] - 1)
     return index, 1 - (ends.gather(1, index) - points) / probs.gather(1, index)
 
 

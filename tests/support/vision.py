@@ -179,11 +179,12 @@ an image, and the settings of its parts."""
 
 def random_vl_model(kind, seed=0, **text):
     torch.manual_seed(seed)
-    own = KINDS[kind]
+    own, text = KINDS[kind], SHAPE | KINDS[kind]["text"] | text
+    outputs = {"out_hidden_size": text["hidden_size"]} if "out_hidden_size" in own["tower"] else {}
     config = transformers.AutoConfig.for_model(
         kind,
-        text_config=SHAPE | own["text"] | text,
-        vision_config=dict(own["tower"]),
+        text_config=text,
+        vision_config=own["tower"] | outputs,
         image_token_id=CELL,
         **own.get("config", {}),
     )

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
 
+from paceline.kernels.experts import run_experts
 from paceline.models import patches
 from paceline.models.head import decoder_of
 from paceline.models.packed import mixers
@@ -24,8 +26,22 @@ def pack(model: Any) -> None:
     """
     decoder = decoder_of(model)
     decoder.config._attn_implementation = "paceline"
+    if decoder.config._experts_implementation in ("grouped_mm", "auto"):
+        decoder.config._experts_implementation = "paceline"
     patches.skip_padding_check(decoder)
     route_recurrent_layers(model)
+
+
+def compile_for_training(model: Any) -> None:
+    """Makes a model's packed passes run compiled layers, if they are on a GPU in 16 bits."""
+
+    def forward(plain: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
+        hidden = arguments[0] if arguments else options["hidden_states"]
+        is_fast = FORWARD_CONTEXT.get() and hidden.is_cuda and hidden.dtype != torch.float32
+        return (compiled if is_fast else plain)(*arguments, **options)
+
+    for (layer, _), compiled in patches.compiled_layers(decoder_of(model)).items():
+        layer.forward = functools.partial(forward, layer.forward, compiled)
 
 
 def route_recurrent_layers(model: Any) -> None:
@@ -70,4 +86,14 @@ def _while_packed(stand_in: Callable[..., Any], original: Any = None) -> Callabl
     return dispatch
 
 
+@torch.compiler.disable  # Its parts are compiled apart, once for all layers.
+def _experts(experts: Any, *routed: Tensor) -> Tensor:
+    # Grouped matrix products take rows of a multiple of 16 bytes.
+    is_aligned = all(size % 8 == 0 for size in experts.down_proj.shape[1:])
+    if is_aligned and not getattr(experts, "has_post_expert_norm", False):
+        return run_experts(experts, *routed)
+    return ExpertsInterface()["grouped_mm"](experts, *routed)
+
+
 transformers.AttentionInterface.register("paceline", _while_packed(mixers.attention))
+ExpertsInterface.register("paceline", _experts)

@@ -1,15 +1,29 @@
 """Keeps on the device all that a decode step must know of each sequence."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.models.spec import ModelSpec
-from paceline.torch_utils.devices import to_device
+from paceline.torch_utils.devices import fused_on_gpu, to_device
 from rollout_svc.engines.embedded.sampler import filters
 from rollout_svc.engines.embedded.scheduler import Chunk
+
+
+class Rows(NamedTuple):
+    """The inputs of one decode step, with a row for each of its sequences."""
+
+    tokens: Tensor
+    rope_positions: Tensor
+    lengths: Tensor
+    """Each sequence's length with its input token, or 0 if it is not live."""
+    block_tables: Tensor
+    temperatures: Tensor
+    top_k: Tensor
+    top_p: Tensor
 
 
 class BatchState:
@@ -49,12 +63,29 @@ class BatchState:
             slots, indices, pages = to_device(entries, self._device).T
             self.block_tables[slots, indices] = pages
 
-    def advance(self, slots: Tensor, tokens: Tensor, is_live: Tensor, positions: Tensor) -> None:
-        """Appends a token to each live row, and ends those that stop or reach their length."""
-        stops = (self._stop_bits[slots, tokens >> 3] >> (tokens & 7)) & 1
-        positions = positions + is_live
-        self.tokens[slots], self.positions[slots] = tokens, positions
-        self.is_live[slots] = is_live & (stops == 0) & (positions < self._last_positions[slots])
+    @fused_on_gpu
+    def read(self, slots: Tensor) -> Rows:
+        positions = self.positions[slots]
+        return Rows(
+            tokens=self.tokens[slots],
+            rope_positions=positions + self.mrope_deltas[slots],
+            lengths=(positions + 1) * self.is_live[slots],
+            block_tables=self.block_tables[slots],
+            temperatures=self.temperatures[slots],
+            top_k=self.top_k[slots],
+            top_p=self.top_p[slots],
+        )
+
+    @fused_on_gpu
+    def advance(self, slots: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
+        """Appends a token to each live row, and ends those that stop or reach their length.
+
+        Returns the tokens, with -1 for the rows that were not live.
+        """
+        stops, is_live = (self._stop_bits[slots, tokens >> 3] >> (tokens & 7)) & 1, lengths > 0
+        self.tokens[slots], self.positions[slots] = tokens, lengths
+        self.is_live[slots] = is_live & (stops == 0) & (lengths < self._last_positions[slots])
+        return tokens.where(is_live, -1)
 
     def _row(self, chunk: Chunk) -> dict[str, float | np.ndarray]:
         sequence, request, vision = chunk.sequences[0], chunk.request, self._spec.vision

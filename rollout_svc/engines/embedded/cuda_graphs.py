@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from paceline.models import patches
+from paceline.models.head import decoder_of
 
 log = logging.getLogger(__name__)
 
 Step = Callable[[], None]
 
 _BATCH_SIZES = (8, 16, 32, 64)
+_INDUCTOR = {"triton.enable_pdl": True, "combo_kernels": True}
+"""A decode step's kernels are tiny, so these overlap their launches and join independent ones."""
 
 
 def padded_batch_size(size: int) -> int:
@@ -42,7 +45,10 @@ class GraphCapturer:
     """Captures steps with the model's layers fused and compiled, into one memory pool."""
 
     def __init__(self, model: Any) -> None:
-        self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
+        decoder = decoder_of(model)
+        self._fusions = patches.compiled_layers(model, _INDUCTOR) | patches.skinny_linears(decoder)
+        self._fusions |= patches.merged_projections(model)
+        self._fusions |= patches.compiled_ends(decoder, _INDUCTOR)
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, step: Step) -> Step:

@@ -117,18 +117,13 @@ class ModelRunner:
 
     def _decode_step(self, size: int, plan: SamplingPlan) -> None:
         """Runs the model, samples, checks for stops and advances: all that a graph holds."""
-        state, slots, index = self._state, self._slots[:size], self._step_index
-        is_live, positions = state.is_live[slots], state.positions[slots]
-        batch = DecodeBatch(
-            self._cache, slots, state.block_tables[slots], (positions + 1) * is_live
-        )
-        rope_positions = positions + state.mrope_deltas[slots] if self._spec.vision else positions
-        hidden = hidden_states(self._model, state.tokens[slots], rope_positions, batch)
-        logits = logits_of(self._model, hidden)
-        settings = state.temperatures[slots], state.top_k[slots], state.top_p[slots]
-        found = sampler.sample(plan, logits, *settings, self._uniforms[index, :size][0])
-        state.advance(slots, found["tokens"], is_live, positions)
-        found["tokens"] = torch.where(is_live, found["tokens"], -1)
+        slots, index = self._slots[:size], self._step_index
+        rows = self._state.read(slots)
+        batch = DecodeBatch(self._cache, slots, rows.block_tables, rows.lengths)
+        hidden = hidden_states(self._model, rows.tokens, rows.rope_positions, batch)
+        settings = rows.temperatures, rows.top_k, rows.top_p, self._uniforms[index, :size][0]
+        found = sampler.sample(plan, logits_of(self._model, hidden), *settings)
+        found["tokens"] = self._state.advance(slots, found["tokens"], rows.lengths)
         if self._routers:
             found["experts"] = self._routers.chosen()
         results = self._results.setdefault((size, plan), {})

@@ -13,11 +13,11 @@ from tests.support.models import DEVICE
 LENGTHS, SHAPE = [3, 130, 1, 64, 65], (2, 6, 40)
 
 
-def random_inputs(tokens, has_beta):
+def random_inputs(tokens, has_beta, shape=SHAPE):
     torch.manual_seed(0)
     with DEVICE:
-        q, k = F.normalize(torch.randn(2, tokens, *SHAPE[:2]), dim=-1)
-        v, log_decay, beta = torch.randn(tokens, 2, 40), *torch.rand(2, tokens, 2)
+        q, k = F.normalize(torch.randn(2, tokens, *shape[:2]), dim=-1)
+        v, log_decay, beta = torch.randn(tokens, *shape[::2]), *torch.rand(2, tokens, shape[0])
     inputs = ScanInputs(q, k, v, -log_decay / 10, beta if has_beta else None)
     return ScanInputs(*(tensor.clone().requires_grad_() for tensor in inputs.tensors))
 
@@ -36,15 +36,20 @@ def token_by_token(inputs, lengths, states):
     return torch.stack(outs), torch.stack(last)
 
 
+def relative_errors(inputs, exact):
+    """Of the outputs, the last states and every gradient, against the loop over `exact`."""
+    states, results = torch.randn(len(LENGTHS), *exact.state_shape, device=DEVICE) / 8, []
+    for run, given in (scan.scan, inputs), (token_by_token, exact):
+        out, last = run(given, LENGTHS, states.requires_grad_())
+        loss = out.float().square().sum() + last.square().mean(2).sum()
+        results.append([out, last, *torch.autograd.grad(loss, [*given.tensors, states])])
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(*results, strict=True)]
+
+
 @pytest.mark.parametrize("has_beta", [False, True])
 def test_outputs_states_and_gradients_match_the_loop(has_beta):
-    inputs, results = random_inputs(sum(LENGTHS), has_beta), []
-    states = torch.randn(len(LENGTHS), *SHAPE, device=DEVICE)
-    for run in scan.scan, token_by_token:
-        out, last = run(inputs, LENGTHS, states)
-        results.append([out, last, *torch.autograd.grad(out.square().sum(), inputs.tensors)])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() < 1e-5 * expected.norm()
+    inputs = random_inputs(sum(LENGTHS), has_beta)
+    assert max(relative_errors(inputs, inputs)) < 1e-5
 
 
 @pytest.mark.parametrize("has_beta", [False, True])
@@ -109,8 +114,25 @@ def test_the_step_kernel_matches_the_loop(project):
     assert project.call(kernel_errors, env=env, cold=True) == pytest.approx([0, 0], abs=1e-5)
 
 
-@pytest.mark.gpu
+def state_passing_errors():
+    from paceline.kernels.state_passing_triton import pass_states
+
+    errors = []
+    for has_beta in False, True:
+        inputs = random_inputs(sum(LENGTHS), has_beta)
+        scan.pass_states = pass_states
+        errors += relative_errors(inputs, inputs)
+    return errors
+
+
+@pytest.mark.slow
+def test_the_state_passing_kernel_matches_the_loop(project):
+    env = {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}
+    assert max(project.call(state_passing_errors, env=env, cold=True)) < 1e-5
+
+
 @pytest.mark.parametrize("has_beta", [False, True])
-def test_fla_computes_the_same(has_beta):
-    pytest.importorskip("fla", reason="needs the hybrids extra")
-    assert scan.fla_error(scan.FlaCase((4, 128, 64), has_beta, True, torch.bfloat16, DEVICE)) < 0.02
+def test_bfloat16_stays_near_the_loop_at_a_real_head_size(has_beta):
+    exact = random_inputs(sum(LENGTHS), has_beta, (4, 128, 128))
+    rounded = exact._replace(q=exact.q.bfloat16(), k=exact.k.bfloat16(), v=exact.v.bfloat16())
+    assert max(relative_errors(rounded, exact)) < 0.02

@@ -20,7 +20,7 @@ from paceline.models.blocks import Block
 from paceline.models.initial_blocks import load_in_blocks
 from paceline.models.lora import Adapters, target_layers
 from paceline.models.moe import Routers
-from paceline.models.packed.forward import pack, recomputation_contexts
+from paceline.models.packed.forward import compile_for_training, pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Floats
@@ -136,6 +136,7 @@ class TransformersLearner:
 
     def _wrap(self, model: Any) -> fsdp.Root:
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
+        compile_for_training(model)
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
                 patches.recompute_activations(layer, recomputation_contexts)
