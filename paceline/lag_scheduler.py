@@ -24,7 +24,7 @@ class LagScheduler:
 
     def __init__(self, batch: int, max_lag: int, lead: int, steps: int, version: int = 0):
         assert 0 <= lead <= max_lag
-        self._batch, self._max_lag, self._lead, self._steps = batch, max_lag, lead, steps
+        self.batch, self._max_lag, self._lead, self._steps = batch, max_lag, lead, steps
         self.version = version
         self._serial = 0
         self._taken = 0
@@ -34,16 +34,16 @@ class LagScheduler:
     @property
     def has_room(self) -> bool:
         batches = min(1 + self._lead, self._steps - self.version)
-        return self._taken + self._open.total() < batches * self._batch
+        return self._taken + self._open.total() < batches * self.batch
 
     @property
     def slots_left(self) -> int:
         """The whole run will admit at least this many more prompts."""
-        return (self._steps - self.version) * self._batch - self._taken - self._open.total()
+        return (self._steps - self.version) * self.batch - self._taken - self._open.total()
 
     @property
     def batch_is_full(self) -> bool:
-        return self._taken == self._batch
+        return self._taken == self.batch
 
     def admit(self) -> Ticket:
         assert self.has_room
@@ -65,12 +65,12 @@ class LagScheduler:
         """Returns the next ticket of this step's batch, or None if the trainer must wait."""
         if self.batch_is_full or not self._finished:
             return None
-        slots, due = self._batch - self._taken - 1, 0
+        slots, due = self.batch - self._taken - 1, 0
         for older in range(self.version - self._max_lag, self._finished[0].min_version):
             due += self._open[older]
             if due > slots:
                 return None
-            slots += self._batch
+            slots += self.batch
         ticket = heapq.heappop(self._finished)
         self._open -= Counter([ticket.min_version])
         self._taken += 1

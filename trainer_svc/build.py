@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator
 
@@ -20,6 +21,7 @@ from trainer_svc.checkpoint.manager import CheckpointManager
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
 from trainer_svc.controls import RunControls
 from trainer_svc.evaluator import Evaluator
+from trainer_svc.fleet.colocation import ahead_of_engines
 from trainer_svc.loop import Loop
 from trainer_svc.metrics.alerts import Alerts
 from trainer_svc.metrics.jsonl import RunRecorder, truncate_records
@@ -93,7 +95,10 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     refill_batches = config.algorithm.max_refills if config.algorithm.dynamic_sampling else 0
     refills = refill_batches * grpo.prompts_per_step
     rollouts = RolloutBuffer(scheduler, ledger, prompts, client, refills, submissions)
-    trainer = TrainStep(config, learner, thread.holding(learner_lock))
+    gpu_lock = learner_lock
+    if (gpu := run.devices[0].uuid) and not config.rollout.time_shared:
+        gpu_lock = functools.partial(ahead_of_engines, gpu, rollouts.has_backlog)
+    trainer = TrainStep(config, learner, thread.holding(gpu_lock))
     checkpointer = Checkpointer(config, checkpoints, identity, trainer, rollouts, sender, recorder)
     lock, best = StepLock(), BestCheckpoint(folder, checkpoints) if config.eval.keep_best else None
     evaluator = Evaluator(config, client, held_out, run.stop, run.fleet, checkpointer, lock, best)

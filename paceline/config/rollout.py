@@ -31,7 +31,8 @@ DECIDED_ELSEWHERE = {
 
 class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "megatron"] = "auto"
-    """`auto` takes vLLM on a GPU, if it is installed and knows the model."""
+    """`auto` takes the embedded engine, `transformers`. On a GPU it takes vLLM, if that is
+    installed, for several ranks, for a mixture of experts, and for a model on the slow path."""
     replicas: Count = 1
     """How many replicas `paceline train` starts."""
     tensor_parallel: Count = 1
@@ -92,8 +93,8 @@ class RolloutConfig(Section):
         is_paged = self.engine == "vllm" or (self.engine, self.batching) == ("megatron", "dynamic")
         return {
             **{
-                f"{key} needs engine=vllm or transformers, or megatron with dynamic batching":
-                    getattr(self, key) and not (is_paged or self.engine == "transformers")
+                f"{key} does not apply to static batching":
+                    getattr(self, key) and self.batching == "static"
                 for key in ("kv_cache_gib", "max_batch_tokens")
             },
             "engine_args needs engine=vllm, or engine=megatron with dynamic batching":

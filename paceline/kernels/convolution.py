@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from paceline.torch_utils.devices import fused_on_gpu
+from paceline.torch_utils.compiling import fused_on_gpu
 
 
 @fused_on_gpu

@@ -4,10 +4,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from paceline.kernels.attention import AttentionOptions
-from paceline.torch_utils.devices import overlaps_launches
 
 _PROGRAMS = 512
 """A small batch splits each sequence's blocks until about this many programs fill the GPU."""
@@ -39,19 +37,16 @@ def attend(
     out = q.new_empty(batch, heads, v_size)
     parts = out if splits == 1 else q.new_empty(batch, heads, splits, v_size, dtype=torch.float32)
     log_sums = q.new_empty(batch, heads, splits, dtype=torch.float32)
-    overlaps = overlaps_launches(q.device)
     _attend_split[batch, programs, splits](
         q, k, v, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], *pages,
         block_tables, block_tables.stride(0), lengths, parts, log_sums,
         options.scale, q if options.sinks is None else options.sinks,
         options.window or 0, float(options.soft_cap or 0), options.sinks is not None,
-        kv_heads, group, size, v_size, page_size, block, splits, rows, width, v_width, overlaps,
-        num_stages=2 if key_bytes <= 256 else 1, launch_pdl=overlaps,
+        kv_heads, group, size, v_size, page_size, block, splits, rows, width, v_width,
+        num_stages=2 if key_bytes <= 256 else 1,
     )  # fmt: skip
     if splits > 1:
-        _merge_splits[(batch * heads,)](
-            parts, log_sums, out, splits, v_size, v_width, overlaps, launch_pdl=overlaps
-        )
+        _merge_splits[(batch * heads,)](parts, log_sums, out, splits, v_size, v_width)
     return out
 
 
@@ -62,16 +57,13 @@ def _attend_split(  # type: ignore[no-untyped-def]
     WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, HAS_SINKS: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, OVERLAPS: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Attends ROWS query heads of one KV head to every SPLITS-th block of one sequence."""
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1) % KV_HEADS, tl.program_id(2)
     rows, in_block = tl.program_id(1) // KV_HEADS * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
     columns, v_columns = tl.arange(0, WIDTH), tl.arange(0, V_WIDTH)
     fits, v_fits = columns < SIZE, v_columns < V_SIZE
-    if OVERLAPS:
-        gdc_wait()
-        gdc_launch_dependents()
     length = tl.load(lengths + sequence).to(tl.int32)
     oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
     table = block_tables + sequence * table_width
@@ -128,15 +120,11 @@ def _attend_split(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _merge_splits(  # type: ignore[no-untyped-def]
-    parts, log_sums, out, SPLITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    parts, log_sums, out, SPLITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ):  # fmt: skip
     """Averages one head's partial results, each weighted by its share of the softmax."""
     head, columns = tl.program_id(0), tl.arange(0, WIDTH)
     own = head * SPLITS + tl.arange(0, SPLITS)
-    if OVERLAPS:
-        gdc_launch_dependents()
-        gdc_wait()
     log_sum = tl.load(log_sums + own)
     weights = tl.exp(log_sum - tl.max(log_sum))
     values = tl.load(parts + own[:, None] * SIZE + columns[None, :], (columns < SIZE)[None, :], 0.0)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.torch_utils.devices import fused_on_gpu
+from paceline.torch_utils.compiling import fused_on_gpu
 
 
 def run_experts(experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -21,9 +21,10 @@ def mix(
 ) -> Tensor:
     """Gives `compute` a row for each choice, sorted by expert, and sums each token's results."""
     sorted_ids, order = ids.flatten().short().sort(stable=True)  # A radix sort of fewer bits.
-    places = _inverse(order).view(ids.shape)
-    rows = compute(_Permute.apply(hidden, order, places), sorted_ids.long())
-    return _Unpermute.apply(rows, weights, order, places)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
+    places, tokens = places.view(ids.shape), order // ids.shape[1]
+    rows = compute(_Permute.apply(hidden, tokens, places), sorted_ids.long())
+    return _Unpermute.apply(rows, weights, order, tokens, places)
 
 
 def _compute_sorted(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
@@ -50,9 +51,9 @@ def group_ends(sorted_ids: Tensor, count: int) -> Tensor:
 # Autograd would scatter these two gradients with atomic additions. A permutation's can be gathered.
 class _Permute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, order: Tensor, places: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
         ctx.places = places
-        return _spread(hidden, order, places)
+        return hidden.index_select(0, tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -61,36 +62,28 @@ class _Permute(torch.autograd.Function):
 
 class _Unpermute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(rows.detach(), weights.detach(), order, places)
-        return _weighted_sum(rows.detach(), places, weights.detach())
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, *indices: Tensor) -> Tensor:
+        ctx.save_for_backward(rows.detach(), weights.detach(), *indices)
+        return _weighted_sum(rows.detach(), indices[-1], weights.detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *_weighted_sum_gradients(grad.contiguous(), *ctx.saved_tensors), None, None
-
-
-@fused_on_gpu
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
-
-
-@fused_on_gpu
-def _spread(hidden: Tensor, order: Tensor, places: Tensor) -> Tensor:
-    return hidden[order // places.shape[1]]
+        return *_weighted_sum_gradients(grad.contiguous(), *ctx.saved_tensors), None, None, None
 
 
 @fused_on_gpu
 def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    weights = weights[..., None].float()
-    return (rows[places].where(weights != 0, 0) * weights).sum(1).to(rows.dtype)
+    # Compiled, this loop is one elementwise kernel, which is much faster than a short reduction.
+    choices = zip(places.unbind(1), weights[..., None].float().unbind(1), strict=True)
+    first, *rest = (rows[own].where(weight != 0, 0) * weight for own, weight in choices)
+    return sum(rest, first).to(rows.dtype)
 
 
 @fused_on_gpu
 def _weighted_sum_gradients(
-    grad: Tensor, rows: Tensor, weights: Tensor, order: Tensor, places: Tensor
+    grad: Tensor, rows: Tensor, weights: Tensor, order: Tensor, tokens: Tensor, places: Tensor
 ) -> tuple[Tensor, Tensor]:
-    of_rows = grad[order // places.shape[1]] * weights.flatten()[order, None].float()
+    of_rows = grad[tokens] * weights.flatten()[order, None].float()
     of_weights = (rows[places] * grad[:, None].float()).sum(2)
     return of_rows.to(rows.dtype), of_weights.to(weights.dtype)
 

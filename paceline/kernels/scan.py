@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from paceline.kernels.state_passing import Chunks, ChunkUpdates, chunks_of, pass_states
-from paceline.torch_utils.devices import fused_on_gpu
+from paceline.kernels.chunks import Chunks, ChunkUpdates, chunks_of
+from paceline.kernels.reorder import reorder
+from paceline.kernels.state_passing import pass_states
+from paceline.torch_utils.compiling import fused_on_gpu
 
 
 class ScanInputs(NamedTuple):
@@ -52,21 +54,22 @@ def scan(
 
 
 def _scan(inputs: ScanInputs, chunks: Chunks, states: Tensor) -> tuple[Tensor, Tensor]:
-    q, k, v, log_decay, *beta = _in_chunks(chunks.tokens, *inputs.tensors)
+    q, k, v, log_decay, *beta = _in_chunks(chunks.tokens, chunks.places, *inputs.tensors)
     logs, inverse = log_decay.cumsum(-1), None
     if beta:  # Each token's update depends on the earlier ones, which makes a triangular system.
         system, steps = _delta_system(k, logs, beta[0])
         inverse = torch.linalg.solve_triangular(system, steps, upper=False, unitriangular=True)
     before, values, last = pass_states(ChunkUpdates(*_updates(k, v, logs, inverse)), chunks, states)
-    return _outputs(q, k, logs, before, values, chunks.places).to(inputs.v.dtype), last
+    out = _outputs(q, k, logs, before, values, chunks.tokens, chunks.places)
+    return out.to(inputs.v.dtype), last
 
 
 @fused_on_gpu
-def _in_chunks(tokens: Tensor, *tensors: Tensor) -> list[Tensor]:
+def _in_chunks(tokens: Tensor, places: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Returns each as [chunks, heads, tokens, ...]. Padding is zero, which changes no state."""
     chunked = []
     for tensor in tensors:
-        rows = tensor.index_select(0, tokens.flatten().clamp(min=0)).unflatten(0, tokens.shape)
+        rows = reorder(tensor, tokens.flatten().clamp(min=0), places).unflatten(0, tokens.shape)
         rows = rows.where((tokens >= 0).view(*tokens.shape, *[1] * (tensor.ndim - 1)), 0)
         chunked.append(rows.transpose(1, 2).contiguous())
     return chunked if tokens.is_cuda else [one.float() for one in chunked]
@@ -97,7 +100,14 @@ def _updates(k: Tensor, v: Tensor, logs: Tensor, inverse: Tensor | None) -> tupl
 
 @fused_on_gpu
 def _outputs(
-    q: Tensor, k: Tensor, logs: Tensor, before: Tensor, values: Tensor, places: Tensor
+    q: Tensor,
+    k: Tensor,
+    logs: Tensor,
+    before: Tensor,
+    values: Tensor,
+    tokens: Tensor,
+    places: Tensor,
 ) -> Tensor:
     out = q @ before * logs.exp()[..., None] + (q @ k.mT * _decays(logs)).to(q.dtype) @ values
-    return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, places)
+    rows = out.to(q.dtype).transpose(1, 2).where(tokens[..., None, None] >= 0, 0).flatten(0, 1)
+    return reorder(rows, places, tokens.flatten().clamp(min=0))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.state_passing import Chunks, ChunkUpdates
+from paceline.kernels.chunks import Chunks, ChunkUpdates
 
 _COLUMNS = 32
 
@@ -70,7 +70,8 @@ def _pass(  # type: ignore[no-untyped-def]
     own = (tl.load(order + rank) * HEADS + head) * KEY_SIZE * VALUE_SIZE + cells
     state, length = tl.load(states + own, is_cell, 0.0), tl.load(lengths + rank).to(tl.int32)
     for step in range(length):
-        chunk = (tl.load(offsets + (length - 1 - step if BACKWARDS else step)) + rank) * HEADS + head
+        offset = tl.load(offsets + (length - 1 - step if BACKWARDS else step))
+        chunk = (offset + rank) * HEADS + head
         at_state = chunk * KEY_SIZE * VALUE_SIZE + cells
         at_keys = (chunk * TOKENS + tokens) * KEY_SIZE + rows[None]
         at_values = (chunk * TOKENS + tokens) * VALUE_SIZE + columns

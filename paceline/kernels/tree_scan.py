@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.kernels.reorder import reorder
 from paceline.kernels.scan import ScanInputs, scan
 from paceline.torch_utils.devices import to_device
 
@@ -45,10 +46,10 @@ class TreeScan:
 
     def __call__(self, inputs: ScanInputs) -> Tensor:
         sizes, outs = [sum(level.lengths) for level in self._levels], []
-        parts = [tensor.index_select(0, self._order).split(sizes) for tensor in inputs.tensors]
+        parts = [reorder(one, self._order, self._inverse).split(sizes) for one in inputs.tensors]
         states: Tensor | None = None
         for level, *tensors in zip(self._levels, *parts, strict=True):
             initial = None if states is None else states.index_select(0, level.parents)
             out, states = scan(ScanInputs(*tensors), level.lengths, initial)
             outs.append(out)
-        return torch.cat(outs).index_select(0, self._inverse)
+        return reorder(torch.cat(outs), self._inverse, self._order)

@@ -20,7 +20,8 @@ from paceline.kernels.convolution import convolve
 from paceline.kernels.flash_attention import flash_attention, flash_takes
 from paceline.kernels.scan import ScanInputs
 from paceline.kernels.tree_scan import TreeScan
-from paceline.torch_utils.devices import fused_on_gpu, to_device
+from paceline.torch_utils.compiling import fused_on_gpu
+from paceline.torch_utils.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,12 @@ class AttentionMetadata:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Returns [tokens, heads, value size]. k and v have KV heads in place of heads."""
         k, v = gather(k, self.key_index), gather(v, self.key_index)
-        keys, values = k.split(self.key_lengths), v.split(self.key_lengths)
         if flash_takes(q, v, options):
             longest = max(self.query_lengths), max(self.key_lengths)
             lengths = self.cu_seqlens_q, self.cu_seqlens_k, *longest
             out = flash_attention(q, k, v, lengths, options)
         else:
+            keys, values = k.split(self.key_lengths), v.split(self.key_lengths)
             segments = zip(q.split(self.query_lengths), keys, values, strict=True)
             out = torch.cat([attend_one(*qkv, options) for qkv in segments])
         if options.bidirectional_spans:
@@ -85,7 +86,8 @@ class AttentionMetadata:
             for start, stop in options.bidirectional_spans:
                 segment = int(ends.searchsorted(stop))
                 seen = self.key_lengths[segment] - (int(ends[segment]) - stop)
-                past = keys[segment][:seen], values[segment][:seen]
+                first = sum(self.key_lengths[:segment])
+                past = k[first : first + seen], v[first : first + seen]
                 out[start:stop] = attend_block(q[start:stop], *past, options, is_bidirectional=True)
         return out
 
@@ -126,7 +128,6 @@ def _convolve_rows(x: Tensor, weight: Tensor, index: Tensor, outputs: Tensor) ->
     return convolve(gather(F.pad(x, (0, 0, 0, 1)), index), weight).index_select(0, outputs)
 
 
-@fused_on_gpu
 def gather(rows: Tensor, index: Tensor) -> Tensor:
     """Selects rows in float32: bfloat16 could not sum the gradients of hundreds of uses of one."""
     return (rows.float() if rows.requires_grad else rows).index_select(0, index).to(rows.dtype)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from paceline.kernels.selective_scan import selective_scan
-from paceline.kernels.skinny_linear import skinny_linear
+from paceline.torch_utils.compiling import compile_for_any_batch
 
 Replacements = dict[tuple[nn.Module, str], Any]
 """New values, by the module and the name of the attribute that each replaces."""
@@ -78,38 +79,24 @@ def replaced(replacements: Replacements) -> Iterator[None]:
         yield
 
 
-def compiled_layers(model: Any, options: dict[str, Any] | None = None) -> Replacements:
+def compiled_layers(model: Any) -> Replacements:
     """Returns a compiled `forward` for each layer. All layers of a class share their kernels.
 
     It can go once Transformers compiles its repeated layers, and for some calls alone.
     """
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    return _compiled(layers, options)
+    return _compiled(layers)
 
 
-def compiled_ends(decoder: Any, options: dict[str, Any]) -> Replacements:
+def compiled_ends(decoder: Any) -> Replacements:
     """Returns a compiled `forward` for the rotary embedding and the last norm. Each is ten tiny
     kernels, which count only in a decode step."""
     ends = [one for name, one in decoder.named_children() if name in ("rotary_emb", "norm")]
-    return _compiled(ends, options)
+    return _compiled(ends)
 
 
-def _compiled(modules: list[Any], options: dict[str, Any] | None) -> Replacements:
-    # A dynamic float, such as a norm's epsilon, would be a CPU tensor and need a C++ compiler.
-    constant_floats = torch._dynamo.config.patch(specialize_float=True)
-    compile = functools.partial(torch.compile, dynamic=True, options=options)
-    return {(module, "forward"): constant_floats(compile(module.forward)) for module in modules}
-
-
-def skinny_linears(decoder: Any) -> Replacements:
-    """Gives plain linear layers the kernel that suits a decode step."""
-    linears = [module for module in decoder.modules() if type(module) is nn.Linear]
-    return {(linear, "__class__"): _SkinnyLinear for linear in linears}
-
-
-class _SkinnyLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return skinny_linear(input, self.weight, self.bias)
+def _compiled(modules: list[Any]) -> Replacements:
+    return {(module, "forward"): compile_for_any_batch(module.forward) for module in modules}
 
 
 def merged_projections(model: Any) -> Replacements:
@@ -142,7 +129,7 @@ class _MergedLinear(nn.Module):
 
     def part(self, index: int, hidden: Tensor) -> Tensor:
         if not self._outputs:
-            parts = skinny_linear(hidden, self.weight, self.bias).split(self._sizes, -1)
+            parts = F.linear(hidden, self.weight, self.bias).split(self._sizes, -1)
             self._outputs.update(enumerate(parts))
         return self._outputs.pop(index)
 

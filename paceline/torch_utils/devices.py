@@ -4,14 +4,12 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def default_device() -> torch.device:
@@ -48,13 +46,6 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total
-
-
-@functools.cache
-def overlaps_launches(device: torch.device) -> bool:
-    """Returns whether a kernel can start before the last has ended: programmatic dependent launch,
-    or PDL. Such a kernel must call `gdc_wait` before it reads what the last one wrote."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -96,24 +87,3 @@ def expandable_segments() -> Iterator[None]:
         yield
     finally:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-
-
-def fused_on_gpu(function: F) -> F:
-    """Compiles `function` when its first tensor is on a GPU. A CPU would only wait for gcc.
-
-    Each tensor's first axis may vary. The others are constants, which makes for faster kernels.
-    """
-    compiled = functools.cache(lambda: torch.compile(function))
-
-    @functools.wraps(function)
-    def wrapper(*arguments: Any) -> Any:
-        tensors = [one for one in arguments if torch.is_tensor(one)]
-        if not tensors[0].is_cuda or torch.compiler.is_compiling():
-            return function(*arguments)
-        kernel = compiled()
-        for tensor in tensors:
-            if tensor.ndim:
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return kernel(*arguments)
-
-    return cast(F, wrapper)

@@ -16,6 +16,7 @@ from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.models.megatron.support import check_engine
+from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.models.transfer import write_files
 from paceline.models.validate import check_replica
@@ -109,7 +110,11 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "transformers", "there is no GPU"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
-    return "vllm", "it is installed and there is a GPU"
+    if config.spec.dims.experts:
+        return "vllm", "it is installed and the model has experts"
+    if not probe(config.spec).is_packed:
+        return "vllm", "the embedded engine would pad this model's batches"
+    return "transformers", "it is the fastest for a dense model on one GPU"
 
 
 def _check(config: EngineConfig) -> None:

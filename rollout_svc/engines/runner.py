@@ -12,6 +12,8 @@ from typing import Any, cast
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
+from paceline.right_of_way import give_way
+from paceline.torch_utils.devices import gpu_uuid
 from paceline.types import Version
 from refit.stage_group import StageGroup
 from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
@@ -134,8 +136,11 @@ class EngineRunner:
         try:
             self._engine = make_engine(config, self.workers)
             _resolve(self.started, self._engine)
+            shared_gpu = gpu_uuid(config.device) if config.shares_gpu else ""
             while not self.crashed.done():
                 if self._running and self._has_weights and self._commands.empty():
+                    if shared_gpu:
+                        give_way(shared_gpu)
                     self._step(self._awake())
                 elif self._sleep_requests and not self._running:
                     self._fall_asleep()

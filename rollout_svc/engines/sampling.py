@@ -8,7 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.torch_utils.devices import fused_on_gpu, to_device
+from paceline.torch_utils.compiling import fused_on_gpu
+from paceline.torch_utils.devices import to_device
 from rollout_svc.engines.base import Sample, StepOutput
 
 _BLOCK = 128

@@ -1,10 +1,11 @@
-"""Time-shares the same GPUs between the learner and the engines."""
+"""Shares the same GPUs between the learner and the engines."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from paceline import right_of_way
 from paceline.errors import Stopped, describe
 from paceline.net import rpc
 from paceline.v1 import rollout_pb2
@@ -65,6 +66,13 @@ class ColocationLock:
         while self._engine_users:
             self._released.clear()
             await self._released.wait()
+
+
+@contextlib.asynccontextmanager
+async def ahead_of_engines(gpu: str, has_backlog: Callable[[], bool]) -> AsyncIterator[None]:
+    """Side by side with engines, gives the learner its GPU first if groups are piling up."""
+    with right_of_way.claim(gpu) if has_backlog() else contextlib.nullcontext():
+        yield
 
 
 async def _wait_for_replicas(fleet: Fleet, count: int) -> None:

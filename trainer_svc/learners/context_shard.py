@@ -12,9 +12,16 @@ from paceline.config.trainer import TrainerConfig
 from paceline.distributed.process_group import COLLECTIVE_SECONDS
 from paceline.kernels.context_attention import ContextParallelBatch
 from paceline.kernels.varlen_attention import AttentionMetadata, gather
+from paceline.models.vision import MultiModalInputs, Vision
 from paceline.torch_utils.devices import to_device
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.logprobs import TargetLogprobs, labels_of
+
+
+def aligned_tokens(dtype: torch.dtype) -> int:
+    """Returns the multiple to pad a batch to. Hybrids multiply matrices of [channels, tokens], and
+    tensor cores are slow on rows that are not a multiple of 16 bytes."""
+    return 1 if dtype == torch.float32 else 8
 
 
 def context_group(trainer: TrainerConfig) -> dist.ProcessGroup | None:
@@ -42,7 +49,8 @@ class ContextShard:
     ) -> None:
         rank, ranks = (group.rank(), group.size()) if group else (0, 1)
         tree, size = micro_batch.tree, len(micro_batch.tree.inputs)
-        self.spare = spare = -size % (ranks * multiple)
+        spare = -size % (ranks * multiple)
+        self._tree, self._spare = tree, spare
         whole = AttentionMetadata.of([*tree.paths, *np.arange(size, size + spare)[:, None]], device)
         self.batch = ContextParallelBatch(whole, group) if group else whole
         self.tokens = to_device(np.pad(tree.inputs, (0, spare))[rank::ranks], device)
@@ -58,6 +66,13 @@ class ContextShard:
         computed = own if len(own) else np.zeros(1, int)
         self.labels = labels_of(micro_batch, device, computed)
         self._rows = to_device(tree.logit_indices[computed] // ranks, device)
+
+    def multimodal_inputs(self, vision: Vision) -> MultiModalInputs:
+        segments = [
+            (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
+            for branch, shared in self._tree.segments
+        ]
+        return vision.multimodal_inputs([*segments, ((), (), 0, self._spare)])
 
     def before_targets(self, hidden: Tensor) -> Tensor:
         """Picks, from this rank's [tokens, hidden], the state that predicts each of `labels`."""

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from paceline.config import Config
 from paceline.losses import Tokens, load_loss
 from paceline.models.memory import GPU_LOGITS
-from paceline.torch_utils.devices import fused_on_gpu, to_device
+from paceline.torch_utils.compiling import fused_on_gpu
+from paceline.torch_utils.devices import to_device
 from trainer_svc.algorithm.losses import is_clipped, loss_weight, reference_kl, token_losses
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.base import ForwardOutput

@@ -60,7 +60,7 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     if lacking:
         return "transformers", f"the Megatron learner does not support {lacking}"
     if not spec.family.megatron_weights:
-        return "transformers", f"Megatron has yet to train {spec.config.model_type} on a GPU"
+        return "transformers", "Megatron would run the same layers, and not compile them"
     return "megatron", "it is installed and there is a GPU"
 
 

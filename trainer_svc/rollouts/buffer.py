@@ -55,6 +55,10 @@ class RolloutBuffer:
     def room_for_submissions(self) -> int:
         return self.scheduler.slots_left - self.ledger.waiting
 
+    def has_backlog(self) -> bool:
+        """Returns whether a whole step's groups are waiting for the learner."""
+        return len(self._finished) + self._completed.qsize() >= self.scheduler.batch
+
     def stats(self) -> RolloutStats:
         return RolloutStats(self._filtered, self._waited, self.ledger.outcomes)
 

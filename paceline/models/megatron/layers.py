@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.kernels.attention import AttentionOptions
 from paceline.models.megatron.images import ImageFeatures
-from paceline.torch_utils.devices import fused_on_gpu
+from paceline.torch_utils.compiling import fused_on_gpu
 
 
 @dataclass

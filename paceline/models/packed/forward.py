@@ -33,12 +33,10 @@ def pack(model: Any) -> None:
 
 
 def compile_for_training(model: Any) -> None:
-    """Makes a model's packed passes run compiled layers, if they are on a GPU in 16 bits."""
+    """Makes a model's packed passes run compiled layers."""
 
     def forward(plain: Any, compiled: Any, *arguments: Any, **options: Any) -> Any:
-        hidden = arguments[0] if arguments else options["hidden_states"]
-        is_fast = FORWARD_CONTEXT.get() and hidden.is_cuda and hidden.dtype != torch.float32
-        return (compiled if is_fast else plain)(*arguments, **options)
+        return (compiled if FORWARD_CONTEXT.get() else plain)(*arguments, **options)
 
     for (layer, _), compiled in patches.compiled_layers(decoder_of(model)).items():
         layer.forward = functools.partial(forward, layer.forward, compiled)

@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 from paceline.kernels.attention import AttentionOptions
 from paceline.kernels.scan import ScanInputs
 from paceline.models.packed.batch import ForwardContext
-from paceline.torch_utils.devices import fused_on_gpu
+from paceline.torch_utils.compiling import fused_on_gpu
 
 
 def attention(

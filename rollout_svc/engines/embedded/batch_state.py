@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from paceline.models.spec import ModelSpec
-from paceline.torch_utils.devices import fused_on_gpu, to_device
+from paceline.torch_utils.compiling import fused_on_gpu
+from paceline.torch_utils.devices import to_device
 from rollout_svc.engines.embedded.sampler import filters
 from rollout_svc.engines.embedded.scheduler import Chunk
 

@@ -15,8 +15,6 @@ log = logging.getLogger(__name__)
 Step = Callable[[], None]
 
 _BATCH_SIZES = (8, 16, 32, 64)
-_INDUCTOR = {"triton.enable_pdl": True, "combo_kernels": True}
-"""A decode step's kernels are tiny, so these overlap their launches and join independent ones."""
 
 
 def padded_batch_size(size: int) -> int:
@@ -45,10 +43,8 @@ class GraphCapturer:
     """Captures steps with the model's layers fused and compiled, into one memory pool."""
 
     def __init__(self, model: Any) -> None:
-        decoder = decoder_of(model)
-        self._fusions = patches.compiled_layers(model, _INDUCTOR) | patches.skinny_linears(decoder)
-        self._fusions |= patches.merged_projections(model)
-        self._fusions |= patches.compiled_ends(decoder, _INDUCTOR)
+        self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
+        self._fusions |= patches.compiled_ends(decoder_of(model))
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, step: Step) -> Step:

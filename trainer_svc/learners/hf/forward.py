@@ -17,7 +17,7 @@ from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import to_device
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.batching.prefix_tree import PrefixTree
-from trainer_svc.learners.context_shard import ContextShard, context_group
+from trainer_svc.learners.context_shard import ContextShard, aligned_tokens, context_group
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, labels_of
 
 
@@ -34,7 +34,8 @@ class Forward:
 
     def __call__(self, micro_batch: MicroBatch, model: Any, routers: Routers) -> TargetLogprobs:
         if self.path.is_packed:
-            shard = ContextShard(micro_batch, self._context_group, self._device)
+            multiple = aligned_tokens(self._spec.dtype)
+            shard = ContextShard(micro_batch, self._context_group, self._device, multiple)
             routers.replay = shard.experts
             hidden = shard.before_targets(self._packed(model, micro_batch.tree, shard))
             return shard.join(self._logprobs(model, hidden, shard.labels))
@@ -52,10 +53,7 @@ class Forward:
         if vision and (
             self._is_sharded or any(branch.prompt.images for branch, _ in tree.segments)
         ):
-            multimodal_inputs = vision.multimodal_inputs([
-                (branch.prompt.tokens, branch.prompt.images, shared, len(branch.tokens))
-                for branch, shared in tree.segments
-            ])  # fmt: skip
+            multimodal_inputs = shard.multimodal_inputs(vision)
         return hidden_states(model, shard.tokens, shard.positions, shard.batch, multimodal_inputs)
 
     def _padded(self, model: Any, micro_batch: MicroBatch) -> Tensor:

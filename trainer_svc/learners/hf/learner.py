@@ -136,7 +136,8 @@ class TransformersLearner:
 
     def _wrap(self, model: Any) -> fsdp.Root:
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
-        compile_for_training(model)
+        if self._device.type == "cuda" and self._spec.dtype != torch.float32:
+            compile_for_training(model)
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
                 patches.recompute_activations(layer, recomputation_contexts)

@@ -1,6 +1,7 @@
 """Runs one micro-batch through one rank's pipeline stage."""
 
 import functools
+import math
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from paceline.models.megatron.layers import PackedParams
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import to_device
 from trainer_svc.batching.packing import MicroBatch
-from trainer_svc.learners.context_shard import ContextShard
+from trainer_svc.learners.context_shard import ContextShard, aligned_tokens
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, VocabularyShard
 
 
@@ -28,14 +29,14 @@ def forward(
     device, tp_size = next(model.parameters()).device, model.config.tensor_model_parallel_size
     rank = parallel_state.get_tensor_model_parallel_rank()
     # Sequence parallelism gives each rank an equal part of the tokens, so they may need padding.
-    shard, tree = ContextShard(micro_batch, context_group, device, tp_size), micro_batch.tree
+    multiple = math.lcm(tp_size, aligned_tokens(spec.dtype))
+    shard = ContextShard(micro_batch, context_group, device, multiple)
     tokens, each = shard.tokens, len(shard.tokens) // tp_size
     own = slice(rank * each, (rank + 1) * each)
     step = PackedParams(qkv_format="thd", batch=shard.batch, positions=shard.positions)
     step.replay = None if shard.experts is None else shard.experts[own]
     if spec.vision and any(prompt.images for prompt in micro_batch.parts):
-        segments = [(b.prompt.tokens, b.prompt.images, n, len(b.tokens)) for b, n in tree.segments]
-        images = spec.vision.multimodal_inputs([*segments, ((), (), 0, shard.spare)])
+        images = shard.multimodal_inputs(spec.vision)
         step.positions = step.positions + to_device(images.mrope_deltas, device)
         if model.pre_process:
             features = ImageFeatures.of(model.decoder.model, images, tokens)

@@ -1,0 +1,34 @@
+"""Lets a learner ask the engines on its GPU to wait.
+
+A GPU gives two busy processes half of its time each. When the learner has a backlog, the engine
+would spend its half on a few long completions, whose steps cost nearly what a full batch's do.
+"""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+WAIT_SECONDS = 0.1
+"""An engine waits no longer than this before each step, so it always makes progress."""
+
+
+@contextlib.contextmanager
+def claim(gpu: str) -> Iterator[None]:
+    """Holds the right of way on the GPU of this UUID, unless another process does."""
+    with socket.socket(socket.AF_UNIX) as held:
+        with contextlib.suppress(OSError):
+            held.bind(_address(gpu))
+            held.listen()
+        yield
+
+
+def give_way(gpu: str) -> None:
+    """Waits while a learner holds the right of way. Closing its socket ends the wait."""
+    with socket.socket(socket.AF_UNIX) as waiting, contextlib.suppress(OSError):
+        waiting.settimeout(WAIT_SECONDS)
+        waiting.connect(_address(gpu))
+        waiting.recv(1)
+
+
+def _address(gpu: str) -> str:
+    return f"\0paceline-learner-{gpu}"  # A name in no file system, so none is left over.
