@@ -1,6 +1,6 @@
 """Converts between named tensors and the flat bytes of a plan."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ def flatten(plan: Plan, weights: Weights, flats: Mapping[Part, Tensor]) -> None:
                 if data is None:
                     data = tensor.contiguous().view(-1).view(torch.uint8)
                 flat[target].copy_(data[source], non_blocking=True)
+
+
+def flatten_part(plan: Plan, read: Callable[[str], Tensor], part: Part) -> Tensor:
+    """Returns the bytes of one part. It reads only the tensors that have some in it."""
+    flat = torch.zeros(part.size, dtype=torch.uint8)
+    for entry in plan.entries:
+        for source, target in _overlaps(plan, entry, part):
+            flat[target] = read(entry.name).view(-1).view(torch.uint8)[source]
+    return flat
 
 
 def _overlaps(plan: Plan, entry: Entry, part: Part) -> Iterator[tuple[slice, slice]]:

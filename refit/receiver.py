@@ -8,25 +8,30 @@ from torch import Tensor
 
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
-from paceline.models.weights import Weights
+from paceline.models.weights import SharedWeights, Weights
 from paceline.torch_utils.devices import total_memory
 from paceline.types import Version
 from paceline.v1 import refit_pb2
-from refit.checksum import Checksum
-from refit.flatten import unflatten
+from refit.checksum import Checksum, bucket_sums, digest
+from refit.flatten import unflatten, views
 from refit.plan import Plan
 from refit.stage_group import StageGroup
 from refit.transports.base import Transfer
+from refit.transports.ipc import IpcTransfer
 
 
 class Swap(Protocol):
     def __call__(
-        self, weights: Weights | StageGroup, version: Version, fetch: Callable[[], None] = ..., /
+        self,
+        weights: Weights | StageGroup,
+        version: Version | None,
+        fetch: Callable[[], None] = ...,
+        /,
     ) -> float:
         """Pauses the model, calls `fetch`, loads the weights and returns the pause in seconds.
 
         If `fetch` raises, the model goes on with its version. If the weights raise on the way, it
-        must serve nothing until a later swap succeeds.
+        must serve nothing until a later swap succeeds. The same holds after a swap with no version.
         """
 
 
@@ -70,9 +75,18 @@ class Receiver:
             self._plan, self._has_room = plan, has_room
         return self._staged
 
+    def forget_plan(self) -> None:
+        """Makes the next `prepare` allocate anew, as another receiver has used the stages."""
+        self._plan = None
+
     def receive(self, incarnation: str, start: refit_pb2.Start, transfer: Transfer) -> float:
         """Returns the pause in seconds, or raises and leaves the version uncommitted."""
-        plan, version = self._plan, Version(incarnation, start.version)
+        return self._load(incarnation, start, transfer, Version(incarnation, start.version))
+
+    def _load(
+        self, incarnation: str, start: refit_pb2.Start, transfer: Transfer, version: Version | None
+    ) -> float:
+        plan = self._plan
         assert plan
         is_delta, shares = start.HasField("base"), [list(share.parts) for share in start.shares]
         if is_delta and self._staged != Version(incarnation, start.base):
@@ -104,6 +118,34 @@ class Receiver:
             total.update(bucket)
             yield bucket
         _verify(total.hexdigest(), expected)
+
+
+class FrozenReceiver(Receiver):
+    """Takes the frozen weights of a LoRA run. They are no version, so nothing is served on them."""
+
+    _held: Version | None = None
+
+    def holds(self, incarnation: str) -> bool:
+        return self._held == Version(incarnation, 0)
+
+    def prepare(self, plan: Plan, stage: Literal["auto", "always", "never"]) -> Version | None:
+        """Returns the weights that it holds. It takes no room on the GPU, as nothing decodes."""
+        plan.check_covers(self._shapes)
+        self._offered = plan
+        return self._held
+
+    def receive(self, incarnation: str, start: refit_pb2.Start, transfer: Transfer) -> float:
+        plan, self._held, self._plan = self._offered, None, None
+        super().prepare(plan, "never")
+        if isinstance(transfer, IpcTransfer) and plan.shares == 1:
+            flat = transfer.mapped()
+            _verify(digest(bucket_sums(plan, flat, self._device)), start.checksum)
+            pause = self._swap(SharedWeights(views(plan, flat)), None)
+        else:
+            pause = self._load(incarnation, start, transfer, None)
+        self._stages.own.free()  # The other ranks free theirs as they stage the adapters.
+        self._held = Version(incarnation, 0)
+        return pause
 
 
 def _verify(found: str, expected: str) -> None:

@@ -15,6 +15,7 @@ from paceline.errors import describe
 from paceline.models.weights import Weights
 from paceline.v1 import refit_pb2 as pb
 from refit.delivery import Delivery, Payload, Peer
+from refit.frozen import FrozenSender
 from refit.plan import Plan
 from refit.routing import choose_transport
 from refit.snapshots import OnOwner, Snapshots
@@ -60,10 +61,14 @@ class Sender:
         settings: RefitConfig,
         store: SnapshotStore | None = None,
         *,
+        frozen: LocalSnapshotStore | None = None,
         is_busy: Callable[[], bool] = lambda: False,
         engine_lock: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        """`is_busy` says if the learner is at work. `engine_lock` is held during each delivery."""
+        """`is_busy` says if the learner is at work. `engine_lock` is held during each delivery.
+
+        If the plan is of adapters, `frozen` has the weights that they adapt.
+        """
         self._timeout, self._engine_lock = settings.timeout, engine_lock
         self._offer = pb.Offer(incarnation=incarnation, plan=plan.to_proto())
         # A step changes nearly every fp32 weight, so only 16-bit weights make a small delta.
@@ -73,6 +78,7 @@ class Sender:
         context = SenderContext(snapshots, device, settings, PATIENCE, is_busy)
         self._snapshots = snapshots
         self._transports = {name: kind.sender(context) for name, kind in TRANSPORTS.items()}
+        self._frozen = frozen and FrozenSender(incarnation, frozen, context)
         self._tasks: dict[Peer, asyncio.Task[None]] = {}
         self._held: dict[Peer, asyncio.Event] = {}
         self.report: Report | None = None
@@ -129,7 +135,7 @@ class Sender:
             transport.close()
 
     async def _keep_up_to_date(self, peer: Peer) -> None:
-        transport, failures = self._transports[peer.transport], 0
+        transport, failures, frozen = self._transports[peer.transport], 0, self._frozen
         while True:
             if released := self._held.get(peer):
                 await released.wait()
@@ -139,14 +145,18 @@ class Sender:
                 await self._snapshots.wait_for_next()
                 continue
             async with self._engine_lock():
-                delivery = Delivery(peer, self._offer, self._timeout)
+                delivery = None
                 try:
+                    if frozen:
+                        await frozen.deliver(peer)
+                        frozen = None
+                    delivery = Delivery(peer, self._offer, self._timeout)
                     await delivery.offer()
                     committed = await transport.send(delivery)
                     self._record(peer, delivery.payload, committed)
                     failures = 0
                 except Exception as error:
-                    if delivery.is_blameless:
+                    if delivery and delivery.is_blameless:
                         continue
                     failures += 1
                     transport.forget(peer)
@@ -156,7 +166,8 @@ class Sender:
                         return
                     await asyncio.sleep(0.25 * failures)
                 finally:
-                    delivery.close()
+                    if delivery:
+                        delivery.close()
 
     def _record(self, peer: Peer, payload: Payload, committed: pb.Committed) -> None:
         peer.version, report = payload.version, self.report

@@ -61,7 +61,7 @@ class LocalSnapshotStore:
         ranks: int = 1,
     ) -> None:
         """`home` is `device` by default, unless two snapshots would take over an eighth of it."""
-        self._plan, self._device = plan, device
+        self.plan, self._device = plan, device
         self.parts = [part for part in plan.parts(ranks) if part.rank == rank]
         self._sizes = [part.size for part in self.parts]
         fits = 2 * sum(self._sizes) <= total_memory(device) // 8
@@ -81,8 +81,8 @@ class LocalSnapshotStore:
             self._payloads[slot, None] = dict(zip(self.parts, views, strict=True))
         for base in 0, 1:
             self._payloads.pop((slot, base), None)
-        flatten(self._plan, weights(), flats := self._payloads[slot, None])
-        return b"".join(bucket_sums(self._plan, flat, self._device) for flat in flats.values())
+        flatten(self.plan, weights(), flats := self._payloads[slot, None])
+        return b"".join(bucket_sums(self.plan, flat, self._device) for flat in flats.values())
 
     @remote_concurrent
     def encode(self, slot: int, base: int) -> list[int] | None:
@@ -91,7 +91,7 @@ class LocalSnapshotStore:
             for part in self.parts:
                 old, new = self._payloads[base, None][part], self._payloads[slot, None][part]
                 limit = int(part.size * MAX_DELTA_FRACTION)
-                if (data := delta.encode(old, new, self._plan.bucket_size, limit)) is None:
+                if (data := delta.encode(old, new, self.plan.bucket_size, limit)) is None:
                     return None
                 deltas[part] = data
             synchronize(self.home)
@@ -101,7 +101,7 @@ class LocalSnapshotStore:
     @remote_concurrent
     def send(self, slot: int, base: int | None, part: Part, group: Group) -> None:
         data = self._payloads[slot, base][part]
-        self._communicators.get(group).send(part.share, part.turn, data, self._plan.bucket_size)
+        self._communicators.get(group).send(part.share, part.turn, data, self.plan.bucket_size)
 
     @remote_concurrent
     def abort(self, group: str) -> None:

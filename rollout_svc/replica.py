@@ -13,6 +13,7 @@ import torch
 
 from paceline.config import Config
 from paceline.models.hf import weight_shapes
+from paceline.models.lora.targets import adapter_layout
 from paceline.models.spec import ModelSpec, digests
 from paceline.models.transfer import write_files
 from paceline.net import prometheus
@@ -27,7 +28,7 @@ from paceline.net.server import Server
 from paceline.plugins import kept_code
 from paceline.torch_utils.devices import claim_gpu, default_device, gpu_uuid
 from paceline.v1.trainer_pb2 import Device, Hello, RegisterResponse
-from refit.receiver import Receiver
+from refit.receiver import FrozenReceiver, Receiver
 from refit.service import RefitService
 from refit.transports.base import Source
 from rollout_svc import membership, metrics
@@ -130,6 +131,7 @@ class Replica:
         await asyncio.to_thread(write_files, self._folder, run.files, config.model)
         spec = ModelSpec.load(self._folder, config, self._device)
         file_digests, shapes = digests(dict(run.files), config), weight_shapes(spec)
+        adapters = await asyncio.to_thread(adapter_layout, spec, config.lora)
         teachers = None
         if not options.observes:  # They load first, as an engine takes what is left of the GPU.
             teachers = await asyncio.to_thread(Teachers, config, spec, self._device)
@@ -143,14 +145,18 @@ class Replica:
             reports_experts=config.trainer.router_replay,
             rendezvous=options.rendezvous,
             on_loopback=is_loopback(host),
+            adapters=adapters,
         )
         runner = EngineRunner(engine_config)
         await asyncio.wrap_future(runner.started)
         # A full collection of the objects that exist by now would stop decoding for 0.4 s.
         gc.freeze()
         rollouts = RolloutService(runner, spec, config, reward_pools, teachers)
-        receiver = Receiver(shapes, runner.swap, self._device, runner.workers)
-        refits = RefitService(receiver, self._device, functools.partial(self._on_commit, server))
+        into = runner.swap, self._device, runner.workers
+        receiver = Receiver(adapters.shapes if adapters else shapes, *into)
+        frozen = FrozenReceiver(shapes, *into) if adapters else None
+        on_commit = functools.partial(self._on_commit, server)
+        refits = RefitService(receiver, self._device, on_commit, frozen)
         generator = Generator(runner, spec, set(run.end_token_ids))
         generate = GenerateService(generator, config)
         server.add("GenerateService", generate)

@@ -5,17 +5,16 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from paceline import storage
 from paceline.checks.preflight import RunInputs
 from paceline.errors import PacelineError
 from paceline.lag_scheduler import LagScheduler
 from paceline.models.hub import model_folder
-from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
-from paceline.run_folder import RunFolder, read_jsonl, write_model_step
+from paceline.run_folder import RunFolder, read_jsonl
 from paceline.torch_utils.devices import default_device
 from trainer_svc.checkpoint.best import BestCheckpoint
 from trainer_svc.checkpoint.checkpointer import Checkpointer
+from trainer_svc.checkpoint.export import save_final_model
 from trainer_svc.checkpoint.manager import CheckpointManager
 from trainer_svc.checkpoint.resume import check_resumable, run_identity
 from trainer_svc.controls import RunControls
@@ -34,7 +33,6 @@ from trainer_svc.run_state import RunState
 from trainer_svc.startup import load_learner
 from trainer_svc.step_lock import StepLock
 from trainer_svc.train_step import TrainStep
-from trainer_svc.workers.learner_group import LearnerGroup
 from trainer_svc.workers.thread import LearnerThread
 
 log = logging.getLogger(__name__)
@@ -108,7 +106,7 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
             yield loop
         _check_trained(folder)
         async with learner_lock():  # A replica that is leaving could not be put to sleep.
-            exporting = thread.run(_export, folder, spec, learner, grpo.steps)
+            exporting = thread.run(save_final_model, config, spec, learner.weights)
             await asyncio.gather(membership.dismiss(), exporting)
         log.info("Finished. The model is in %s", folder.model)
     finally:
@@ -125,10 +123,3 @@ def _check_trained(folder: RunFolder) -> None:
             "the run trained on nothing, so there is no model: every completion was unscored or "
             f"masked, or had a gradient that was not finite. See {folder.log('trainer')}"
         )
-
-
-def _export(folder: RunFolder, spec: ModelSpec, learner: LearnerGroup, step: int) -> None:
-    with storage.atomic_folder(folder.model) as partial:
-        save_model(partial, spec, learner.weights())
-        learner.save_adapters(partial / "adapter")
-        write_model_step(partial, step)

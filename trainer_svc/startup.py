@@ -6,12 +6,17 @@ import functools
 import torch
 
 from paceline.checks.preflight import RunInputs
+from paceline.config import Config
 from paceline.errors import PacelineError
+from paceline.models.initial_blocks import InitialTensors
 from paceline.models.spec import ModelSpec, digests
 from paceline.torch_utils.devices import default_device
 from paceline.v1 import trainer_pb2
+from refit.frozen import ReadingStore, ResidentStore
 from refit.plan import Plan
+from refit.resident import frozen_plan
 from refit.sender import Sender
+from refit.store import LocalSnapshotStore
 from trainer_svc.fleet.colocation import GpuLock
 from trainer_svc.fleet.membership import Membership
 from trainer_svc.run_state import RunState
@@ -55,6 +60,7 @@ async def load_learner(
     plan = await thread.run(lambda: Plan.of(learner.weights(), *layout))
     home = torch.device("cpu") if config.rollout.time_shared else None
     store = await thread.run(learner.store, plan, device, home)
+    frozen = await thread.run(_frozen_store, config, spec, learner) if config.lora.rank else None
     learner_lock: GpuLock = contextlib.nullcontext
     if config.rollout.time_shared:
         await thread.run(learner.offload)
@@ -63,7 +69,23 @@ async def load_learner(
         open_to_replicas(run, inputs, spec, device)
     lock = run.colocation.for_engines
     sender = Sender(
-        run.incarnation, plan, device, config.refit, store, is_busy=thread.is_busy, engine_lock=lock
+        run.incarnation,
+        plan,
+        device,
+        config.refit,
+        store,
+        frozen=frozen,
+        is_busy=thread.is_busy,
+        engine_lock=lock,
     )
     run.sender.set_result(sender)
     return learner, learner_lock
+
+
+def _frozen_store(config: Config, spec: ModelSpec, learner: LearnerGroup) -> LocalSnapshotStore:
+    """Returns where replicas get LoRA's frozen weights: the learner's memory, or else the files."""
+    initial, rollout = InitialTensors(spec), config.rollout
+    plan = frozen_plan(initial.likes.items(), config.refit.bucket_mib << 20, rollout.ranks)
+    if learner.frozen_buffer is None or rollout.time_shared or rollout.ranks > 1:
+        return ReadingStore(plan, initial.read)
+    return ResidentStore(plan, learner.frozen_buffer)

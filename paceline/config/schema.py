@@ -219,6 +219,4 @@ class Config(Section):
             "trainer.min_lr needs trainer.decay, and cannot be above trainer.lr":
                 trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
             "the lora settings need lora.rank": not self.lora.rank and self.lora != LoraConfig(),
-            "lora.rank needs trainer.backend=transformers":
-                self.lora.rank and trainer.needs_megatron,
         }  # fmt: skip

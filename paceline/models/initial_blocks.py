@@ -18,6 +18,7 @@ from paceline.models import hf
 from paceline.models.architecture import BUILDING
 from paceline.models.blocks import Block
 from paceline.models.loading import InitialWeights
+from paceline.models.lora.layout import is_adapter
 from paceline.models.naming import FileNaming
 from paceline.models.spec import ModelSpec
 
@@ -66,6 +67,29 @@ class InitialBlocks:
         return tensor
 
 
+class InitialTensors:
+    """Reads whole tensors of the initial model, as a learner holds them. Any thread may read."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._model, self._blocks = unloaded_model(spec, torch.device("cpu")), InitialBlocks(spec)
+        self.likes = dict(hf.named_weights(self._model))
+        """Each tensor's name, and a tensor of its shape and dtype."""
+
+    def read(self, name: str) -> Tensor:
+        like = self.likes[name]
+        if _is_computed(self._model, self._blocks, name, like):
+            return like
+        self._blocks.fill(block := Block.whole(name, torch.empty_like(like, device="cpu")))
+        return block.values
+
+
+def _is_computed(model: Any, initial: InitialBlocks, name: str, tensor: Tensor) -> bool:
+    """Returns whether this is a buffer that the files lack, and that the model can do without."""
+    optional = "|".join(model._keys_to_ignore_on_load_missing or ["^$"])
+    is_buffer = not isinstance(tensor, nn.Parameter)
+    return is_buffer and name not in initial and bool(re.search(optional, name))
+
+
 def _stacks_rows(converter: Any) -> bool:
     """Returns whether each row of the result comes from tensors of its own, as an expert does."""
     first, *rest = converter.operations
@@ -83,19 +107,18 @@ def load_in_blocks(
 
     `wrap` gets the model while it has no memory, may shard it, and gives the module to return.
     """
-    model = _unloaded_model(spec, device)
+    model = unloaded_model(spec, device)
     root, initial = wrap(model), InitialBlocks(spec)
     root._apply(lambda one: torch.empty_like(one, device=device) if one.is_meta else one)
     with BUILDING:
         model.tie_weights()
-    optional = "|".join(model._keys_to_ignore_on_load_missing or ["^$"])
     for name, tensor in hf.named_weights(model):
-        if name in initial or isinstance(tensor, nn.Parameter) or not re.search(optional, name):
+        if not is_adapter(name) and not _is_computed(model, initial, name, tensor):
             initial.fill(locate(name, tensor))
     return root
 
 
-def _unloaded_model(spec: ModelSpec, device: torch.device) -> Any:
+def unloaded_model(spec: ModelSpec, device: torch.device) -> Any:
     """Returns a model whose parameters are on the meta device, and whose buffers are computed."""
     model = hf.empty_model(spec, torch.device("meta")).requires_grad_()
     hf.prepare_for_training(model, spec)

@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from paceline.kernels.selective_scan import selective_scan
+from paceline.torch_utils.views import joined
 
 Replacements = dict[tuple[nn.Module, str], Any]
 """New values, by the module and the name of the attribute that each replaces."""
@@ -123,7 +124,7 @@ class _MergedLinear(nn.Module):
 
     def _merge(self, parameters: list[Tensor]) -> nn.Parameter:
         """Makes the parameters views of one tensor, so that a refit of them reaches it too."""
-        merged = torch.cat(parameters)
+        merged = joined(parameters)
         for parameter, view in zip(parameters, merged.split(self._sizes), strict=True):
             parameter.data = view
         return nn.Parameter(merged, requires_grad=False)

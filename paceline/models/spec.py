@@ -173,6 +173,7 @@ def digests(files: dict[str, bytes], run: Config) -> dict[str, str]:
         "tokenizer": b"".join(files[name] for name in sorted(files) if name != "config.json"),
         "engine settings": repr((model, engine)).encode(),
         "teacher": repr(teachers).encode(),
+        "adapter": run.lora.model_dump_json(exclude={"start"}).encode(),
     }
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
 

@@ -11,7 +11,7 @@ from paceline.errors import PacelineError, Stopped
 
 T = TypeVar("T")
 
-PROTOCOL = 2
+PROTOCOL = 3
 """It goes up whenever a trainer and a replica of different releases could not work together."""
 
 CALL_FAILURES = grpc.aio.AioRpcError, grpc.aio.UsageError, PacelineError

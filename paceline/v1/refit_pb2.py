@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17paceline/v1/refit.proto\x12\x0bpaceline.v1\"t\n\x0cRefitRequest\x12#\n\x05offer\x18\x01 \x01(\x0b\x32\x12.paceline.v1.OfferH\x00\x12#\n\x05start\x18\x02 \x01(\x0b\x32\x12.paceline.v1.StartH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\t\n\x07message\"l\n\rRefitResponse\x12#\n\x05ready\x18\x01 \x01(\x0b\x32\x12.paceline.v1.ReadyH\x00\x12+\n\tcommitted\x18\x02 \x01(\x0b\x32\x16.paceline.v1.CommittedH\x00\x42\t\n\x07message\"=\n\x05Offer\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x11.paceline.v1.Plan\"b\n\x04Plan\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.paceline.v1.PlanEntry\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x13\n\x0b\x62ucket_size\x18\x03 \x01(\x04\x12\x0e\n\x06shares\x18\x04 \x01(\r\"G\n\tPlanEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"2\n\x05Ready\x12\x11\n\x04\x62\x61se\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05group\x18\x02 \x01(\tB\x07\n\x05_base\"\xff\x01\n\x05Start\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\t\x12\x11\n\x04\x62\x61se\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\"\n\x06shares\x18\x08 \x03(\x0b\x32\x12.paceline.v1.Share\x12*\n\x06stream\x18\x04 \x01(\x0b\x32\x18.paceline.v1.StreamRouteH\x00\x12\x32\n\ncollective\x18\x05 \x01(\x0b\x32\x1c.paceline.v1.CollectiveRouteH\x00\x12$\n\x03ipc\x18\x06 \x01(\x0b\x32\x15.paceline.v1.IpcRouteH\x00\x42\x07\n\x05routeB\x07\n\x05_baseJ\x04\x08\x03\x10\x04\"\x16\n\x05Share\x12\r\n\x05parts\x18\x01 \x03(\x04\"\r\n\x0bStreamRoute\"a\n\x0f\x43ollectiveRoute\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x12\n\nstore_port\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\r\"o\n\x08IpcRoute\x12\x15\n\rmemory_handle\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x16\n\x0e\x63ounter_handle\x18\x04 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x05 \x01(\x04\"4\n\tCommitted\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\t\x12\x15\n\rpause_seconds\x18\x02 \x01(\x01\x32R\n\x0cRefitService\x12\x42\n\x05Refit\x12\x19.paceline.v1.RefitRequest\x1a\x1a.paceline.v1.RefitResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17paceline/v1/refit.proto\x12\x0bpaceline.v1\"t\n\x0cRefitRequest\x12#\n\x05offer\x18\x01 \x01(\x0b\x32\x12.paceline.v1.OfferH\x00\x12#\n\x05start\x18\x02 \x01(\x0b\x32\x12.paceline.v1.StartH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\t\n\x07message\"l\n\rRefitResponse\x12#\n\x05ready\x18\x01 \x01(\x0b\x32\x12.paceline.v1.ReadyH\x00\x12+\n\tcommitted\x18\x02 \x01(\x0b\x32\x16.paceline.v1.CommittedH\x00\x42\t\n\x07message\"M\n\x05Offer\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x11.paceline.v1.Plan\x12\x0e\n\x06\x66rozen\x18\x03 \x01(\x08\"b\n\x04Plan\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.paceline.v1.PlanEntry\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x13\n\x0b\x62ucket_size\x18\x03 \x01(\x04\x12\x0e\n\x06shares\x18\x04 \x01(\r\"G\n\tPlanEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"2\n\x05Ready\x12\x11\n\x04\x62\x61se\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05group\x18\x02 \x01(\tB\x07\n\x05_base\"\xff\x01\n\x05Start\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\t\x12\x11\n\x04\x62\x61se\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\"\n\x06shares\x18\x08 \x03(\x0b\x32\x12.paceline.v1.Share\x12*\n\x06stream\x18\x04 \x01(\x0b\x32\x18.paceline.v1.StreamRouteH\x00\x12\x32\n\ncollective\x18\x05 \x01(\x0b\x32\x1c.paceline.v1.CollectiveRouteH\x00\x12$\n\x03ipc\x18\x06 \x01(\x0b\x32\x15.paceline.v1.IpcRouteH\x00\x42\x07\n\x05routeB\x07\n\x05_baseJ\x04\x08\x03\x10\x04\"\x16\n\x05Share\x12\r\n\x05parts\x18\x01 \x03(\x04\"\r\n\x0bStreamRoute\"a\n\x0f\x43ollectiveRoute\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x12\n\nstore_port\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\r\"o\n\x08IpcRoute\x12\x15\n\rmemory_handle\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x16\n\x0e\x63ounter_handle\x18\x04 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x05 \x01(\x04\"4\n\tCommitted\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\t\x12\x15\n\rpause_seconds\x18\x02 \x01(\x01\x32R\n\x0cRefitService\x12\x42\n\x05Refit\x12\x19.paceline.v1.RefitRequest\x1a\x1a.paceline.v1.RefitResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REFITRESPONSE']._serialized_start=158
   _globals['_REFITRESPONSE']._serialized_end=266
   _globals['_OFFER']._serialized_start=268
-  _globals['_OFFER']._serialized_end=329
-  _globals['_PLAN']._serialized_start=331
-  _globals['_PLAN']._serialized_end=429
-  _globals['_PLANENTRY']._serialized_start=431
-  _globals['_PLANENTRY']._serialized_end=502
-  _globals['_READY']._serialized_start=504
-  _globals['_READY']._serialized_end=554
-  _globals['_START']._serialized_start=557
-  _globals['_START']._serialized_end=812
-  _globals['_SHARE']._serialized_start=814
-  _globals['_SHARE']._serialized_end=836
-  _globals['_STREAMROUTE']._serialized_start=838
-  _globals['_STREAMROUTE']._serialized_end=851
-  _globals['_COLLECTIVEROUTE']._serialized_start=853
-  _globals['_COLLECTIVEROUTE']._serialized_end=950
-  _globals['_IPCROUTE']._serialized_start=952
-  _globals['_IPCROUTE']._serialized_end=1063
-  _globals['_COMMITTED']._serialized_start=1065
-  _globals['_COMMITTED']._serialized_end=1117
-  _globals['_REFITSERVICE']._serialized_start=1119
-  _globals['_REFITSERVICE']._serialized_end=1201
+  _globals['_OFFER']._serialized_end=345
+  _globals['_PLAN']._serialized_start=347
+  _globals['_PLAN']._serialized_end=445
+  _globals['_PLANENTRY']._serialized_start=447
+  _globals['_PLANENTRY']._serialized_end=518
+  _globals['_READY']._serialized_start=520
+  _globals['_READY']._serialized_end=570
+  _globals['_START']._serialized_start=573
+  _globals['_START']._serialized_end=828
+  _globals['_SHARE']._serialized_start=830
+  _globals['_SHARE']._serialized_end=852
+  _globals['_STREAMROUTE']._serialized_start=854
+  _globals['_STREAMROUTE']._serialized_end=867
+  _globals['_COLLECTIVEROUTE']._serialized_start=869
+  _globals['_COLLECTIVEROUTE']._serialized_end=966
+  _globals['_IPCROUTE']._serialized_start=968
+  _globals['_IPCROUTE']._serialized_end=1079
+  _globals['_COMMITTED']._serialized_start=1081
+  _globals['_COMMITTED']._serialized_end=1133
+  _globals['_REFITSERVICE']._serialized_start=1135
+  _globals['_REFITSERVICE']._serialized_end=1217
 # @@protoc_insertion_point(module_scope)

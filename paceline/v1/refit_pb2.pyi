@@ -66,8 +66,13 @@ class Offer(google.protobuf.message.Message):
 
     INCARNATION_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """The sender's start; with a number, it names a version."""
+    frozen: builtins.bool
+    """Under LoRA a version is the adapters alone, and these weights come once, before the first.
+    A receiver that has them already answers with `base` set.
+    """
     @property
     def plan(self) -> global___Plan: ...
     def __init__(
@@ -75,9 +80,10 @@ class Offer(google.protobuf.message.Message):
         *,
         incarnation: builtins.str = ...,
         plan: global___Plan | None = ...,
+        frozen: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "plan", b"plan"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frozen", b"frozen", "incarnation", b"incarnation", "plan", b"plan"]) -> None: ...
 
 global___Offer = Offer
 

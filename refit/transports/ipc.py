@@ -55,8 +55,8 @@ class IpcReceiver(ReceivingHalf):
         super().__init__(source, device)
         self._mapped: dict[bytes, Tensor] = {}
 
-    def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> "_IpcTransfer":
-        return _IpcTransfer(start.ipc, self)
+    def open(self, start: pb.Start, context: grpc.aio.ServicerContext) -> "IpcTransfer":
+        return IpcTransfer(start.ipc, self)
 
     def map(self, route: pb.IpcRoute) -> Tensor:
         key = route.SerializeToString()
@@ -73,12 +73,17 @@ class IpcReceiver(ReceivingHalf):
         return self._mapped[key]
 
 
-class _IpcTransfer:
+class IpcTransfer:
+    """Reads a payload in the sender's memory."""
+
     def __init__(self, route: pb.IpcRoute, receiver: IpcReceiver) -> None:
         self._route, self._receiver, self._aborted = route, receiver, False
 
+    def mapped(self) -> Tensor:
+        return self._receiver.map(self._route)
+
     def buckets(self, share: int, parts: Sequence[int], bucket_size: int) -> Iterator[Tensor]:
-        flat, size = self._receiver.map(self._route), sum(parts)
+        flat, size = self.mapped(), sum(parts)
         for bucket in flat[share * size : (share + 1) * size].split(bucket_size):
             if self._aborted:
                 raise PacelineError("the transfer was aborted")

@@ -11,6 +11,7 @@ import torch
 from paceline.config.rollout import RolloutConfig
 from paceline.errors import PacelineError
 from paceline.images import Image
+from paceline.models.lora.layout import AdapterLayout
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Ids
@@ -130,7 +131,10 @@ class Engine(Protocol):
         """Yields the steps still in flight, so that every later token is sampled after them."""
 
     def update_weights(self, weights: Weights) -> None:
-        """Replaces all weights in place. Running samples continue; later ones reuse no prefix."""
+        """Replaces all weights in place. Running samples continue; later ones reuse no prefix.
+
+        With adapters, `weights` are all the frozen weights or all the adapters. None is merged.
+        """
 
     def sleep(self) -> None:
         """Frees the GPU. Nothing may be running, and the next call must be `wake`."""
@@ -152,3 +156,4 @@ class EngineConfig:
     rendezvous: str | None = None
     """The other nodes of a replica join this one at this address."""
     on_loopback: bool = True
+    adapters: AdapterLayout | None = None

@@ -10,6 +10,7 @@ from paceline.distributed.socket_channel import make_sendable
 from paceline.distributed.worker import attach, remote
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.hf import weight_shapes
+from paceline.models.lora.layout import AdapterLayout, Target
 from paceline.models.weights import Weights
 from refit.stage import Stage
 from refit.stage_group import StageGroup
@@ -21,6 +22,12 @@ _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
 
 make_sendable(Request)
 make_sendable(SamplingParams)
+make_sendable(AdapterLayout)
+make_sendable(Target)
+
+
+def _shapes(config: EngineConfig) -> dict[str, tuple[int, ...]]:
+    return weight_shapes(config.spec) | (config.adapters.shapes if config.adapters else {})
 
 
 class Leader:
@@ -32,7 +39,7 @@ class Leader:
     def __init__(self, engine: Engine, workers: WorkerGroup, config: EngineConfig) -> None:
         self._engine, self._workers, self._device = engine, workers, config.device
         self.max_running = engine.max_running
-        self._tensor_indices = {name: i for i, name in enumerate(weight_shapes(config.spec))}
+        self._tensor_indices = {name: i for i, name in enumerate(_shapes(config))}
 
     def add(self, request: Request) -> None:
         self._workers.broadcast(Follower.add, id(request), request)
@@ -105,7 +112,7 @@ class Follower:
 
     def __init__(self, engine: Engine, config: EngineConfig) -> None:
         self._engine, self._device = engine, config.device
-        self._shapes = list(weight_shapes(config.spec).items())
+        self._shapes = list(_shapes(config).items())
         self._requests: dict[int, Request] = {}
         attach(Stage(config.device, engine.update_weights))
 

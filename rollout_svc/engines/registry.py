@@ -64,6 +64,7 @@ def _start(config: EngineConfig, workers: WorkerGroup, name: str, reason: str) -
         "model": model,
         "shares_gpu": config.shares_gpu,
         "reports_experts": config.reports_experts,
+        "adapters": config.adapters,
     }
     workers.start(
         settings.ranks,

@@ -107,7 +107,7 @@ class EngineRunner:
     def swap(
         self,
         weights: Weights | StageGroup,
-        version: Version,
+        version: Version | None,
         fetch: Callable[[], None] = lambda: None,
     ) -> float:
         """Blocks until the engine serves `version`. Returns the seconds that decoding paused.
@@ -209,7 +209,7 @@ class EngineRunner:
     def _swap(
         self,
         weights: Weights | StageGroup,
-        version: Version,
+        version: Version | None,
         fetch: Callable[[], None],
         future: Future[float],
     ) -> None:
@@ -221,7 +221,7 @@ class EngineRunner:
             future.set_exception(error)
             return
         for request, waiter in list(self._running.items()):
-            if self.version and self.version.incarnation == version.incarnation:
+            if version and self.version and self.version.incarnation == version.incarnation:
                 for sample in request.samples:
                     self._stamp(sample)
             else:
@@ -236,7 +236,7 @@ class EngineRunner:
         except Exception as error:
             future.set_exception(error)
         else:
-            self.version, self._has_weights = version, True
+            self.version, self._has_weights = version, bool(version)
             future.set_result(time.monotonic() - began)
 
     def _record(self, outputs: Iterable[StepOutput]) -> None:

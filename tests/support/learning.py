@@ -9,7 +9,7 @@ from tests.support.steps import TEMPERATURE, slot
 from trainer_svc.learners.registry import make_learner
 
 
-def build(folder, backend, dtype="float32", kl=0.0, **trainer):
+def build(folder, backend, dtype="float32", kl=0.0, lora=None, **trainer):
     """With beta1 = 0, Adam's first moment is the last gradient."""
     trainer = {"backend": backend, "lr": 1e-3, "betas": (0, 0.999), "max_grad_norm": 1e9} | trainer
     config, spec = configure(
@@ -18,6 +18,7 @@ def build(folder, backend, dtype="float32", kl=0.0, **trainer):
         algorithm={"kl": kl, "clip_high": 0.28},
         sampling={"temperature": TEMPERATURE},
         trainer=trainer,
+        lora=lora or {},
     )
     return make_learner(config, spec, DEVICE)
 

@@ -6,6 +6,7 @@ import functools
 import torch
 
 from paceline.models.hf import named_weights
+from paceline.models.lora.targets import adapter_layout
 from paceline.types import Version
 from rollout_svc.engines.base import EngineConfig, Request
 from rollout_svc.engines.runner import EngineRunner
@@ -36,6 +37,7 @@ class Rig:
         make=random_model,
         bf16=False,
         images=None,
+        lora=None,
         **rollout,
     ):
         # vLLM's GPU kernels take no fp32, nor does its FP8.
@@ -43,10 +45,16 @@ class Rig:
         self.is_exact = not (bf16 or needs_bf16)
         model = {"dtype": "float32" if self.is_exact else "bfloat16", "images": images}
         config, self.spec = configure(
-            folder, model=model, rollout={"engine": engine, "max_running": 16} | rollout
+            folder,
+            model=model,
+            rollout={"engine": engine, "max_running": 16} | rollout,
+            lora=lora or {},
         )
+        self.layout = adapter_layout(self.spec, config.lora)
         self.runner = EngineRunner(
-            EngineConfig(config.rollout, self.spec, DEVICE, True, reports_experts)
+            EngineConfig(
+                config.rollout, self.spec, DEVICE, True, reports_experts, adapters=self.layout
+            )
         )
         self.engine, self.version = self.runner.started.result(400), -1
         # Made once: vLLM's steps draw from torch's generator, so a second copy could differ.

@@ -1,6 +1,6 @@
-"""Turns a checkpoint into a folder that Transformers and vLLM load."""
+"""Turns a checkpoint, or a run's last weights, into a folder that Transformers and vLLM load."""
 
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,15 @@ from paceline.errors import PacelineError, describe
 from paceline.models import hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.loading import weights_fingerprint
-from paceline.models.lora import Adapters
+from paceline.models.lora.layout import A, AdapterLayout
+from paceline.models.lora.merging import merged_weights
+from paceline.models.lora.peft_folder import write_adapters
+from paceline.models.lora.targets import adapter_layout, candidates, layout_of
 from paceline.models.saving import save_model
 from paceline.models.spec import ModelSpec
 from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
-from paceline.run_folder import RunFolder
+from paceline.run_folder import RunFolder, write_model_step
 from trainer_svc.checkpoint.manager import DAMAGE, verified
 from trainer_svc.checkpoint.resume import check_lora_base
 from trainer_svc.learners.state_files import StateFiles
@@ -57,14 +60,26 @@ def export(source: Path, out: Path, *, adapter: bool = False, **model: Any) -> P
     if config.lora.rank:
         check_lora_base(metadata, config.model.name, weights_fingerprint(spec.folder))
     state = StateFiles(checkpoint)
-    adapters = _adapters(config, spec, state) if config.lora.rank else None
     with storage.atomic_folder(out) as partial:
-        if adapters and adapter:
-            adapters.save(partial, config.model)
+        if not config.lora.rank:
+            save_model(partial, spec, _trained(spec, state))
+        elif adapter:
+            write_adapters(partial, *_adapters(config, spec, state), config.model)
         else:
-            weights = adapters.merged_weights() if adapters else _trained(spec, state)
-            save_model(partial, spec, weights)
+            save_model(partial, spec, merged_weights(spec, *_adapters(config, spec, state)))
     return checkpoint
+
+
+def save_final_model(config: Config, spec: ModelSpec, weights: Callable[[], Weights]) -> None:
+    """Writes a finished run's `model/` from the learner's weights, which may be adapters."""
+    with storage.atomic_folder(RunFolder(config.run.dir).model) as partial:
+        if layout := adapter_layout(spec, config.lora):
+            factors = dict(weights())
+            save_model(partial, spec, merged_weights(spec, layout, factors))
+            write_adapters(partial / "adapter", layout, factors, config.model)
+        else:
+            save_model(partial, spec, weights())
+        write_model_step(partial, config.grpo.steps)
 
 
 def _trained(spec: ModelSpec, state: StateFiles) -> Weights:
@@ -77,24 +92,24 @@ def _trained(spec: ModelSpec, state: StateFiles) -> Weights:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and name not in idle:
             is_exact = hf.stays_in_float32(model, name, spec.dtype)
-            saved = _saved(state, name, parameter, spec)
+            saved = _saved(state, name, parameter.shape, spec)
             yield name, saved if is_exact else saved.to(parameter.dtype)
 
 
-def _adapters(config: Config, spec: ModelSpec, state: StateFiles) -> Adapters:
-    model = hf.load_model(spec, _CPU)
-    matches = (re.match(r"weights/(.+)\.lora_A\.", name) for name in state.names)
-    layers = sorted(match[1] for match in matches if match)
-    if lacking := set(layers) - dict(model.named_modules()).keys():
+def _adapters(
+    config: Config, spec: ModelSpec, state: StateFiles
+) -> tuple[AdapterLayout, dict[str, Tensor]]:
+    """Returns the adapters that the checkpoint has, whichever the settings would choose today."""
+    targets = {one.layer: one for one in candidates(hf.empty_model(spec, torch.device("meta")))}
+    names = (name.removeprefix("weights/") for name in state.names if name.startswith("weights/"))
+    layers = {name.removesuffix(A) for name in names if name.endswith(A)}
+    if lacking := layers - targets.keys():
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(lacking)}")
-    adapters = Adapters(model, config.lora, layers)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            parameter.copy_(_saved(state, name, parameter, spec))
-    return adapters
+    layout = layout_of([one for layer, one in targets.items() if layer in layers], config.lora)
+    return layout, {name: _saved(state, name, shape, spec) for name, shape in layout.shapes.items()}
 
 
-def _saved(state: StateFiles, name: str, parameter: Tensor, spec: ModelSpec) -> Tensor:
-    if (saved := state.read(f"weights/{name}")).shape != parameter.shape:
+def _saved(state: StateFiles, name: str, shape: tuple[int, ...], spec: ModelSpec) -> Tensor:
+    if (saved := state.read(f"weights/{name}")).shape != shape:
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {name}")
     return saved

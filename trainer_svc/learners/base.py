@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
@@ -28,6 +27,7 @@ class Learner(Protocol):
 
     dp_rank: int  # Ranks with the same data-parallel rank take the same micro-batches.
     is_sharded: bool  # If it is, `weights` needs every rank.
+    frozen_buffer: Tensor | None  # LoRA's frozen weights, if they lie as `frozen_plan` says.
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
         """Adds the gradient of the summed loss. Only a last pipeline stage has results."""
@@ -44,11 +44,11 @@ class Learner(Protocol):
     def clear_gradient(self) -> None:
         """Drops what was accumulated since the last step, even by a pass that failed."""
 
-    def save_adapters(self, folder: Path) -> None:
-        """Writes LoRA's adapters as a peft folder, if there are any. It holds no collective."""
-
     def weights(self) -> Weights:
-        """Yields what engines run: whole tensors, in Transformers' names and order."""
+        """Yields what engines run: whole tensors, in Transformers' names and order.
+
+        Under LoRA they are the adapters alone.
+        """
 
     def state(self) -> Iterable[Block]:
         """Yields this rank's share of the master weights and the optimizer's state.

@@ -7,7 +7,7 @@ import torch
 from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
-from paceline.models.lora import saved_scale
+from paceline.models.lora.peft_folder import saved_scale
 from paceline.models.megatron.support import check_shards, megatron_lacks
 from paceline.models.moe import check_replay
 from paceline.models.probe import probe
@@ -42,7 +42,6 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
     lacking = megatron_lacks(spec)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
-    lacking = "LoRA" if config.lora.rank else lacking
     if config.trainer.needs_megatron and lacking:
         raise PacelineError(
             f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"
@@ -55,6 +54,8 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
         return "megatron", "the parallel sizes need it"
     if device.type != "cuda":
         return "transformers", "there is no GPU"
+    if config.lora.rank:
+        return "transformers", "it keeps no second copy of LoRA's frozen weights on a GPU"
     if not is_installed("megatron"):
         return "transformers", "Megatron-Core is not installed"
     if lacking:

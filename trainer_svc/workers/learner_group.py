@@ -83,8 +83,9 @@ class LearnerGroup:
     def restore(self, folder: Path) -> None:
         self.workers.call_all(self._own, LearnerWorker.restore, str(folder))
 
-    def save_adapters(self, folder: Path) -> None:
-        self._own.learner.save_adapters(folder)
+    @property
+    def frozen_buffer(self) -> torch.Tensor | None:
+        return self._own.learner.frozen_buffer
 
     def offload(self) -> None:
         """Frees the GPUs. Each rank takes its tensors back when it next needs them."""

@@ -13,7 +13,9 @@ from paceline.errors import PacelineError
 from paceline.models import hf
 from paceline.models.blocks import Block
 from paceline.models.initial_blocks import InitialBlocks
+from paceline.models.lora.layout import AdapterLayout
 from paceline.models.megatron import weight_map
+from paceline.models.megatron.adapters import add_sharded_adapters
 from paceline.models.megatron.weight_map import Piece, Split
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -31,6 +33,10 @@ class WeightLoader:
         self._wholes = dict(hf.named_weights(self._skeleton))
         # Megatron's linear layers each list an extra state, which is None.
         self._tensors = {n: t for n, t in hf.named_weights(model) if t is not None}
+        self._parameters = set(dict(self._skeleton.named_parameters()))
+        self._index()
+
+    def _index(self) -> None:
         self._pieces = {name: self._locate(name) for name in self._tensors}
         self._by_hf_name: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
         for name, pieces in self._pieces.items():
@@ -70,9 +76,8 @@ class WeightLoader:
 
     def weights(self) -> Weights:
         """Yields Transformers' tensors. It is a collective, unless this rank has all of them."""
-        parameters = dict(self._skeleton.named_parameters())
         for hf_name in self._wholes:
-            dtype = self._spec.dtype if hf_name in parameters else torch.float32
+            dtype = self._spec.dtype if hf_name in self._parameters else torch.float32
             yield hf_name, self._gather(hf_name, dtype)
 
     def _locate(self, name: str) -> list[Piece]:
@@ -80,12 +85,7 @@ class WeightLoader:
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
         split = Split(tp_rank, model.config.tensor_model_parallel_size)
         if name.startswith(_IN_STAGE):
-            hf_name, shape = name.removeprefix(_IN_STAGE), self._tensors[name].shape
-            rank = parallel_state.get_expert_model_parallel_rank() if _is_expert(name) else tp_rank
-            joined = spec.family.joined_tensors(spec.config.get_text_config())
-            sections = next((sizes for part, sizes in joined.items() if part in name), ())
-            whole = self._wholes[hf_name].shape
-            return weight_map.shard_pieces(hf_name, shape, whole, rank, sections)
+            return self._locate_by_shape(name, name.removeprefix(_IN_STAGE))
         if name.startswith("decoder."):
             split = Split(tp_rank, split.tp_size, model.decoder.layers[0].layer_number - 1)
             return weight_map.pieces(name, spec.family, spec.dims, split)
@@ -93,6 +93,14 @@ class WeightLoader:
         weight = ends[name.startswith("output_layer.")].weight
         hf_name = next(hf_name for hf_name, one in self._wholes.items() if one is weight)
         return [weight_map.vocabulary_piece(hf_name, spec.vocab_size, split)]
+
+    def _locate_by_shape(self, name: str, hf_name: str) -> list[Piece]:
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        rank = parallel_state.get_expert_model_parallel_rank() if _is_expert(name) else rank
+        joined = self._spec.family.joined_tensors(self._spec.config.get_text_config())
+        sections = next((sizes for part, sizes in joined.items() if part in name), ())
+        shape, whole = self._tensors[name].shape, self._wholes[hf_name].shape
+        return weight_map.shard_pieces(hf_name, shape, whole, rank, sections)
 
     def _gather(self, hf_name: str, dtype: torch.dtype) -> Tensor:
         needs_others = dist.get_world_size() > parallel_state.get_data_parallel_world_size()
@@ -116,6 +124,23 @@ class WeightLoader:
             return True
         is_shard = piece.where or _is_expert(name)
         return not is_shard and parallel_state.get_tensor_model_parallel_rank() > 0
+
+
+class AdapterLoader(WeightLoader):
+    """Adds adapters to a model, and does for them alone what a `WeightLoader` does."""
+
+    def __init__(
+        self, model: Any, spec: ModelSpec, layout: AdapterLayout, scale: float = 1
+    ) -> None:
+        self._model, self._spec = model, spec
+        self._hf_names = add_sharded_adapters(model, spec, layout, scale=scale)
+        self._wholes = {n: torch.empty(shape, device="meta") for n, shape in layout.shapes.items()}
+        self._tensors = {name: model.get_parameter(name) for name in self._hf_names}
+        self._parameters = set(self._wholes)
+        self._index()
+
+    def _locate(self, name: str) -> list[Piece]:
+        return self._locate_by_shape(name, self._hf_names[name])
 
 
 def _is_expert(name: str) -> bool:

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from paceline.models.lora.layers import Adapter, add_linear
+
 
 def connect_shards(layer: nn.Module, whole: nn.Module, config: Any) -> None:
     """Lets each sharded block of a layer, such as its attention, see all tokens and sum its output.
@@ -39,6 +41,8 @@ def _gather_tokens(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, 
 class _RowParallelLinear(nn.Module):
     """Sums the ranks' products, and then adds the bias."""
 
+    applies_adapter = True
+
     def __init__(self, linear: nn.Linear, is_sequence_parallel: bool) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
@@ -47,7 +51,11 @@ class _RowParallelLinear(nn.Module):
             self._sum = tensor_parallel.reduce_scatter_to_sequence_parallel_region
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self._sum(F.linear(x[0], self.weight))[None]
+        if isinstance(self, Adapter):  # Its part is summed over the ranks along with the rest.
+            product = add_linear(self.delta(x[0]), x[0], self.weight, None)
+        else:
+            product = F.linear(x[0], self.weight)
+        out = self._sum(product)[None]
         return out if self.bias is None else out + self.bias
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from paceline.models import patches
+from paceline.models.lora.siblings import merged_adapted_projections
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class GraphCapturer:
 
     def __init__(self, model: Any) -> None:
         self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
+        self._fusions |= merged_adapted_projections(model)
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, step: Step) -> Step:

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from paceline.models import hf
 from paceline.models.moe import Routers
 from paceline.models.packed.cache import cache_latents
 from paceline.models.packed.forward import pack
 from paceline.models.probe import probe
-from paceline.models.weights import Weights
+from paceline.models.weights import SharedWeights, Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.embedded.cache_size import empty_cache
+from rollout_svc.engines.embedded.loader import Loader
 from rollout_svc.engines.embedded.model_runner import Burst, ModelRunner
 from rollout_svc.engines.embedded.padded import PaddedEngine
 from rollout_svc.engines.embedded.pages import PageAllocator
@@ -41,7 +41,8 @@ class TransformersEngine:
         is_gpu, settings = config.device.type == "cuda", config.settings
         self._prefill_tokens = settings.max_batch_tokens or (8192 if is_gpu else 2048)
         self._config, self._burst_steps = config, BURST_STEPS[config.device.type]
-        self.model = hf.empty_model(config.spec, config.device)
+        self._loader = Loader(config)
+        self.model = self._loader.model
         pack(self.model)
         cache_latents(self.model)
         self._routers, self._offloader = Routers(self.model), Offloader(self.model.parameters)
@@ -72,14 +73,17 @@ class TransformersEngine:
             yield self._collect()
 
     def update_weights(self, weights: Weights) -> None:
-        addresses = self._addresses()
+        addresses = self._loader.addresses()
         try:
-            hf.assign_weights(self.model, weights)
-            synchronize(self._config.device)  # The caller may reuse its tensors on another stream.
+            self._loader.load(weights)
         finally:
             self.scheduler.forget_prefixes()
-            if self.uses_graphs and self._addresses() != addresses:
-                self._runner.use_new_graphs()  # A tensor came in another precision, and moved.
+            if self.uses_graphs and self._loader.addresses() != addresses:
+                self._runner.use_new_graphs()
+        if self.uses_graphs and isinstance(weights, SharedWeights):
+            torch.cuda.empty_cache()  # The old graphs held on to the engine's own copy.
+            with torch.no_grad():
+                self._runner.capture_plain_graphs()
 
     def sleep(self) -> None:
         synchronize(self._config.device)
@@ -102,9 +106,6 @@ class TransformersEngine:
         caches_prefixes = not (self._config.reports_experts or cache.states)
         pages = PageAllocator(cache.num_pages, cache.page_size)
         self.scheduler = Scheduler(pages, self.max_running, caches_prefixes)
-
-    def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for _, tensor in hf.named_weights(self.model)]
 
     def _launch(self) -> bool:
         """Prefills what there is room for, and starts a burst. Returns whether it started one."""

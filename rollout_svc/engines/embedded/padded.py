@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from paceline.errors import PacelineError
-from paceline.models import hf
 from paceline.models.moe import Routers
 from paceline.models.padded import PaddedDecoder, batches
 from paceline.models.probe import ModelPath
 from paceline.models.weights import Weights
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.embedded.loader import Loader
 from rollout_svc.engines.sampling import sample_tokens
 
 
@@ -40,7 +40,8 @@ class PaddedEngine:
         self.max_running = config.settings.max_running or 64
         self._prefill_tokens = config.settings.max_batch_tokens or 8192
         self._path, self._max_length = path, config.spec.max_length
-        self.model = hf.empty_model(config.spec, config.device)
+        self._loader = Loader(config)
+        self.model = self._loader.model
         Routers(self.model)  # They score in float32, as the learner's do.
         self._offloader = Offloader(self.model.parameters)
         self._waiting: deque[Request] = deque()
@@ -73,7 +74,7 @@ class PaddedEngine:
         return []
 
     def update_weights(self, weights: Weights) -> None:
-        hf.assign_weights(self.model, weights)
+        self._loader.load(weights)
 
     def sleep(self) -> None:
         self._offloader.offload()

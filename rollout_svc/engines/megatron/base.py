@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline.models.lora.layout import are_adapters
 from paceline.models.megatron.build import build_model
 from paceline.models.megatron.layers import PackedParams
-from paceline.models.megatron.loader import WeightLoader
+from paceline.models.megatron.loader import AdapterLoader, WeightLoader
 from paceline.models.megatron.stage import Stage
 from paceline.models.packed.cache import CacheLayout, cache_latents
 from paceline.models.weights import Weights
@@ -38,6 +39,9 @@ class MegatronEngine:
             self._layout, model.decoder.prepare = CacheLayout(model.decoder.model), self._prepare
         self._offloader = Offloader(lambda: itertools.chain(model.parameters(), self._states))
         self._loader = WeightLoader(model, config.spec)
+        if config.adapters:
+            self._adapters = AdapterLoader(model, config.spec, config.adapters)
+            model.requires_grad_(False)
         self._waiting: deque[Sample] = deque()
 
     def add(self, request: Request) -> None:
@@ -50,7 +54,11 @@ class MegatronEngine:
     def update_weights(self, weights: Weights) -> None:
         if self._images:
             self._images.forget()
-        self._loader.load(weights)
+        is_adapters, weights = are_adapters(weights)
+        if is_adapters and (layout := self._config.adapters):
+            self._adapters.load(layout.with_scale_in_b(weights))
+        else:
+            self._loader.load(weights)
         synchronize(self._config.device)
 
     def sleep(self) -> None:

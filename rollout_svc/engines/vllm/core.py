@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,8 +31,16 @@ def restoring_globals() -> Iterator[None]:
         torch.set_default_dtype(dtype)
 
 
-def start_core(config: EngineConfig, max_running: int, on_failure: ExitStack) -> Any:
-    """Returns a core with dummy weights. Unwinding `on_failure` frees all that it took."""
+def start_core(
+    config: EngineConfig,
+    max_running: int,
+    on_failure: ExitStack,
+    on_built: Callable[[Any, Any], None],
+) -> Any:
+    """Returns a core with dummy weights. Unwinding `on_failure` frees all that it took.
+
+    `on_built` gets the model and vLLM's config, before any CUDA graph is captured.
+    """
     if config.settings.nodes == 1:  # vLLM opens groups even then, by default on every interface.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -64,6 +72,7 @@ def start_core(config: EngineConfig, max_running: int, on_failure: ExitStack) ->
         def determine_available_memory(self) -> list[int]:
             on_failure.callback(self.shutdown)
             on_failure.callback(_free_weights, model := self.driver_worker.get_model())
+            on_built(model, vllm_config)
             size = kv_cache_bytes(config, max_running, _token_bytes(config, model))
             vllm_config.cache_config.kv_cache_memory_bytes = size
             return super().determine_available_memory()

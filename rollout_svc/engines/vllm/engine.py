@@ -15,6 +15,7 @@ import torch
 from paceline.errors import PacelineError, first_line
 from paceline.models import hf
 from paceline.models.head import decoder_of
+from paceline.models.lora.layout import are_adapters
 from paceline.models.packed.cache import CacheLayout
 from paceline.models.packed.forward import pack
 from paceline.models.probe import probe
@@ -28,6 +29,7 @@ from rollout_svc.engines.base import (
     UnsupportedModelError,
 )
 from rollout_svc.engines.kv_budget import running_within_budget
+from rollout_svc.engines.vllm.adapters import Adapters
 from rollout_svc.engines.vllm.core import restoring_globals, start_core
 from rollout_svc.engines.vllm.loader import Loader
 from rollout_svc.engines.vllm.probe import verify
@@ -60,12 +62,11 @@ class VllmEngine:
         on_failure = contextlib.ExitStack()
         try:
             with restoring_globals():
-                self._core = start_core(staged, self.max_running, on_failure)
+                self._core = start_core(staged, self.max_running, on_failure, self._on_built)
                 from rollout_svc.engines.vllm.images import ImageFeatures
 
                 self._images = spec.vision and ImageFeatures(spec.vision, self._core.vllm_config)
-            self._loader = Loader(spec, self.model, self._core.vllm_config)
-            verify(self, self._loader, config)
+            verify(self, self._loader, self._adapters, config)
         except Exception as error:
             log.debug("vLLM failed to start", exc_info=True)
             if config.settings.ranks == 1:  # No other engine would take the place of several.
@@ -98,7 +99,8 @@ class VllmEngine:
         self._core.resume_scheduler()
 
     def update_weights(self, weights: Weights) -> None:
-        self._loader.load(weights)
+        is_adapters, weights = are_adapters(weights)
+        (self._adapters if is_adapters and self._adapters else self._loader).load(weights)
         synchronize(self._config.device)
         # A new salt hides every cached prefix. Samples that have not begun take it too.
         self._cache_salt += 1
@@ -112,6 +114,12 @@ class VllmEngine:
 
     def wake(self) -> None:
         self._core.wake_up()
+
+    def _on_built(self, model: Any, vllm_config: Any) -> None:
+        config = self._config
+        self._loader = Loader(config.spec, model, vllm_config)
+        like = torch.empty(0, dtype=config.spec.dtype, device=config.device)
+        self._adapters = Adapters(config.adapters, self._loader, like) if config.adapters else None
 
     def _submit_all(self, samples: list[Sample]) -> None:
         salt = str(self._cache_salt)

@@ -27,11 +27,14 @@ class Loader:
     def load(self, weights: Weights) -> None:
         from rollout_svc.engines.vllm.compat import reloading
 
-        whole, config = self._whole(weights), self._spec.config
-        named = self._naming.translate(whole) if self._naming else unfused(config, whole)
         reload = reloading(self.model, self._vllm_config)
         with contextlib.nullcontext() if self.in_place else reload:
-            self.model.load_weights(named)
+            self.model.load_weights(self.as_in_files(self._whole(weights)))
+
+    def as_in_files(self, weights: Weights) -> Weights:
+        if self._naming:
+            return self._naming.translate(weights)
+        return unfused(self._spec.config, weights)
 
     def _whole(self, weights: Weights) -> Weights:
         """Passes the weights on. vLLM would not notice that one is missing."""

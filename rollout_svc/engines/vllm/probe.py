@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.errors import PacelineError
 from rollout_svc.engines.base import Engine, EngineConfig, Request, Sample
 from rollout_svc.engines.sampling_params import SamplingParams
+from rollout_svc.engines.vllm.adapters import Adapters
 from rollout_svc.engines.vllm.loader import Loader
 from rollout_svc.engines.vllm.reference import Reference
 
@@ -27,20 +28,24 @@ _MARGIN = 3
 """How many times further from the reference vLLM may be than that error takes it."""
 
 
-def verify(engine: Engine, loader: Loader, config: EngineConfig) -> None:
+def verify(engine: Engine, loader: Loader, adapters: Adapters | None, config: EngineConfig) -> None:
     """Refits the engine with made-up weights, and leaves `loader` on the fastest way that is right.
 
     Raises if there is none. Every rank of a replica runs this, and makes the same calls.
     """
-    reference, dummies = Reference(config.spec, config.device), _fingerprints(loader.model)
+    reference = Reference(config.spec, config.device, config.adapters)
+    dummies = _fingerprints(loader.model)
     # Ranks hold different layers, and one that went its own way would leave the others waiting.
     may_be_in_place = all(_of_all_ranks(_is_reload_needless(loader, reference, config), config))
     for version, in_place in enumerate([True, False] if may_be_in_place else [False], 1):
         loader.in_place, before = in_place, _fingerprints(loader.model)
         engine.update_weights(reference.weights(version))
+        if adapters:
+            engine.update_weights(reference.adapters(version))
         unreached = _unreached(loader.model, before, dummies, config)
         mismatch = _mismatch(engine, reference, version, config)
-        if not (fault := max(_of_all_ranks(unreached or mismatch, config))):
+        unadapted = _unadapted(adapters, config) if adapters else ""
+        if not (fault := max(_of_all_ranks(unreached or unadapted or mismatch, config))):
             log.info("vLLM takes refits %s", "in place" if in_place else "through its reload")
             return
     raise PacelineError(fault)
@@ -99,6 +104,16 @@ def _unreached(
         parameter.data.copy_(torch.linspace(-30, 30, len(parameter)))
         dummies[name] = _fingerprint(parameter)
     return ""
+
+
+def _unadapted(adapters: Adapters, config: EngineConfig) -> str:
+    """Names a layer whose adapter has not acted in the completions that were sampled so far."""
+    assert config.adapters
+    placed = set().union(*_of_all_ranks(adapters.placed, config))
+    lost = {target.layer for target in config.adapters.targets} - placed
+    # Text alone does not reach a vision tower.
+    lost |= {one for one in adapters.uncalled if not config.spec.vision or "language_model" in one}
+    return f"it cannot apply an adapter to {min(lost)}" if lost else ""
 
 
 def _mismatch(engine: Engine, reference: Reference, version: int, config: EngineConfig) -> str:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from paceline.models import hf
 from paceline.models.architecture import build_model, model_config
+from paceline.models.lora.layers import add_adapters
+from paceline.models.lora.layout import AdapterLayout, B
 from paceline.models.moe import Routers
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
@@ -25,7 +27,9 @@ _STARTS = 1 << 20
 class Reference:
     """A model whose weights come in numbered versions, which are alike on every rank."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: torch.device, adapters: AdapterLayout | None = None
+    ) -> None:
         config, meta = model_config(spec), torch.device("meta")
         for key in {"chunk_size", "mamba_chunk_size"} & vars(
             text := config.get_text_config()
@@ -34,6 +38,8 @@ class Reference:
         self._device, self._model = device, build_model(spec, config, meta, spec.dtype, "eager")
         self._model.set_experts_implementation("eager")  # It takes one expert's matrix at a time.
         self._initial = _initialise_small_tensors(self._model, device)
+        self._factors = add_adapters(self._model, adapters) if adapters else {}
+        self._scale = adapters.scale if adapters else 1
         sizes = [one.numel() for one in self._initial.values()]
         longest = max(sizes + [_span(one.shape) for one in self._model.parameters()])
         generator = torch.Generator().manual_seed(0)  # A GPU's numbers depend on its kind.
@@ -43,7 +49,14 @@ class Reference:
     def weights(self, version: int) -> Weights:
         """Yields each tensor in full. Every one differs from that of the version before."""
         for name, tensor in hf.named_weights(self._model):
-            yield name, self._made_up(name, tensor, version, 0).contiguous()
+            if name not in self._factors:
+                yield name, self._made_up(name, tensor, version, 0).contiguous()
+
+    def adapters(self, version: int) -> Weights:
+        """Yields adapters that, once scaled, weigh about as much as the weights that they adapt."""
+        for name, tensor in self._factors.items():
+            factor = self._made_up(name, tensor, version, 0).contiguous()
+            yield name, factor / self._scale if name.endswith(B) else factor
 
     @torch.no_grad()
     def logprobs(self, version: int, tokens: Tensor, last: int, error: float = 0) -> Tensor:

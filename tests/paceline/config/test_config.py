@@ -73,11 +73,6 @@ def test_overrides_are_read_by_their_field(load):
         (LEAST, "algorithm.minibatches=3", "must divide grpo.prompts_per_step"),
         (LEAST + "algorithm: {loss: 'my:f'}", "algorithm.clip_low=0", "loss takes the place of"),
         (LEAST + "sampling: {top_k: 1024}", "sampling.max_new_tokens=9000", "lower sampling.top_k"),
-        (
-            LEAST + "lora: {rank: 8}",
-            "trainer.backend=megatron",
-            "needs trainer.backend=transformers",
-        ),
         (LEAST, "lora.alpha=4", "the lora settings need lora.rank"),
     ],
 )

@@ -13,7 +13,8 @@ from paceline.config.schema import LoraConfig
 from paceline.errors import PacelineError
 from paceline.models import patches
 from paceline.models.dims import ModelDims
-from paceline.models.lora import Adapters
+from paceline.models.lora.layers import add_adapters
+from paceline.models.lora.targets import candidates, layout_of
 from paceline.models.moe import Routers
 from tests.support.experts import MIXTURES, random_mixture
 from tests.support.models import DEVICE, random_model
@@ -92,8 +93,8 @@ def test_a_router_in_a_bfloat16_model_scores_in_float32(kind):
 def test_replay_holds_between_compiled_layers_and_under_adapters(kind):
     model = random_mixture(kind)
     routers = Routers(model)
-    linears = [name for name, one in model.named_modules() if type(one) is torch.nn.Linear]
-    Adapters(model, LoraConfig(rank=2), [name for name in linears if "router" in name] or linears)
+    targets = [target for target in candidates(model) if "router" not in target.weight]
+    add_adapters(model, layout_of(targets, LoraConfig(rank=8)))
     others = run(model, OTHERS)[1]
     routers.replay = routers.chosen().flatten(1)
     for layer in fsdp.layers_of(model)[-1:]:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from paceline.models.saving import save_model
 from paceline.run_folder import RunFolder
 from tests.support.models import (
     configure,
@@ -13,7 +12,7 @@ from tests.support.models import (
     tensors_in,
 )
 from tests.support.steps import sampled, step, updates_for
-from trainer_svc.checkpoint.export import export
+from trainer_svc.checkpoint.export import export, save_final_model
 from trainer_svc.checkpoint.manager import CheckpointManager, CheckpointMetadata
 
 
@@ -21,12 +20,12 @@ async def train_a_step(initial, run, dtype="float32", **sections):
     """Leaves a checkpoint and the learner's own `model/` in `run`."""
     sections |= {"model": {"dtype": dtype}}
     updates, folder = updates_for(initial, **sections), RunFolder(run)
-    config, spec = configure(initial, **sections)
+    config, spec = configure(initial, run={"dir": run}, **sections)
     await step(updates, sampled(0))
-    folder.model.mkdir(parents=True)
+    run.mkdir()
     folder.metrics.touch()
     folder.rollouts.touch()
-    save_model(folder.model, spec, updates.learner.weights())
+    save_final_model(config, spec, updates.learner.weights)
     checkpoints, settings = CheckpointManager(folder, 1), config.model_dump(mode="json")
     checkpoints.write(CheckpointMetadata(1, {}, {}, "", {}, settings), updates.learner.capture())
     await checkpoints.flush()

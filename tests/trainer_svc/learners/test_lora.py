@@ -2,36 +2,74 @@ import peft
 import pytest
 import torch
 
+from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError
-from paceline.models.hf import assign_weights, named_weights
+from paceline.models.hf import named_weights
+from paceline.models.lora.layout import B
+from paceline.models.lora.merging import merged_weights
+from paceline.models.lora.peft_folder import write_adapters
 from paceline.models.saving import host_copy
-from tests.support.groups import micro_batches
-from tests.support.models import random_model
-from tests.support.steps import distance, padded, restore, sampled, saved, slot, step, updates_for
+from tests.support.groups import micro_batches, uneven_groups
+from tests.support.learning import build, reference, train
+from tests.support.lora import layout_for, peft_gradients, random_adapters, with_peft
+from tests.support.models import configure, random_model
+from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
 
 MAMBAS = ["nemotron_h", "falcon_h1", "bamba", "jamba", "mamba", "falcon_mamba"]
 OTHERS = ["qwen2", "gpt2", "qwen2_moe", "qwen3_moe", "gemma2", "gemma3", "phimoe", "glm4_moe"]
 
 
-@pytest.mark.parametrize("kind", OTHERS + MAMBAS)
-async def test_engines_get_a_plain_model_that_computes_what_the_adapters_do(models, kind):
-    updates, groups = updates_for(models(kind), {"lr": 1e-2}, lora={"rank": 4}), sampled(0)
-    plain, learner = random_model(kind), updates.learner
-    initial = host_copy(named_weights(plain))
-    assert distance(host_copy(learner.weights()), initial) == 0
-    await step(updates, groups)
+def merged(folder, learner, **lora):
+    factors = host_copy(learner.weights())
+    return dict(merged_weights(configure(folder)[1], layout_for(folder, **lora), factors))
 
-    merged = host_copy(learner.weights())
-    changed = {name for name in merged if not torch.equal(merged[name], initial[name])}
-    assert changed and all(merged[name].ndim == 2 and "embed" not in name for name in changed)
-    assert all("lora_" in name for name in saved(learner) if "/" in name)
-    assert len(changed) == sum("lora_B" in name for name in slot(learner, "weights"))
-    assign_weights(plain, merged.items())
-    logprobs, _, mask = padded(plain, groups)
-    (micro_batch,) = micro_batches(groups)
-    assert learner.logprobs([micro_batch])[0] == pytest.approx(
-        logprobs[mask > 0].detach().numpy(), abs=1e-4
+
+@pytest.mark.parametrize("kind", OTHERS + MAMBAS)
+def test_every_gradient_is_pefts_and_the_merged_model_computes_the_same(models, tmp_path, kind):
+    lora = {"rank": 4, "alpha": 6}
+    layout, plain = layout_for(models(kind), **lora), random_model(kind)
+    factors = random_adapters(layout, 0)
+    write_adapters(tmp_path, layout, factors, ModelConfig(name="tiny/model"))
+    learner = build(models(kind), "transformers", lora=lora | {"start": tmp_path})
+    assert distance(host_copy(learner.weights()), factors) == 0
+    loss, gradients = reference(with_peft(plain, layout, factors), uneven_groups())
+    found_loss, _, found = train(learner, uneven_groups())
+    assert found_loss == pytest.approx(loss, abs=1e-4)
+    assert distance(found, peft_gradients(gradients)) < 1e-3
+
+    plain.load_state_dict(merged(models(kind), learner, **lora), strict=False)
+    logprobs, _, mask = padded(plain, groups := sampled(0))
+    assert learner.logprobs(micro_batches(groups))[0] == pytest.approx(
+        logprobs[mask > 0].detach().numpy(), abs=2e-4
     )
+
+
+def test_fresh_adapters_leave_the_model_as_it_was(models):
+    learner = updates_for(models(), lora={"rank": 4}).learner
+    assert all(factor.any() != name.endswith(B) for name, factor in learner.weights())
+    initial = host_copy(named_weights(random_model("qwen3")))
+    assert distance(merged(models(), learner, rank=4), initial) == 0
+
+
+def test_a_merge_in_bfloat16_keeps_an_update_of_far_under_a_rounding_step(models):
+    spec, layout = configure(models(), model={"dtype": "bfloat16"})[1], layout_for(models(), rank=4)
+    factors = {name: factor / 30 for name, factor in random_adapters(layout, 0).items()}
+    frozen = dict(named_weights(random_model("qwen3").bfloat16().float()))
+    exact = with_peft(random_model("qwen3").bfloat16().float(), layout, factors).merge_and_unload()
+
+    def kept(weights):
+        """The share of the update that is there, along the update's own direction."""
+        names = [target.weight for target in layout.targets]
+        found, wanted = (
+            torch.cat([(one[name].float() - frozen[name]).flatten() for name in names])
+            for one in (weights, exact.state_dict())
+        )
+        return float((found @ wanted / wanted.square().sum()).detach())
+
+    stored = dict(merged_weights(spec, layout, factors))
+    assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
+    assert kept(stored) == pytest.approx(1, abs=0.03)
+    assert kept({name: tensor.bfloat16() for name, tensor in exact.state_dict().items()}) < 0.4
 
 
 async def test_the_kl_reference_is_the_model_without_its_adapters(models):
@@ -42,7 +80,7 @@ async def test_the_kl_reference_is_the_model_without_its_adapters(models):
     initial, _, mask = padded(model, groups)
     await step(free, groups)
     restore(held.learner, saved(free.learner))
-    assign_weights(model, host_copy(held.learner.weights()).items())
+    model.load_state_dict(merged(models(), held.learner, rank=4))
     gap = (initial - padded(model, groups)[0])[mask > 0]
     extra = (await step(held, groups))[0] - (await step(free, groups))[0]
     assert extra == pytest.approx(0.5 * (gap.exp() - gap - 1).mean().item(), rel=1e-3)
@@ -56,7 +94,9 @@ def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
         updates_for(models(), lora={"rank": 2, "targets": ["lm_head"]})
 
 
-@pytest.mark.parametrize(("kind", "target"), [("nemotron_h", "out_proj"), ("mamba", "dt_proj")])
+@pytest.mark.parametrize(
+    ("kind", "target"), [("nemotron_h", "out_proj"), ("mamba", "dt_proj"), ("jamba", "router")]
+)
 def test_a_target_whose_adapter_the_model_would_pass_by_is_refused(models, kind, target):
     with pytest.raises(PacelineError, match=f"lora.targets: {target} .* can take an adapter"):
         updates_for(models(kind), lora={"rank": 2, "targets": [target]})
@@ -72,15 +112,16 @@ def peft_folder(folder, **settings):
 
 @pytest.mark.parametrize("use_rslora", [False, True])
 async def test_a_run_starts_from_a_peft_folder_and_leaves_one(models, tmp_path, use_rslora):
-    merged = peft_folder(tmp_path / "in", target_modules=["v_proj"], use_rslora=use_rslora)
+    start = peft_folder(tmp_path / "in", target_modules=["v_proj"], use_rslora=use_rslora)
     updates = updates_for(models(), lora={"rank": 4, "start": tmp_path / "in"})
-    torch.testing.assert_close(host_copy(updates.learner.weights()), merged)
+    torch.testing.assert_close(merged(models(), updates.learner, rank=4), start)
     await step(updates, sampled(0))
-    updates.learner.save_adapters(tmp_path / "out")
+    layout, factors = layout_for(models(), rank=4), dict(updates.learner.weights())
+    write_adapters(tmp_path / "out", layout, factors, updates.config.model)
     loaded = peft.PeftModel.from_pretrained(random_model("qwen3"), tmp_path / "out")
     trained = host_copy(named_weights(loaded.merge_and_unload()))
-    torch.testing.assert_close(host_copy(updates.learner.weights()), trained)
-    assert distance(trained, merged) > 1e-3
+    torch.testing.assert_close(merged(models(), updates.learner, rank=4), trained)
+    assert distance(trained, start) > 1e-3
 
 
 async def test_the_kl_reference_keeps_the_adapters_that_the_run_started_from(models, tmp_path):
@@ -89,7 +130,7 @@ async def test_the_kl_reference_keeps_the_adapters_that_the_run_started_from(mod
         return updates_for(models(), {"lr": 1e-2}, lora=lora, algorithm={"kl": kl})
 
     def logprobs(weights):
-        assign_weights(model, weights.items())
+        model.load_state_dict(weights)
         values, _, mask = padded(model, groups)
         return values[mask > 0].detach()
 
@@ -97,7 +138,7 @@ async def test_the_kl_reference_keeps_the_adapters_that_the_run_started_from(mod
     initial = logprobs(peft_folder(tmp_path, target_modules=["v_proj"]))
     free, held = build(0), build(0.5)
     assert (await step(held, groups))[0] == pytest.approx((await step(free, groups))[0], abs=1e-6)
-    gap = initial - logprobs(host_copy(held.learner.weights()))
+    gap = initial - logprobs(merged(models(), held.learner, rank=4))
     restore(free.learner, saved(held.learner))
     extra = (await step(held, groups))[0] - (await step(free, groups))[0]
     assert extra == pytest.approx(0.5 * (gap.exp() - gap - 1).mean().item(), rel=1e-3)

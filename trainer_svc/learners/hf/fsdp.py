@@ -33,12 +33,12 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def shard(root: Root, dtype: torch.dtype, device: torch.device) -> None:
-    """Shards a model that has no memory yet. The shards are fp32, and are gathered as `dtype`."""
+    """Shards a model that has no memory yet. Trained shards are fp32, and gathered as `dtype`."""
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for module in *reversed(layers_of(root.model)), root:
         for parameter in module.parameters():
-            if not isinstance(parameter, DTensor):
+            if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()
         fully_shard(
             module,

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,17 +16,20 @@ from paceline.config import Config
 from paceline.models import hf, patches
 from paceline.models.blocks import Block
 from paceline.models.initial_blocks import load_in_blocks
-from paceline.models.lora import Adapters, target_layers
+from paceline.models.lora.layers import add_adapters
+from paceline.models.lora.targets import adapter_layout
 from paceline.models.moe import Routers
 from paceline.models.packed.forward import pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Floats
+from refit.resident import allocate_in_one_buffer
 from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.hf import fsdp
 from trainer_svc.learners.hf.forward import Forward
+from trainer_svc.learners.initial_adapters import InitialAdapters, ReferenceAdapters
 from trainer_svc.learners.logprobs import TargetLogprobs, as_forward_output
 
 log = logging.getLogger(__name__)
@@ -42,21 +43,16 @@ class TransformersLearner:
         self._ranks = config.trainer.ranks
         self._rank = dist.get_rank() if self._ranks > 1 else 0
         self.dp_rank = self._rank // config.trainer.context_parallel
-        # Under LoRA there is little but the frozen weights to shard, so each rank keeps them all.
-        self.is_sharded = self._ranks > 1 and not config.lora.rank
+        self.is_sharded = self._ranks > 1
         self._run = Forward(config, spec, device, self.is_sharded)
         path = self._run.path
         log.log(logging.INFO if path.is_packed else logging.WARNING, "The learner takes %s", path)
+        self._layout = layout = adapter_layout(spec, config.lora)
+        self.frozen_buffer: Tensor | None = None
         self._root = self._load()
         self._model = self._root.model
-        self._adapters: Adapters | None = None
-        if config.lora.rank:
-            layers = target_layers(self._model, spec, config.lora.targets)
-            self._adapters = Adapters(self._model, config.lora, layers)
-            if config.lora.start:
-                self._adapters.load(config.lora.start)
-        self._reference = self._load() if config.algorithm.kl and not self._adapters else None
-        if path.is_packed:  # Only now, as choosing LoRA's layers takes a plain forward pass.
+        self._reference = self._load() if config.algorithm.kl and not layout else None
+        if path.is_packed:
             for root in filter(None, [self._root, self._reference]):
                 pack(root.model)
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
@@ -64,6 +60,12 @@ class TransformersLearner:
         self._masters = {name: master(p) for name, p in self._parameters.items()}
         self._gradients = [master.grad for master in self._masters.values()]
         self._optimizer = AdamW(self._masters, self._parameters, config.trainer)
+        self._initial: ReferenceAdapters | None = None
+        if layout:
+            self.load_state(InitialAdapters(config, layout).fill)
+            if config.algorithm.kl:
+                factors = self._masters if self.is_sharded else self._parameters
+                self._initial = ReferenceAdapters(list(factors.values()))
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
         outputs = []
@@ -81,9 +83,6 @@ class TransformersLearner:
 
     @torch.no_grad()
     def step(self, loss_denominator: int, lr: float | None = None) -> float:
-        if self._ranks > 1 and not self.is_sharded:
-            for gradient in self._gradients:
-                dist.all_reduce(gradient)
         squared = torch.nn.utils.get_total_norm(self._gradients).double() ** 2
         if self.is_sharded:
             dist.all_reduce(squared)
@@ -97,15 +96,10 @@ class TransformersLearner:
     def clear_gradient(self) -> None:
         torch._foreach_zero_(self._gradients)
 
-    def save_adapters(self, folder: Path) -> None:
-        if self._adapters:
-            self._adapters.save(folder, self._config.model)
-
     def weights(self) -> Weights:
-        if self._adapters:
-            yield from self._adapters.merged_weights()
-            return
-        for name, tensor in hf.named_weights(self._model):
+        for name, tensor in (
+            self._parameters.items() if self._layout else hf.named_weights(self._model)
+        ):
             if self.is_sharded and name in self._masters:
                 local = self._masters[name].to(self._spec.dtype)
                 tensor = fsdp.full_tensor(local, self._parameters[name])
@@ -114,10 +108,7 @@ class TransformersLearner:
             yield name, tensor.detach()
 
     def state(self) -> Iterator[Block]:
-        if self.is_sharded:
-            return self._optimizer.blocks(self._locate, with_updates=not self._rank)
-        blocks = self._optimizer.blocks(self._locate, with_updates=True)
-        return itertools.islice(blocks, self._rank, None, self._ranks)
+        return self._optimizer.blocks(self._locate, with_updates=not self._rank)
 
     @torch.no_grad()
     def load_state(self, fill: Callable[[Block], None]) -> None:
@@ -128,13 +119,18 @@ class TransformersLearner:
         for root in filter(None, [self._root, self._reference]):
             yield from map(fsdp.local, root.parameters())
         yield from (*self._gradients, *self._optimizer.tensors())
+        yield from self._initial.copies if self._initial else ()
 
     def _load(self) -> fsdp.Root:
-        if self._ranks == 1:
+        if self._ranks == 1 and not self._layout:
             return self._wrap(hf.load_model(self._spec, self._device))
         return load_in_blocks(self._spec, self._device, self._wrap, fsdp.block_of)
 
     def _wrap(self, model: Any) -> fsdp.Root:
+        if self._layout:
+            if not self.is_sharded:
+                self.frozen_buffer = allocate_in_one_buffer(model, self._device)
+            add_adapters(model, self._layout, scale=self._layout.scale)
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
@@ -153,7 +149,7 @@ class TransformersLearner:
 
     @torch.no_grad()
     def _reference_forward(self, micro_batch: MicroBatch) -> TargetLogprobs:
-        with self._adapters.initial() if self._adapters else contextlib.nullcontext():
+        with self._initial.in_place() if self._initial else contextlib.nullcontext():
             return self._forward(self._reference or self._root, micro_batch)
 
     def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:

@@ -1,8 +1,8 @@
 """Trains with Megatron-Core's model, pipeline schedule and distributed optimizer."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +19,10 @@ from torch import Tensor
 
 from paceline.config import Config
 from paceline.models.blocks import Block
+from paceline.models.lora.layout import AdapterLayout
+from paceline.models.lora.targets import adapter_layout
 from paceline.models.megatron.build import build_model
-from paceline.models.megatron.loader import WeightLoader
+from paceline.models.megatron.loader import AdapterLoader, WeightLoader
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Floats
@@ -28,6 +30,7 @@ from trainer_svc.batching.packing import MicroBatch
 from trainer_svc.learners.adamw import AdamW
 from trainer_svc.learners.base import ForwardOutput
 from trainer_svc.learners.context_shard import context_group
+from trainer_svc.learners.initial_adapters import InitialAdapters, ReferenceAdapters
 from trainer_svc.learners.logprobs import Objective, TargetLogprobs, as_forward_output
 from trainer_svc.learners.megatron.forward import forward
 
@@ -35,14 +38,16 @@ from trainer_svc.learners.megatron.forward import forward
 class MegatronLearner:
     """Trains with data, tensor, sequence, context, pipeline and expert parallelism."""
 
+    frozen_buffer: Tensor | None = None
+
     def __init__(self, config: Config, spec: ModelSpec, device: torch.device) -> None:
         self._config, self._spec, self._device = config, spec, device
         self._objective, self.is_sharded = Objective(config), config.trainer.splits_model
-        self._model = self._load()
-        self._reference = self._load() if config.algorithm.kl else None
+        self._model, layout = self._load(), adapter_layout(spec, config.lora)
+        self._reference = self._load() if config.algorithm.kl and not layout else None
         self.dp_rank = parallel_state.get_data_parallel_rank() // config.trainer.context_parallel
         self._context_group = context_group(config.trainer)
-        self._loader = WeightLoader(self._model, spec)
+        self._loader = self._adapt(layout) if layout else WeightLoader(self._model, spec)
         self._parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         sharded = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
@@ -62,9 +67,14 @@ class MegatronLearner:
         # Megatron's own choice of Adam depends on what is installed, and its state with it.
         masters = {name: master for name, _, master in shards}
         self._adam = AdamW(masters, self._parameters, config.trainer)
+        self._initial: ReferenceAdapters | None = None
+        if layout:
+            self.load_state(InitialAdapters(config, layout).fill)
+            if config.algorithm.kl:
+                self._initial = ReferenceAdapters(list(self._parameters.values()))
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> list[ForwardOutput]:
-        references = self._infer(self._reference, micro_batches) if self._reference else []
+        references = self._references(micro_batches) if self._config.algorithm.kl else []
 
         def loss(index: int, policy: TargetLogprobs) -> tuple[Tensor, Tensor]:
             reference = references[index] if references else None
@@ -91,9 +101,6 @@ class MegatronLearner:
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
 
-    def save_adapters(self, folder: Path) -> None:
-        pass  # It trains none.
-
     def weights(self) -> Weights:
         return self._loader.weights()
 
@@ -112,8 +119,9 @@ class MegatronLearner:
         self._copy_masters_to_model()
 
     def tensors(self) -> Iterator[Tensor]:
-        for parameter in self._parameters.values():
-            yield from (parameter, parameter.main_grad)
+        yield from self._model.parameters()
+        yield from (parameter.main_grad for parameter in self._parameters.values())
+        yield from self._initial.copies if self._initial else ()
         yield from self._adam.tensors()
         yield from self._reference.parameters() if self._reference else ()
 
@@ -133,6 +141,15 @@ class MegatronLearner:
         model = build_model(self._spec, self._device, trainer.parallel, **options)
         WeightLoader(model, self._spec).load_initial()
         return model
+
+    def _adapt(self, layout: AdapterLayout) -> WeightLoader:
+        if self._model.pre_process:  # Megatron recomputes only layers whose input needs a gradient.
+            self._model.embedding.register_forward_hook(_require_gradient)
+        return AdapterLoader(self._model, self._spec, layout, layout.scale)
+
+    def _references(self, micro_batches: Sequence[MicroBatch]) -> list[TargetLogprobs]:
+        with self._initial.in_place() if self._initial else contextlib.nullcontext():
+            return self._infer(self._reference or self._model, micro_batches)
 
     def _copy_masters_to_model(self) -> None:
         for part in self._optimizer.chained_optimizers:
@@ -178,3 +195,7 @@ class MegatronLearner:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+
+
+def _require_gradient(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+    return embeddings.detach().requires_grad_(torch.is_grad_enabled())

@@ -1,0 +1,50 @@
+"""Joins the adapters of projections that share an input, such as q, k and v, for decoding."""
+
+import itertools
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.models import patches
+from paceline.models.lora.layers import LoraLinear, add_linear
+
+
+def merged_adapted_projections(model: Any) -> patches.Replacements:
+    """Does what `patches.merged_projections` does, for siblings of which some have an adapter."""
+    replacements: patches.Replacements = {}
+    for module, names in itertools.product(model.modules(), patches._SIBLING_PROJECTIONS):
+        linears = [getattr(module, name, None) for name in names]
+        kinds = {type(linear) for linear in linears}
+        if kinds - {nn.Linear} == {LoraLinear} and patches._are_alike(linears):
+            merged = _MergedLoraLinear(linears)
+            replacements |= {(module, n): patches._Part(merged, i) for i, n in enumerate(names)}
+    return replacements
+
+
+class _MergedLoraLinear(patches._MergedLinear):
+    """Adds all siblings' adapters by two products: the A's stacked, and the B's on a diagonal.
+
+    The factors become views of those two, so that a refit of them reaches a captured graph.
+    """
+
+    def __init__(self, linears: list[Any]) -> None:
+        super().__init__(linears)
+        adapted = [one for one in linears if isinstance(one, LoraLinear)]
+        assert all(one.scale == 1 for one in adapted)
+        rank, inputs = adapted[0].factors[0].shape
+        a = self.weight.new_zeros(len(adapted) * rank, inputs)
+        b = self.weight.new_zeros(len(self.weight), len(a))
+        rows = dict(zip(linears, b.split(self._sizes), strict=True))
+        for index, linear in enumerate(adapted):
+            own = slice(index * rank, (index + 1) * rank)
+            for factor, view in zip(linear.factors, (a[own], rows[linear][:, own]), strict=True):
+                factor.data = view.copy_(factor.data)
+        self.a, self.b = nn.Parameter(a, False), nn.Parameter(b, False)
+
+    def part(self, index: int, hidden: Tensor) -> Tensor:
+        if not self._outputs:
+            delta = F.linear(F.linear(hidden, self.a), self.b)
+            parts = add_linear(delta, hidden, self.weight, self.bias).split(self._sizes, -1)
+            self._outputs.update(enumerate(parts))
+        return self._outputs.pop(index)

@@ -1,0 +1,154 @@
+"""Finds the weights that can take an adapter. It needs the model's config, and no weights."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
+
+from paceline.config.schema import LoraConfig
+from paceline.errors import PacelineError
+from paceline.models import hf
+from paceline.models.head import decoder_of
+from paceline.models.lora.layout import AdapterLayout, Target
+from paceline.models.packed.forward import route_recurrent_layers
+from paceline.models.routing import router_of
+from paceline.models.spec import ModelSpec
+from paceline.models.vision.outer import idle_parameters
+
+_ABSORBED = "kv_b_proj"
+"""Engines fold this weight of latent attention into the queries, and never call its layer."""
+
+
+def adapter_layout(spec: ModelSpec, settings: LoraConfig) -> AdapterLayout | None:
+    """Returns the adapters that the settings ask for, or None without `lora.rank`."""
+    if not settings.rank:
+        return None
+    model = hf.empty_model(spec, torch.device("meta"))
+    targets = candidates(model)
+    usable = _adaptable(model, spec)
+    layers = {target.layer: target for target in targets if target.layer in usable}
+    for wanted in settings.targets:
+        if not any(_is_named(name, wanted) for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise PacelineError(
+                f"lora.targets: {wanted} is none of this model's layers: {known}. "
+                "No other can take an adapter"
+            )
+    chosen = [
+        target
+        for name, target in layers.items()
+        if not settings.targets or any(_is_named(name, wanted) for wanted in settings.targets)
+    ]
+    return layout_of(chosen, settings)
+
+
+def layout_of(targets: list[Target], settings: LoraConfig) -> AdapterLayout:
+    assert settings.rank
+    scale = (settings.alpha or 2 * settings.rank) / settings.rank
+    return AdapterLayout(settings.rank, scale, targets)
+
+
+def candidates(model: Any) -> list[Target]:
+    """Returns the weight of each linear layer, whether or not an adapter on it would act."""
+    found = []
+    for name, module in model.named_modules():
+        if isinstance(module, Conv1D):
+            found.append(Target(f"{name}.weight", module.nx, module.nf, is_transposed=True))
+        elif isinstance(module, nn.Linear):
+            found.append(Target(f"{name}.weight", module.in_features, module.out_features))
+    return found
+
+
+def _is_named(layer: str, wanted: str) -> bool:
+    return f".{layer}".endswith(f".{wanted}")
+
+
+def _adaptable(model: Any, spec: ModelSpec) -> set[str]:
+    """Returns the linear layers whose adapter every learner and engine would apply."""
+    # The head is often the embedding too, and routers score in float32 by ways of their own.
+    apart = [model.get_output_embeddings(), *filter(None, map(router_of, model.modules()))]
+    left_out = {module for one in apart for module in one.modules()}
+    excluded, idle = (
+        {*spec.family.lora_excluded, _ABSORBED},
+        idle_parameters(model, bool(spec.vision)),
+    )
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer not in left_out
+        if name.rpartition(".")[2] not in excluded and f"{name}.weight" not in idle
+    }
+    trace = _Trace(_hollow(model), layers)
+    trace.run()
+    if spec.vision:  # Text alone does not reach the tower.
+        of_text = set(decoder_of(model).modules())
+        trace.called |= {name for name, layer in layers.items() if layer not in of_text}
+    # So few tokens reach only some of the experts.
+    return {name for name in layers if name in trace.called or ".experts." in name} - trace.bypassed
+
+
+def _hollow(model: Any) -> Any:
+    """Moves a model from the meta device to the CPU, as zeros whose matrices take no memory."""
+    for tensor in *model.parameters(), *model.buffers():
+        zeros = torch.zeros(tensor.shape[-1:], dtype=tensor.dtype).expand(tensor.shape)
+        zeros = zeros.float() if zeros.is_floating_point() else zeros
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(zeros, False) if is_parameter else zeros)
+    for module in model.modules():
+        if isinstance(getattr(module, "chunk_size", None), int):
+            module.chunk_size = 8  # Mamba-2's plain scan takes GiBs at its usual size.
+    model.set_experts_implementation("eager")  # It takes one expert's matrix at a time.
+    route_recurrent_layers(model)  # This keeps the GPU's kernels away from the CPU's tensors.
+    return model
+
+
+class _Trace(TorchFunctionMode):
+    """Finds how a model uses its linear layers. An adapter acts only when its layer is called."""
+
+    def __init__(self, model: Any, layers: dict[str, Any]) -> None:
+        super().__init__()
+        self.called: set[str] = set()
+        """The layers that were called and returned their product, as some subclasses do not."""
+        self.bypassed: set[str] = set()
+        """The layers whose weight was computed with from outside, as Mamba's `dt_proj` is."""
+        self._model, self._layers, self._inside = model, layers, ""
+        self._owners: dict[int, set[str]] = defaultdict(set)
+        for name, layer in layers.items():
+            self._owners[id(layer.weight)].add(name)
+
+    @torch.no_grad()
+    def run(self) -> None:
+        with contextlib.ExitStack() as hooks, self:
+            for name, layer in self._layers.items():
+                enter, leave = (functools.partial(f, name) for f in (self._enter, self._leave))
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave))
+            self._model(torch.arange(4)[None], use_cache=False)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The weights are zeros. Computing with one would lay it out in full, for seconds in all.
+        if func is F.linear and len(args) > 1:
+            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        elif func is F.embedding:
+            result = args[1].new_zeros(*args[0].shape, args[1].shape[1])
+        else:
+            result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):  # Asking a weight for its dtype or shape does no harm.
+            for argument in *args, *(kwargs or {}).values():
+                self.bypassed |= self._owners.get(id(argument), set()) - {self._inside}
+        return result
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self._inside = name
+
+    def _leave(self, name: str, layer: Any, inputs: Any, output: Any) -> None:
+        self._inside = ""
+        width = layer.nf if isinstance(layer, Conv1D) else layer.out_features
+        if isinstance(output, Tensor) and output.shape[-1] == width:
+            self.called.add(name)
