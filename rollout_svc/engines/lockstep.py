@@ -10,7 +10,6 @@ from paceline.distributed.socket_channel import make_sendable
 from paceline.distributed.worker import attach, remote
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.models.hf import weight_shapes
-from paceline.models.lora.layout import AdapterLayout, Target
 from paceline.models.weights import Weights
 from refit.stage import Stage
 from refit.stage_group import StageGroup
@@ -22,8 +21,6 @@ _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
 
 make_sendable(Request)
 make_sendable(SamplingParams)
-make_sendable(AdapterLayout)
-make_sendable(Target)
 
 
 def _shapes(config: EngineConfig) -> dict[str, tuple[int, ...]]:

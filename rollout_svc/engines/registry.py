@@ -15,6 +15,7 @@ from paceline.config.schema import MAX_IMAGE_TOKENS, ModelConfig
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.lora.layout import AdapterLayout
 from paceline.models.megatron.support import check_engine
 from paceline.models.spec import ModelSpec
 from paceline.models.transfer import write_files
@@ -64,7 +65,7 @@ def _start(config: EngineConfig, workers: WorkerGroup, name: str, reason: str) -
         "model": model,
         "shares_gpu": config.shares_gpu,
         "reports_experts": config.reports_experts,
-        "adapters": config.adapters,
+        "adapters": config.adapters and config.adapters.to_json(),
     }
     workers.start(
         settings.ranks,
@@ -90,6 +91,7 @@ def build_follower(
         write_files(Path(folder), files, model_config)
         device = default_device()
         spec = ModelSpec.of(Path(folder), model_config, device, 0)
+        rest["adapters"] = rest["adapters"] and AdapterLayout.from_json(rest["adapters"])
         config = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
         return Follower(_build(config), config)
 

@@ -36,5 +36,4 @@ def with_peft(model, layout, factors):
 
 def peft_gradients(gradients):
     """Returns the gradients of a peft model's adapters, under a learner's names."""
-    named = {n.removeprefix("base_model.model."): t for n, t in gradients.items() if "lora_" in n}
-    return named
+    return {n.removeprefix("base_model.model."): t for n, t in gradients.items() if "lora_" in n}

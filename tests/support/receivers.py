@@ -124,6 +124,7 @@ class Rig:
         weights=None,
         shares=1,
         store=None,
+        frozen=None,
         **settings,
     ):
         self.is_busy = False
@@ -135,6 +136,7 @@ class Rig:
             device,
             RefitConfig(**settings),
             store(self.plan) if store else LocalSnapshotStore(self.plan, device, home),
+            frozen=frozen,
             is_busy=lambda: self.is_busy,
         )
         self.peers, self.sinks = {}, []

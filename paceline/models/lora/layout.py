@@ -1,7 +1,9 @@
 """Names a run's adapters and gives their shapes, alike for every learner and engine."""
 
 import itertools
-from dataclasses import dataclass
+import json
+from dataclasses import astuple, dataclass
+from typing import Self
 
 from paceline.models.weights import Weights
 
@@ -47,6 +49,14 @@ class AdapterLayout:
             shapes[target.layer + A] = *stack, self.rank, target.inputs
             shapes[target.layer + B] = *stack, target.outputs, self.rank
         return shapes
+
+    def to_json(self) -> str:
+        return json.dumps(astuple(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        rank, scale, targets = json.loads(text)
+        return cls(rank, scale, [Target(*fields) for fields in targets])
 
     def with_scale_in_b(self, adapters: Weights) -> Weights:
         """Yields factors whose product needs no scale, which saves an engine a kernel a layer."""

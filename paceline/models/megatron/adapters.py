@@ -49,7 +49,7 @@ def _adapt_own_layer(
     targets, factors = {target.weight: target for target in layout.targets}, {}
     tp_size = parallel_state.get_tensor_model_parallel_world_size()
     for key, (sharding, name) in spec.family.megatron_weights.items():
-        if sharding == "replicated":
+        if sharding == "replicated" or key.endswith(".bias"):
             continue
         linear = layer.get_submodule(key.removesuffix(".weight"))
         prefix = f"model.layers.{layer.layer_number - 1}."

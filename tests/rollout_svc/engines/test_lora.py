@@ -1,6 +1,5 @@
 """Every engine applies adapters beside the frozen weights, against peft."""
 
-
 import pytest
 import torch
 

@@ -37,7 +37,7 @@ LAYOUTS = {
     "fsdp2": ("qwen2", FSDP | {"recompute": True}),
     "fsdp2-three-experts": ("mixtral", FSDP),
     "fsdp2-unpacked": ("gemma2", FSDP),
-    "lora-dp2": ("qwen2", FSDP),
+    "lora-fsdp2": ("qwen2", FSDP),
 }
 SHAPES = {"pp2": {"num_hidden_layers": 3}, "fsdp2-three-experts": {"num_local_experts": 3}}
 
@@ -95,12 +95,13 @@ def test_each_layout_learns_exports_and_resumes_as_one_rank_does(project, tmp_pa
     folder = save_tiny_model(tmp_path / "model", kind, model)
     sections = {"lora": {"rank": 4}} if "lora" in layout else {"algorithm": {"kl": 0.1}}
     alone = start_ranks(folder, {"backend": "transformers"}, **sections)
+    initial = host_copy(alone.weights() if "lora" in layout else named_weights(model))
     logprobs, norm, first = train(alone, 0)
     third = [train(alone, 0) for _ in range(2)][-1][2]
 
     found = project.call(exercise, folder, trainer, sections, first)
-    assert list(found["export"]) == [name for name, _ in named_weights(model)]
-    assert all(torch.equal(found["export"][name], t) for name, t in named_weights(model))
+    assert list(found["export"]) == list(initial)
+    assert all(torch.equal(found["export"][name], tensor) for name, tensor in initial.items())
     for chunks in 1, 3:
         assert torch.allclose(found[chunks][0], logprobs, atol=1e-4)
         assert found[chunks][1] == pytest.approx(norm, rel=1e-4)
