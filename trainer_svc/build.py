@@ -16,7 +16,7 @@ from trainer_svc.checkpoint.best import BestCheckpoint
 from trainer_svc.checkpoint.checkpointer import Checkpointer
 from trainer_svc.checkpoint.export import save_final_model
 from trainer_svc.checkpoint.manager import CheckpointManager
-from trainer_svc.checkpoint.resume import check_resumable, run_identity
+from trainer_svc.checkpoint.resume import check_resumable, check_same_adapters, run_identity
 from trainer_svc.controls import RunControls
 from trainer_svc.evaluator import Evaluator
 from trainer_svc.loop import Loop
@@ -63,6 +63,8 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     learner, learner_lock = await load_learner(run, inputs, spec, thread)
     if resumed:  # Each rank verifies its share. If that finds damage, an older one is used.
         resumed = await thread.holding(learner_lock)(checkpoints.restore, learner)
+    if resumed:
+        await thread.run(check_same_adapters, config, spec, checkpoints.path(resumed.step))
     sender = run.sender.result()
     rows, submitted = {name: len(own.rows) for name, own in prompts.items()}, submissions.counts
     ledger = Mix.of(config, rows, submitted, resumed.ledger if resumed else None)

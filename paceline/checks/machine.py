@@ -119,7 +119,7 @@ def _gpu_memory(config: Config, gpus: list[Gpu], memory: Memory) -> Iterator[Fin
     least = min((gpu.memory for gpu in gpus), default=0)
     needs = {"the trainer": memory.trainer, "a replica": memory.replica}
     if config.rollout.colocate == "side_by_side":
-        needs = {"the trainer beside a replica": sum(needs.values())}
+        needs = {"the trainer beside a replica": memory.side_by_side(1, least)}
     for what, needed in needs.items():
         if 0 < least < needed:
             yield Finding(

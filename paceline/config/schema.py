@@ -53,15 +53,27 @@ class ModelConfig(Section):
         return {"revision is for a model on the Hub, not a folder": self.revision and is_folder}
 
 
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
+GROUPED_ALIGNMENT = 8
+"""The experts' grouped matrix products take rows of a multiple of this many numbers."""
+
+
 class LoraConfig(Section):
     rank: Count | None = None
     """Train adapters of this rank, and leave the model's own weights frozen."""
     alpha: Positive | None = None
     """The adapters are scaled by this over `rank`. Default: twice `rank`."""
     targets: tuple[Name, ...] = ()
-    """The linear layers that get adapters, such as `q_proj`. Default: all that can take one."""
+    """What gets adapters: linear layers such as `q_proj`, `all-linear` for all that can take one,
+    and `experts` for each routed expert. Default: `all-linear`."""
     start: Path | None = None
     """A peft folder whose adapters training starts from. `rank` must be theirs."""
+
+    def _conflicts(self) -> dict[str, object]:
+        return {
+            f"rank must be a multiple of {GROUPED_ALIGNMENT} for adapters on experts":
+                EXPERTS in self.targets and (self.rank or 0) % GROUPED_ALIGNMENT,
+        }  # fmt: skip
 
 
 class Config(Section):
@@ -219,4 +231,7 @@ class Config(Section):
             "trainer.min_lr needs trainer.decay, and cannot be above trainer.lr":
                 trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
             "the lora settings need lora.rank": not self.lora.rank and self.lora != LoraConfig(),
+            "adapters on experts need rollout.engine=transformers or megatron":
+                EXPERTS in self.lora.targets
+                and (rollout.engine == "vllm" or (rollout.ranks > 1 and not rollout.needs_megatron)),
         }  # fmt: skip

@@ -48,8 +48,9 @@ class TrainerConfig(Section):
     ranks: Count = Field(default_factory=lambda given: ParallelConfig.of(given).world_size)
     """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
     torchrun's count, or the fewest that those sizes need."""
-    recompute: bool = False
-    """Activation checkpointing: keep each layer's input, and recompute the rest in backward."""
+    recompute: bool | None = None
+    """Activation checkpointing: keep each layer's input, and recompute the rest in backward.
+    Default: on if a LoRA run would fill over 70% of the GPU without it, and else off."""
     router_replay: bool = False
     """Send each token through the experts that its sampler chose."""
     router_dtype: Literal["float32", "bfloat16"] = "float32"

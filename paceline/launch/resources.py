@@ -7,7 +7,7 @@ from paceline.config import Config
 from paceline.launch.placement import Process
 from paceline.models.dims import ModelDims
 from paceline.models.hub import check_model
-from paceline.models.memory import estimate
+from paceline.models.memory import estimate, with_recompute
 from paceline.models.validate import longest
 
 
@@ -19,8 +19,9 @@ def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) ->
     if not (colocated and gpu_bytes and config.rollout.colocate == "auto"):
         return config.rollout.time_shared
     model = check_model(config.model)
-    memory = estimate(config, ModelDims.of(model), longest(config, model))
-    return memory.trainer + colocated * memory.replica > gpu_bytes
+    sizes = ModelDims.of(model), longest(config, model)
+    memory = estimate(with_recompute(config, *sizes, gpu_bytes), *sizes)
+    return memory.side_by_side(colocated, gpu_bytes) > gpu_bytes
 
 
 def shares_gpu(replica: Process, processes: list[Process], time_shared: bool) -> bool:

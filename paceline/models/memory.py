@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from paceline.config import Config
 from paceline.config.parallel import ParallelConfig
 from paceline.config.rollout import RolloutConfig
+from paceline.config.schema import EXPERTS
 from paceline.models.dims import ModelDims
 
 GIB = 1 << 30
@@ -15,6 +16,8 @@ GPU_LOGITS = 5 << 28
 """The most logits that a learner holds at once. A default micro-batch of Qwen's needs one chunk."""
 
 _OVERHEAD = 3 * GIB  # CUDA, NCCL, and the refit's buckets.
+_ROOMY = 0.7
+"""A trainer within this share of its GPU leaves room for a replica's cache."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,24 @@ class Memory:
     trainer: int
     replica: int
     """A replica's bytes, with the smallest KV cache that works."""
+    shared: int = 0
+    """The frozen weights, which both count, if a replica on the trainer's GPU can share them."""
+
+    def side_by_side(self, replicas: int, gpu_bytes: int) -> int:
+        """Returns the bytes of the trainer and some replicas on one GPU."""
+        # Until it first gets the trainer's weights, a replica has its own, and its cache.
+        starting = self.shared + _OVERHEAD + replicas * (self.replica + gpu_bytes // 10)
+        running = self.trainer + replicas * (self.replica - self.shared)
+        return max(starting, running) if self.shared else running
+
+
+def with_recompute(config: Config, dims: ModelDims, length: int, gpu_bytes: int) -> Config:
+    """Returns the config with `trainer.recompute` decided. Without a GPU, `gpu_bytes` is 0."""
+    if config.trainer.recompute is not None or not config.lora.rank:
+        return config
+    is_tight = 0 < _ROOMY * gpu_bytes < estimate(config, dims, length).trainer
+    trainer = config.trainer.model_copy(update={"recompute": is_tight})
+    return config.model_copy(update={"trainer": trainer})
 
 
 def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
@@ -31,7 +52,9 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     trainer, rollout = config.trainer, config.rollout
     held = _parameters_on_a_rank(dims, trainer.parallel)
     if config.lora.rank:
-        state = size * held
+        state = size * held // (1 if trainer.needs_megatron else trainer.ranks)
+        # Beside each: a gradient, a master weight, two moments and two snapshots.
+        state += (3 * size + 16) * _adapter_parameters(config, dims) // trainer.ranks
     elif trainer.backend == "transformers" and trainer.ranks > 1:
         state = (20 if config.algorithm.kl else 16) * held // trainer.ranks
     else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
@@ -49,7 +72,9 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     activations = size * (kept * tokens + 2 * min(tokens * dims.vocabulary, GPU_LOGITS))
     cache = size * dims.kv_values(rollout.parallel)
     cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)
-    return Memory(state + activations + _OVERHEAD, replica_bytes(rollout, dims, size) + cache)
+    replica = replica_bytes(rollout, dims, size) + cache
+    shared = size * dims.parameters if _can_share_frozen_weights(config) else 0
+    return Memory(state + activations + _OVERHEAD, replica, shared)
 
 
 def replica_bytes(rollout: RolloutConfig, dims: ModelDims, value_size: int) -> int:
@@ -57,6 +82,21 @@ def replica_bytes(rollout: RolloutConfig, dims: ModelDims, value_size: int) -> i
     if rollout.needs_megatron:
         return value_size * _parameters_on_a_rank(dims, rollout.parallel) + _OVERHEAD
     return value_size * dims.parameters // rollout.ranks + _OVERHEAD
+
+
+def _adapter_parameters(config: Config, dims: ModelDims) -> int:
+    """Counts as if every layer had attention and an MLP, with an adapter on each matrix."""
+    mlps = max(dims.experts, 1) if EXPERTS in config.lora.targets else 1
+    widths = 6 * dims.hidden + 3 * mlps * (dims.hidden + dims.ffn)
+    return (config.lora.rank or 0) * dims.layers * widths
+
+
+def _can_share_frozen_weights(config: Config) -> bool:
+    trainer, rollout = config.trainer, config.rollout
+    is_whole = trainer.ranks == rollout.ranks == 1 and not trainer.needs_megatron
+    is_mapped = config.refit.transport in ("auto", "ipc") and not rollout.time_shared
+    is_embedded = rollout.engine in ("auto", "transformers")
+    return bool(config.lora.rank) and is_whole and is_mapped and is_embedded
 
 
 def _parameters_on_a_rank(dims: ModelDims, parallel: ParallelConfig) -> int:

@@ -110,6 +110,8 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "megatron" if settings.needs_megatron else "vllm", "the parallel sizes need it"
     if config.device.type != "cuda":
         return "transformers", "there is no GPU"
+    if config.adapters and (config.shares_gpu or config.adapters.has_experts):
+        return "transformers", "it can share LoRA's frozen weights, and adapt experts"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
     return "vllm", "it is installed and there is a GPU"

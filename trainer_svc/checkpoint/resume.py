@@ -15,9 +15,11 @@ from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
 from paceline.models.loading import weights_fingerprint
+from paceline.models.lora.targets import adapter_layout
 from paceline.models.spec import ModelSpec
 from paceline.run_folder import RunFolder, read_jsonl_backwards
 from trainer_svc.checkpoint.manager import CheckpointMetadata
+from trainer_svc.learners.state_files import StateFiles
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,17 @@ def check_resumable(
     changes = [*map(_harmless, changed), *_changed_settings(resumed.config, config)]
     if changes:
         log.warning("Changed since the checkpoint of step %d: %s", resumed.step, "; ".join(changes))
+
+
+def check_same_adapters(config: Config, spec: ModelSpec, checkpoint: Path) -> None:
+    """Raises if the checkpoint has an adapter that the run would lack, and so silently drop."""
+    if layout := adapter_layout(spec, config.lora):
+        stored = {name.partition("/")[2] for name in StateFiles(checkpoint).names if "/" in name}
+        if dropped := stored - layout.shapes.keys():
+            raise PacelineError(
+                f"cannot resume from {checkpoint}: {min(dropped)} can no longer be trained. Export "
+                "the checkpoint, and start a run from that model"
+            )
 
 
 def check_lora_base(checkpoint: CheckpointMetadata, model: str, fingerprint: str) -> None:

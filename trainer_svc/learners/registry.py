@@ -8,11 +8,14 @@ from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
 from paceline.models.lora.peft_folder import saved_scale
+from paceline.models.lora.targets import adapter_layout
 from paceline.models.megatron.support import check_shards, megatron_lacks
+from paceline.models.memory import with_recompute
 from paceline.models.moe import check_replay
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
+from paceline.torch_utils.devices import total_memory
 from trainer_svc.learners.base import Learner
 
 log = logging.getLogger(__name__)
@@ -21,6 +24,10 @@ log = logging.getLogger(__name__)
 def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learner:
     name, reason = choose_learner(config, spec, device)
     log.info("Learner: %s, as %s", name, reason)
+    gpu_bytes = total_memory(device) if device.type == "cuda" else 0
+    config = with_recompute(config, spec.dims, spec.max_length, gpu_bytes)
+    if config.trainer.recompute:
+        log.info("The learner recomputes activations")
     if name == "megatron":
         from trainer_svc.learners.megatron.learner import MegatronLearner
 
@@ -37,6 +44,7 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
         check_replay(spec)
     if config.lora.start and config.lora.rank:
         saved_scale(config.lora.start, config.lora.rank)
+    adapter_layout(spec, config.lora)
     if config.trainer.context_parallel > 1:
         _check_context_parallel(spec)
     lacking = megatron_lacks(spec)

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.models.lora.layout import AdapterLayout, is_adapter
+from paceline.models.lora.experts import LoraExperts
+from paceline.models.lora.layout import OF_EXPERTS, AdapterLayout, is_adapter
 
 
 class Adapter(nn.Module):
@@ -67,22 +68,32 @@ def add_adapters(model: Any, layout: AdapterLayout, *, scale: float = 1) -> dict
         path, _, attribute = target.weight.rpartition(".")
         if (weight := getattr(modules.get(path), attribute, None)) is None:
             continue
-        outputs, inputs = (weight.mT if target.is_transposed else weight).shape
-        a, b = weight.new_zeros(layout.rank, inputs), weight.new_zeros(outputs, layout.rank)
+        *stack, outputs, inputs = (weight.mT if target.is_transposed else weight).shape
+        a = weight.new_zeros(*stack, layout.rank, inputs)
+        b = weight.new_zeros(*stack, outputs, layout.rank)
         layer = modules[path]
-        layer.__class__ = _with_adapter(type(layer))
-        layer.set_factors(a, b, scale)
+        if target.experts:
+            layer.add_module(attribute + OF_EXPERTS, adapter := Adapter())
+            adapter.set_factors(a, b, scale)
+            if hasattr(layer, "config") and not isinstance(layer, LoraExperts):  # Not Megatron's.
+                layer.__class__ = _mixed(LoraExperts, type(layer))
+        else:
+            layer.__class__ = _with_adapter(type(layer))
+            layer.set_factors(a, b, scale)
     return {name: factor for name, factor in model.named_parameters() if is_adapter(name)}
 
 
-@functools.cache
 def _with_adapter(kind: Any) -> Any:
-    """Returns the class of an adapted layer. With one for all layers, they compile only once."""
+    """Returns the class of an adapted layer. One with `applies_adapter` keeps its `forward`."""
     if kind is nn.Linear:
         return LoraLinear
-    # A layer with `applies_adapter` keeps its own `forward`.
-    bases = (kind, Adapter) if getattr(kind, "applies_adapter", False) else (Adapter, kind)
-    return type(f"Lora{kind.__name__}", bases, {})
+    return _mixed(kind, Adapter) if hasattr(kind, "applies_adapter") else _mixed(Adapter, kind)
+
+
+@functools.cache
+def _mixed(first: Any, second: Any) -> Any:
+    """Returns a subclass of both. With one class for all layers, they are compiled only once."""
+    return type(first.__name__ + second.__name__, (first, second), {})
 
 
 def _as_in_peft(factor: Tensor) -> nn.Module:

@@ -50,6 +50,10 @@ class AdapterLayout:
             shapes[target.layer + B] = *stack, target.outputs, self.rank
         return shapes
 
+    @property
+    def has_experts(self) -> bool:
+        return any(target.experts for target in self.targets)
+
     def to_json(self) -> str:
         return json.dumps(astuple(self))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from paceline.config.schema import ModelConfig
@@ -28,17 +29,19 @@ def write_adapters(
 ) -> None:
     import peft
 
+    linears = [target for target in layout.targets if not target.experts]
     peft.LoraConfig(
         r=layout.rank,
         lora_alpha=layout.scale * layout.rank,
-        target_modules=[target.layer for target in layout.targets],
-        fan_in_fan_out=any(target.is_transposed for target in layout.targets),
+        target_modules=[target.layer for target in linears],
+        target_parameters=[target.weight for target in layout.targets if target.experts] or None,
+        fan_in_fan_out=any(target.is_transposed for target in linears),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base.name,
         revision=base.revision,
         inference_mode=True,
     ).save_pretrained(str(folder))
-    tensors = {key: factors[name].cpu().contiguous() for key, name in _names(layout).items()}
+    tensors = {key: _flat(name, factors[name].cpu()) for key, name in _names(layout).items()}
     safetensors.torch.save_file(tensors, folder / _FILE, {"format": "pt"})
 
 
@@ -51,9 +54,11 @@ def read_adapters(folder: Path, layout: AdapterLayout) -> dict[str, Tensor]:
         raise PacelineError(f"lora.start: cannot load {folder}: {first_line(error)}") from None
     names, shapes, factors = _names(layout), layout.shapes, {}
     for key, tensor in saved.items():
-        if key not in names or tensor.shape != shapes[names[key]]:
+        name = names.get(key)
+        if not name or tensor.shape != _flat(name, torch.empty(shapes[name], device="meta")).shape:
             raise PacelineError(f"lora.start: no adapter of this model and lora.targets fits {key}")
-        factors[names[key]] = tensor.float() * (rescale if names[key].endswith(B) else 1)
+        factors[name] = _stacked(name, tensor.float(), shapes[name])
+        factors[name] *= rescale if name.endswith(B) else 1
     return factors
 
 
@@ -76,8 +81,26 @@ def saved_scale(folder: Path, rank: int) -> float:
 
 def _names(layout: AdapterLayout) -> dict[str, str]:
     """Returns the name of each factor, by its key in peft's file."""
-    return {
-        f"base_model.model.{target.layer}{end.replace('.default', '')}": target.layer + end
-        for target in layout.targets
-        for end in (A, B)
-    }
+    names = {}
+    for index, target in enumerate(layout.targets):
+        module = target.weight.rpartition(".")[0]
+        # peft wraps a module of experts once for each weight, with the first one innermost.
+        later = layout.targets[index + 1 : index + 2] if target.experts else []
+        module += ".base_layer" * sum(one.weight.startswith(f"{module}.") for one in later)
+        for end in A, B:
+            names[f"base_model.model.{module}{end.replace('.default', '')}"] = target.layer + end
+    return names
+
+
+def _flat(name: str, factor: Tensor) -> Tensor:
+    """Returns a factor as a matrix. peft has the experts' A's one by one, and interleaves B's."""
+    if factor.ndim == 3:
+        factor = factor.flatten(0, 1) if name.endswith(A) else factor.permute(1, 2, 0).flatten(1)
+    return factor.contiguous()
+
+
+def _stacked(name: str, flat: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undoes `_flat`."""
+    if len(shape) == 3 and name.endswith(B):
+        return flat.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+    return flat.view(shape)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from paceline.config.schema import LoraConfig
+from paceline.config.schema import ALL_LINEAR, EXPERTS, GROUPED_ALIGNMENT, LoraConfig
 from paceline.errors import PacelineError
 from paceline.models import hf
 from paceline.models.head import decoder_of
@@ -32,20 +32,19 @@ def adapter_layout(spec: ModelSpec, settings: LoraConfig) -> AdapterLayout | Non
     model = hf.empty_model(spec, torch.device("meta"))
     targets = candidates(model)
     usable = _adaptable(model, spec)
-    layers = {target.layer: target for target in targets if target.layer in usable}
-    for wanted in settings.targets:
-        if not any(_is_named(name, wanted) for name in layers):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+    linears = [target for target in targets if target.layer in usable]
+    named = {ALL_LINEAR: linears, EXPERTS: [target for target in targets if target.experts]}
+    chosen = set[Target]()
+    for wanted in settings.targets or [ALL_LINEAR]:
+        if not (found := named.get(wanted, [one for one in linears if _is_named(one, wanted)])):
+            known = sorted({target.layer.rpartition(".")[2] for target in linears})
+            known += [EXPERTS] if named[EXPERTS] else []
             raise PacelineError(
-                f"lora.targets: {wanted} is none of this model's layers: {known}. "
+                f"lora.targets: {wanted} is none of this model's layers: {', '.join(known)}. "
                 "No other can take an adapter"
             )
-    chosen = [
-        target
-        for name, target in layers.items()
-        if not settings.targets or any(_is_named(name, wanted) for wanted in settings.targets)
-    ]
-    return layout_of(chosen, settings)
+        chosen.update(found)
+    return layout_of([target for target in targets if target in chosen], settings)
 
 
 def layout_of(targets: list[Target], settings: LoraConfig) -> AdapterLayout:
@@ -55,18 +54,32 @@ def layout_of(targets: list[Target], settings: LoraConfig) -> AdapterLayout:
 
 
 def candidates(model: Any) -> list[Target]:
-    """Returns the weight of each linear layer, whether or not an adapter on it would act."""
+    """Returns each linear layer's weight, whether or not an adapter would act, and the experts'."""
     found = []
     for name, module in model.named_modules():
         if isinstance(module, Conv1D):
             found.append(Target(f"{name}.weight", module.nx, module.nf, is_transposed=True))
         elif isinstance(module, nn.Linear):
             found.append(Target(f"{name}.weight", module.in_features, module.out_features))
+        elif _are_plain_experts(module):
+            for key, weight in module.named_parameters():
+                if weight.ndim == 3:
+                    count, outputs, inputs = (weight.mT if module.is_transposed else weight).shape
+                    found.append(
+                        Target(f"{name}.{key}", inputs, outputs, module.is_transposed, count)
+                    )
     return found
 
 
-def _is_named(layer: str, wanted: str) -> bool:
-    return f".{layer}".endswith(f".{wanted}")
+def _are_plain_experts(module: Any) -> bool:
+    """Returns whether these are stacked experts, which grouped matrix products can run."""
+    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
+        return False
+    return all(size % GROUPED_ALIGNMENT == 0 for size in module.down_proj.shape[1:])
+
+
+def _is_named(target: Target, wanted: str) -> bool:
+    return f".{target.layer}".endswith(f".{wanted}")
 
 
 def _adaptable(model: Any, spec: ModelSpec) -> set[str]:

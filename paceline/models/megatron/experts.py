@@ -10,6 +10,7 @@ from megatron.core.inference.utils import InferenceMode
 from megatron.core.tensor_parallel import all_to_all, reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
+from paceline.models.lora.experts import with_adapter
 from paceline.torch_utils.devices import fused_on_gpu
 
 
@@ -57,7 +58,8 @@ class Experts(nn.Module):
 
         def project(x: Tensor, name: str) -> Tensor:
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
-            x = F.grouped_mm(x, weight if self._is_transposed else weight.mT, offs=ends)
+            out = F.grouped_mm(x, weight if self._is_transposed else weight.mT, offs=ends)
+            x = with_adapter(self, name, out, x, ends)
             return x if bias is None else _add_bias(x, bias, ids)
 
         return project(_activate(project(rows, self._up), self._activation), "down_proj")

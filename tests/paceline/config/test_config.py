@@ -73,6 +73,8 @@ def test_overrides_are_read_by_their_field(load):
         (LEAST, "algorithm.minibatches=3", "must divide grpo.prompts_per_step"),
         (LEAST + "algorithm: {loss: 'my:f'}", "algorithm.clip_low=0", "loss takes the place of"),
         (LEAST + "sampling: {top_k: 1024}", "sampling.max_new_tokens=9000", "lower sampling.top_k"),
+        (LEAST + "lora: {targets: [experts]}", "lora.rank=4", "a multiple of 8"),
+        (LEAST + "lora: {rank: 8, targets: [experts]}", "rollout.engine=vllm", "on experts need"),
         (LEAST, "lora.alpha=4", "the lora settings need lora.rank"),
     ],
 )

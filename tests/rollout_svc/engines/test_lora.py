@@ -14,14 +14,15 @@ from rollout_svc.engines.base import Request
 from rollout_svc.engines.embedded import cuda_graphs
 from rollout_svc.engines.runner import WrongVersionError
 from rollout_svc.engines.sampling_params import SamplingParams
-from tests.support.lora import random_adapters, with_peft
+from tests.support.lora import WITH_EXPERTS, random_adapters, with_peft
 from tests.support.models import DEVICE, plain_logprobs, random_model
 from tests.support.rig import PROMPT, Rig
 
 slow = pytest.mark.slow
 LORA = {"rank": 8, "alpha": 12}
 SOME = LORA | {"targets": ["v_proj", "q_proj", "down_proj"]}
-SPLIT = {"tensor_parallel": 2, "pipeline_parallel": 2}
+EXPERTS = {"lora": LORA | {"targets": WITH_EXPERTS}}
+SPLIT = {"tensor_parallel": 2, "expert_parallel": 2}
 
 
 class LoraRig(Rig):
@@ -64,12 +65,14 @@ CASES = {
     "embedded": ("qwen2", "transformers", TURNS),
     "embedded-some-targets": ("qwen3", "transformers", {"lora": SOME}),
     "embedded-conv1d": ("gpt2", "transformers", {}),
+    "embedded-experts": ("gpt_oss", "transformers", EXPERTS),
     "embedded-padded": ("mamba", "transformers", TURNS),
 }
 SLOW_CASES = {
     "vllm-reordered-rows": ("gpt_neox", "vllm", {}),
     "vllm-tp2": ("qwen2", "vllm", TURNS | {"tensor_parallel": 2, "lora": SOME}),
     "megatron-own-layers-tp2": ("qwen2", "megatron", TURNS | {"tensor_parallel": 2, "lora": SOME}),
+    "megatron-experts-tp2-ep2": ("qwen3_moe", "megatron", EXPERTS | SPLIT),
 }
 
 

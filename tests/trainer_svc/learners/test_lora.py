@@ -2,7 +2,6 @@ import peft
 import pytest
 import torch
 
-from paceline.config.schema import ModelConfig
 from paceline.errors import PacelineError
 from paceline.models.hf import named_weights
 from paceline.models.lora.layout import B
@@ -11,12 +10,21 @@ from paceline.models.lora.peft_folder import write_adapters
 from paceline.models.saving import host_copy
 from tests.support.groups import micro_batches, uneven_groups
 from tests.support.learning import build, reference, train
-from tests.support.lora import layout_for, peft_gradients, random_adapters, with_peft
+from tests.support.lora import (
+    BASE,
+    WITH_EXPERTS,
+    layout_for,
+    peft_gradients,
+    random_adapters,
+    with_peft,
+)
 from tests.support.models import configure, random_model
 from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
 
+MIXTURES = ["qwen3_moe", "glm4_moe", "gpt_oss", "nemotron_h"]
 MAMBAS = ["nemotron_h", "falcon_h1", "bamba", "jamba", "mamba", "falcon_mamba"]
 OTHERS = ["qwen2", "gpt2", "qwen2_moe", "qwen3_moe", "gemma2", "gemma3", "phimoe", "glm4_moe"]
+OTHERS += ["gpt_oss"]
 
 
 def merged(folder, learner, **lora):
@@ -26,16 +34,16 @@ def merged(folder, learner, **lora):
 
 @pytest.mark.parametrize("kind", OTHERS + MAMBAS)
 def test_every_gradient_is_pefts_and_the_merged_model_computes_the_same(models, tmp_path, kind):
-    lora = {"rank": 4, "alpha": 6}
+    lora = {"rank": 8, "alpha": 6, "targets": WITH_EXPERTS if kind in MIXTURES else []}
     layout, plain = layout_for(models(kind), **lora), random_model(kind)
     factors = random_adapters(layout, 0)
-    write_adapters(tmp_path, layout, factors, ModelConfig(name="tiny/model"))
+    write_adapters(tmp_path, layout, factors, BASE)
     learner = build(models(kind), "transformers", lora=lora | {"start": tmp_path})
     assert distance(host_copy(learner.weights()), factors) == 0
     loss, gradients = reference(with_peft(plain, layout, factors), uneven_groups())
     found_loss, _, found = train(learner, uneven_groups())
     assert found_loss == pytest.approx(loss, abs=1e-4)
-    assert distance(found, peft_gradients(gradients)) < 1e-3
+    assert distance(found, peft_gradients(layout, gradients)) < 1e-3
 
     plain.load_state_dict(merged(models(kind), learner, **lora), strict=False)
     logprobs, _, mask = padded(plain, groups := sampled(0))
@@ -92,6 +100,14 @@ def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
     assert all("q_proj" in name for name in saved(learner) if "/" in name)
     with pytest.raises(PacelineError, match=r"lm_head is none of this model's layers: down_proj"):
         updates_for(models(), lora={"rank": 2, "targets": ["lm_head"]})
+    with pytest.raises(PacelineError, match="experts is none of this model's layers"):
+        updates_for(models(), lora={"rank": 8, "targets": ["experts"]})
+
+
+def test_each_expert_has_an_adapter_only_when_asked(models):
+    assert not layout_for(models("qwen3_moe"), rank=8).has_experts
+    shapes = layout_for(models("qwen3_moe"), rank=8, targets=["experts"]).shapes
+    assert list(shapes.values()) == [(4, 8, 128), (4, 64, 8), (4, 8, 32), (4, 128, 8)] * 2
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,18 @@
 import pytest
 import torch
 
-from paceline.config.schema import ModelConfig
 from paceline.models.lora.peft_folder import write_adapters
 from paceline.models.saving import host_copy
 from tests.support.groups import micro_batches, uneven_groups
 from tests.support.learning import build, reference
-from tests.support.lora import layout_for, peft_gradients, random_adapters, with_peft
+from tests.support.lora import (
+    BASE,
+    WITH_EXPERTS,
+    layout_for,
+    peft_gradients,
+    random_adapters,
+    with_peft,
+)
 from tests.support.megatron import SHAPES, on_ranks, splittable_model
 from tests.support.models import random_model, save_tiny_model
 from tests.support.steps import distance, restore, saved, slot
@@ -37,7 +43,11 @@ def tiny_model(kind):
 
 
 def settings_for(kind):
-    return {"rank": 8, "alpha": 12, "targets": TARGETS.get(kind, [])}
+    return {
+        "rank": 8,
+        "alpha": 12,
+        "targets": TARGETS.get(kind, WITH_EXPERTS if kind in SHAPES else []),
+    }
 
 
 def exercise(root, ranks, backend, cases, trained):
@@ -68,12 +78,12 @@ def test_every_gradient_is_pefts_in_each_layout(project, name):
         save_tiny_model(root / kind, kind, tiny_model(kind))
         layouts[kind] = layout = layout_for(root / kind, **settings_for(kind))
         starts[kind], trained[kind] = random_adapters(layout, 0), random_adapters(layout, 1)
-        write_adapters(root / kind / "start", layout, starts[kind], ModelConfig(name="tiny/model"))
+        write_adapters(root / kind / "start", layout, starts[kind], BASE)
     found, *_ = on_ranks(project, ranks, exercise, root, ranks, backend, cases, trained)
     for kind, (start, norm, gradients, after, held) in found.items():
         model, layout = tiny_model(kind), layouts[kind]
         policy, initial = (with_peft(model, layout, one[kind]) for one in (trained, starts))
-        expected = peft_gradients(reference(policy, uneven_groups(), KL, initial)[1])
+        expected = peft_gradients(layout, reference(policy, uneven_groups(), KL, initial)[1])
         assert distance(start, starts[kind]) == 0, kind
         assert distance(gradients, expected) < 1e-3, kind
         total = float(torch.nn.utils.get_total_norm(expected.values()))
