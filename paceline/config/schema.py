@@ -232,6 +232,6 @@ class Config(Section):
                 trainer.min_lr and (trainer.decay == "none" or trainer.min_lr > trainer.lr),
             "the lora settings need lora.rank": not self.lora.rank and self.lora != LoraConfig(),
             "adapters on experts need rollout.engine=transformers or megatron":
-                EXPERTS in self.lora.targets
-                and (rollout.engine == "vllm" or (rollout.ranks > 1 and not rollout.needs_megatron)),
+                EXPERTS in self.lora.targets and not rollout.needs_megatron
+                and (rollout.engine == "vllm" or rollout.ranks > 1),
         }  # fmt: skip

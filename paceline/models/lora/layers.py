@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.models.lora.experts import LoraExperts
+from paceline.kernels.experts import run_experts
 from paceline.models.lora.layout import OF_EXPERTS, AdapterLayout, is_adapter
 
 
@@ -48,6 +48,24 @@ class LoraLinear(Adapter, nn.Linear):
         return add_linear(self.delta(x), x, self.weight, self.bias)
 
 
+class _ExpertAdapter(Adapter):
+    """Holds a pair of factors for each expert. `run_experts` finds it by its name, and calls it."""
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        """Takes rows that are sorted by expert, and where each expert's rows end."""
+        a, b = self.factors
+        reduced = F.grouped_mm(x, a.mT, offs=ends)
+        return F.grouped_mm(reduced if self.scale == 1 else reduced * self.scale, b.mT, offs=ends)
+
+
+class _LoraExperts(nn.Module):
+    """Is mixed into a class of Transformers' experts, whose own `forward` knows no adapter."""
+
+    @torch.compiler.disable  # Its parts are compiled apart, once for all layers.
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return run_experts(self, hidden, ids, weights)
+
+
 def add_linear(delta: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Adds a linear layer's output to `delta`, within the matrix product.
 
@@ -73,10 +91,10 @@ def add_adapters(model: Any, layout: AdapterLayout, *, scale: float = 1) -> dict
         b = weight.new_zeros(*stack, outputs, layout.rank)
         layer = modules[path]
         if target.experts:
-            layer.add_module(attribute + OF_EXPERTS, adapter := Adapter())
+            layer.add_module(attribute + OF_EXPERTS, adapter := _ExpertAdapter())
             adapter.set_factors(a, b, scale)
-            if hasattr(layer, "config") and not isinstance(layer, LoraExperts):  # Not Megatron's.
-                layer.__class__ = _mixed(LoraExperts, type(layer))
+            if hasattr(layer, "config") and not isinstance(layer, _LoraExperts):  # Not Megatron's.
+                layer.__class__ = _mixed(_LoraExperts, type(layer))
         else:
             layer.__class__ = _with_adapter(type(layer))
             layer.set_factors(a, b, scale)

@@ -16,7 +16,7 @@ from paceline.errors import PacelineError
 from paceline.launch.placement import place
 from paceline.launch.resources import must_time_share, shares_gpu
 from paceline.models.dims import ModelDims
-from paceline.models.memory import GIB
+from paceline.models.memory import GIB, with_recompute
 from paceline.models.validate import check_fit
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.runner import EngineRunner
@@ -123,6 +123,26 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
     assert ["".join(map(str, process.gpus)) for process in processes] == [trainer, *replicas]
     assert must_time_share(config, processes, 80 * GIB) == time_shared
     assert shares_gpu(processes[1], processes, time_shared) == shared
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "recomputes", "time_shared"),
+    [
+        ((28, 1536, 8960, 12, 2), "", False, False),
+        ((48, 5120, 13824, 40, 8), "", True, False),
+        ((48, 5120, 13824, 40, 8), "trainer.recompute=false", False, True),
+        ((56, 5120, 13824, 40, 8), "rollout.engine=vllm", True, True),
+        ((64, 5120, 27648, 40, 8), "", True, True),  # A replica's own copy would not fit at first.
+    ],
+)
+def test_lora_shares_one_gpu_with_no_key_but_its_rank(
+    project, sizes, settings, recomputes, time_shared
+):
+    (project.root / "config.json").write_text(json.dumps(model := qwen(*sizes)))
+    project.set({"model.name": str(project.root), "rollout.engine": "auto", "lora.rank": 32})
+    config, card = load_config(project.path, settings.split()), 79 * GIB
+    assert with_recompute(config, ModelDims.of(model), 8192, card).trainer.recompute == recomputes
+    assert must_time_share(config, place(config, 1, one_node=True), card) == time_shared
 
 
 @pytest.mark.parametrize("colocated", [False, True])

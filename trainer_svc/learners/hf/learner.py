@@ -19,7 +19,7 @@ from paceline.models.initial_blocks import load_in_blocks
 from paceline.models.lora.layers import add_adapters
 from paceline.models.lora.targets import adapter_layout
 from paceline.models.moe import Routers
-from paceline.models.packed.forward import pack, recomputation_contexts
+from paceline.models.packed.forward import compile_for_training, pack, recomputation_contexts
 from paceline.models.spec import ModelSpec
 from paceline.models.weights import Weights
 from paceline.types import Floats
@@ -132,6 +132,7 @@ class TransformersLearner:
                 self.frozen_buffer = allocate_in_one_buffer(model, self._device)
             add_adapters(model, self._layout, scale=self._layout.scale)
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
+        compile_for_training(model)
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
                 patches.recompute_activations(layer, recomputation_contexts)
