@@ -16,7 +16,7 @@ from refit.checksum import Checksum, bucket_sums
 from refit.delivery import Delivery, Peer
 from refit.flatten import flatten_part
 from refit.plan import Part, Plan
-from refit.snapshots import Snapshots
+from refit.snapshots import Snapshot, Snapshots
 from refit.store import LocalSnapshotStore
 from refit.transports.base import SenderContext
 from refit.transports.ipc import IpcSender
@@ -63,7 +63,7 @@ class FrozenSender:
         self._snapshots, self._timeout = Snapshots(store, False), context.settings.timeout
         context = replace(context, snapshots=self._snapshots)
         self._ipc, self._stream = IpcSender(context), StreamSender(context)
-        self._summed: asyncio.Future[object] | None = None
+        self._summed: asyncio.Task[Snapshot] | None = None
 
     async def deliver(self, peer: Peer) -> None:
         """Returns once the peer has them. One that joins the same trainer again has them still."""

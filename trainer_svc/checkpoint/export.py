@@ -14,7 +14,6 @@ from paceline.models import hf
 from paceline.models.hub import check_model, model_folder
 from paceline.models.loading import weights_fingerprint
 from paceline.models.lora.layout import A, AdapterLayout
-from paceline.models.lora.merging import merged_weights
 from paceline.models.lora.peft_folder import write_adapters
 from paceline.models.lora.targets import adapter_layout, candidates, layout_of
 from paceline.models.saving import save_model
@@ -23,6 +22,7 @@ from paceline.models.vision.outer import idle_parameters
 from paceline.models.weights import Weights
 from paceline.run_folder import RunFolder, write_model_step
 from trainer_svc.checkpoint.manager import DAMAGE, verified
+from trainer_svc.checkpoint.merging import merged_weights
 from trainer_svc.checkpoint.resume import check_lora_base
 from trainer_svc.learners.state_files import StateFiles
 

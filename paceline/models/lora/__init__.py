@@ -1,1 +1,1 @@
-"""LoRA: which weights get adapters, the layers that apply them, and how they are saved."""
+"""LoRA: which weights get adapters, the layers that apply them, and peft's folders."""

@@ -94,7 +94,7 @@ def add_adapters(model: Any, layout: AdapterLayout, *, scale: float = 1) -> dict
             layer.add_module(attribute + OF_EXPERTS, adapter := _ExpertAdapter())
             adapter.set_factors(a, b, scale)
             if hasattr(layer, "config") and not isinstance(layer, _LoraExperts):  # Not Megatron's.
-                layer.__class__ = _mixed(_LoraExperts, type(layer))
+                layer.__class__ = _mixed(_LoraExperts, layer.__class__)
         else:
             layer.__class__ = _with_adapter(type(layer))
             layer.set_factors(a, b, scale)

@@ -23,6 +23,7 @@ from paceline.models.vision.outer import idle_parameters
 
 _ABSORBED = "kv_b_proj"
 """Engines fold this weight of latent attention into the queries, and never call its layer."""
+_PRODUCTS = F.linear, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__
 
 
 def adapter_layout(spec: ModelSpec, settings: LoraConfig) -> AdapterLayout | None:
@@ -109,8 +110,8 @@ def _adaptable(model: Any, spec: ModelSpec) -> set[str]:
 def _hollow(model: Any) -> Any:
     """Moves a model from the meta device to the CPU, as zeros whose matrices take no memory."""
     for tensor in *model.parameters(), *model.buffers():
-        zeros = torch.zeros(tensor.shape[-1:], dtype=tensor.dtype).expand(tensor.shape)
-        zeros = zeros.float() if zeros.is_floating_point() else zeros
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        zeros = torch.zeros(tensor.shape[-1:], dtype=dtype).expand(tensor.shape)
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(zeros, False) if is_parameter else zeros)
     for module in model.modules():
@@ -146,10 +147,11 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The weights are zeros. Computing with one would lay it out in full, for seconds in all.
-        if func is F.linear and len(args) > 1:
-            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        elif func is F.embedding:
+        if func is F.embedding:
             result = args[1].new_zeros(*args[0].shape, args[1].shape[1])
+        elif func in _PRODUCTS and not kwargs:
+            shaped = func(*(one.to("meta") if isinstance(one, Tensor) else one for one in args))
+            result = torch.zeros_like(shaped, device="cpu")
         else:
             result = func(*args, **kwargs or {})
         if isinstance(result, Tensor):  # Asking a weight for its dtype or shape does no harm.

@@ -81,7 +81,6 @@ class TransformersEngine:
             if self.uses_graphs and self._loader.addresses() != addresses:
                 self._runner.use_new_graphs()
         if self.uses_graphs and isinstance(weights, SharedWeights):
-            torch.cuda.empty_cache()  # The old graphs held on to the engine's own copy.
             with torch.no_grad():
                 self._runner.capture_plain_graphs()
 

@@ -27,7 +27,7 @@ class Loader:
         self._layout, self._device, self._is_shared = config.adapters, config.device, False
         if self._layout:
             self.model = unloaded_model(config.spec, config.device)
-            allocate_in_one_buffer(self.model, config.device)
+            self._own = allocate_in_one_buffer(self.model, config.device)
         else:
             self.model = hf.empty_model(config.spec, config.device)
         self._tensors = dict(hf.named_weights(self.model))
@@ -57,7 +57,8 @@ class Loader:
         for name, tensor in weights:
             self._tensors[name].data = tensor
         self._is_shared = True
-        torch.cuda.empty_cache()  # The learner needs the memory of the engine's own copy.
+        self._own.untyped_storage().resize_(0)  # Merged projections and graphs still refer to it.
+        torch.cuda.empty_cache()  # The learner needs this memory.
         log.info("The engine computes with the trainer's own copy of the frozen weights")
 
     def _stop_sharing(self) -> None:

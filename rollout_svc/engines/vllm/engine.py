@@ -61,6 +61,7 @@ class VllmEngine:
         staged = replace(config, spec=replace(spec, folder=Path(self._folder.name)))
         on_failure = contextlib.ExitStack()
         try:
+            self._loader = Loader(spec)  # While vLLM starts, it replaces Transformers' configs.
             with restoring_globals():
                 self._core = start_core(staged, self.max_running, on_failure, self._on_built)
                 from rollout_svc.engines.vllm.images import ImageFeatures
@@ -117,7 +118,7 @@ class VllmEngine:
 
     def _on_built(self, model: Any, vllm_config: Any) -> None:
         config = self._config
-        self._loader = Loader(config.spec, model, vllm_config)
+        self._loader.model, self._loader.vllm_config = model, vllm_config
         like = torch.empty(0, dtype=config.spec.dtype, device=config.device)
         self._adapters = Adapters(config.adapters, self._loader, like) if config.adapters else None
 

@@ -16,8 +16,12 @@ from paceline.models.weights import Weights
 class Loader:
     """Gives vLLM's own loaders the tensors under the names that a checkpoint has for them."""
 
-    def __init__(self, spec: ModelSpec, model: Any, vllm_config: Any) -> None:
-        self.model, self._spec, self._vllm_config = model, spec, vllm_config
+    model: Any
+    vllm_config: Any
+    """These two are set once vLLM has built them."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
         self.in_place = False
         """Whether to skip vLLM's reload, which lays weights out anew for kernels that want it."""
         self._naming = None if spec.family.keeps_file_names else FileNaming.usual(spec)
@@ -27,7 +31,7 @@ class Loader:
     def load(self, weights: Weights) -> None:
         from rollout_svc.engines.vllm.compat import reloading
 
-        reload = reloading(self.model, self._vllm_config)
+        reload = reloading(self.model, self.vllm_config)
         with contextlib.nullcontext() if self.in_place else reload:
             self.model.load_weights(self.as_in_files(self._whole(weights)))
 

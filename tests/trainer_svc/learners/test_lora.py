@@ -1,12 +1,13 @@
 import peft
 import pytest
+import safetensors.torch
 import torch
 
 from paceline.errors import PacelineError
-from paceline.models.hf import named_weights
+from paceline.models.hf import empty_model, named_weights
 from paceline.models.lora.layout import B
-from paceline.models.lora.merging import merged_weights
 from paceline.models.lora.peft_folder import write_adapters
+from paceline.models.lora.targets import _hollow
 from paceline.models.saving import host_copy
 from tests.support.groups import micro_batches, uneven_groups
 from tests.support.learning import build, reference, train
@@ -20,6 +21,8 @@ from tests.support.lora import (
 )
 from tests.support.models import configure, random_model
 from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
+from trainer_svc.checkpoint.merging import merged_weights
+from trainer_svc.checkpoint.resume import check_same_adapters
 
 MIXTURES = ["qwen3_moe", "glm4_moe", "gpt_oss", "nemotron_h"]
 MAMBAS = ["nemotron_h", "falcon_h1", "bamba", "jamba", "mamba", "falcon_mamba"]
@@ -102,6 +105,20 @@ def test_targets_choose_the_layers_and_an_unknown_one_is_refused(models):
         updates_for(models(), lora={"rank": 2, "targets": ["lm_head"]})
     with pytest.raises(PacelineError, match="experts is none of this model's layers"):
         updates_for(models(), lora={"rank": 8, "targets": ["experts"]})
+
+
+def test_finding_the_targets_lays_out_no_matrix(models):
+    spec = configure(models(), model={"dtype": "bfloat16"})[1]
+    for weight in _hollow(empty_model(spec, torch.device("meta"))).parameters():
+        assert weight.untyped_storage().nbytes() == 4 * weight.shape[-1]
+
+
+def test_a_resume_that_would_drop_an_adapter_is_refused(models, tmp_path):
+    state = saved(updates_for(models(), lora={"rank": 2}).learner)
+    safetensors.torch.save_file(state, tmp_path / "state.safetensors")
+    check_same_adapters(*configure(models(), lora={"rank": 2}), tmp_path)
+    with pytest.raises(PacelineError, match=r"down_proj.* can no longer be trained"):
+        check_same_adapters(*configure(models(), lora={"rank": 2, "targets": ["q_proj"]}), tmp_path)
 
 
 def test_each_expert_has_an_adapter_only_when_asked(models):
