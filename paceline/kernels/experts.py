@@ -33,7 +33,8 @@ def _compute_sorted(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
 
     def project(x: Tensor, name: str) -> Tensor:
         weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias", None)
-        x = F.grouped_mm(x, weight if experts.is_transposed else weight.mT, offs=ends)
+        out = F.grouped_mm(x, weight if experts.is_transposed else weight.mT, offs=ends)
+        x = out + lora(x, ends) if (lora := getattr(experts, f"{name}_adapter", None)) else out
         return x if bias is None else _add_bias(x, bias, ids)
 
     if experts.has_gate:

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -18,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from paceline.kernels.selective_scan import selective_scan
 from paceline.torch_utils.compiling import compile_for_any_batch
+from paceline.torch_utils.views import joined
 
 Replacements = dict[tuple[nn.Module, str], Any]
 """New values, by the module and the name of the attribute that each replaces."""
@@ -135,7 +135,7 @@ class _MergedLinear(nn.Module):
 
     def _merge(self, parameters: list[Tensor]) -> nn.Parameter:
         """Makes the parameters views of one tensor, so that a refit of them reaches it too."""
-        merged = torch.cat(parameters)
+        merged = joined(parameters)
         for parameter, view in zip(parameters, merged.split(self._sizes), strict=True):
             parameter.data = view
         return nn.Parameter(merged, requires_grad=False)

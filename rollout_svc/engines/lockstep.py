@@ -23,6 +23,10 @@ make_sendable(Request)
 make_sendable(SamplingParams)
 
 
+def _shapes(config: EngineConfig) -> dict[str, tuple[int, ...]]:
+    return weight_shapes(config.spec) | (config.adapters.shapes if config.adapters else {})
+
+
 class Leader:
     """The `Engine` of rank 0, which repeats each call on the other ranks.
 
@@ -32,7 +36,7 @@ class Leader:
     def __init__(self, engine: Engine, workers: WorkerGroup, config: EngineConfig) -> None:
         self._engine, self._workers, self._device = engine, workers, config.device
         self.max_running = engine.max_running
-        self._tensor_indices = {name: i for i, name in enumerate(weight_shapes(config.spec))}
+        self._tensor_indices = {name: i for i, name in enumerate(_shapes(config))}
 
     def add(self, request: Request) -> None:
         self._workers.broadcast(Follower.add, id(request), request)
@@ -105,7 +109,7 @@ class Follower:
 
     def __init__(self, engine: Engine, config: EngineConfig) -> None:
         self._engine, self._device = engine, config.device
-        self._shapes = list(weight_shapes(config.spec).items())
+        self._shapes = list(_shapes(config).items())
         self._requests: dict[int, Request] = {}
         attach(Stage(config.device, engine.update_weights))
 

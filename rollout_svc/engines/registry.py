@@ -15,6 +15,7 @@ from paceline.config.schema import MAX_IMAGE_TOKENS, ModelConfig
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
 from paceline.extras import is_installed, require_installed
+from paceline.models.lora.layout import AdapterLayout
 from paceline.models.megatron.support import check_engine
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
@@ -65,6 +66,7 @@ def _start(config: EngineConfig, workers: WorkerGroup, name: str, reason: str) -
         "model": model,
         "shares_gpu": config.shares_gpu,
         "reports_experts": config.reports_experts,
+        "adapters": config.adapters and config.adapters.to_json(),
     }
     workers.start(
         settings.ranks,
@@ -90,6 +92,7 @@ def build_follower(
         write_files(Path(folder), files, model_config)
         device = default_device()
         spec = ModelSpec.of(Path(folder), model_config, device, 0)
+        rest["adapters"] = rest["adapters"] and AdapterLayout.from_json(rest["adapters"])
         config = EngineConfig(RolloutConfig.model_validate_json(settings), spec, device, **rest)
         return Follower(_build(config), config)
 
@@ -108,6 +111,8 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "megatron" if settings.needs_megatron else "vllm", "the parallel sizes need it"
     if config.device.type != "cuda":
         return "transformers", "there is no GPU"
+    if config.adapters and (config.shares_gpu or config.adapters.has_experts):
+        return "transformers", "it can share LoRA's frozen weights, and adapt experts"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
     if config.spec.dims.experts:
