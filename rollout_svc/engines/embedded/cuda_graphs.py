@@ -45,9 +45,8 @@ class GraphCapturer:
 
     def __init__(self, model: Any) -> None:
         self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
-        self._fusions |= patches.compiled_ends(decoder_of(model)) | merged_adapted_projections(
-            model
-        )
+        self._fusions |= merged_adapted_projections(model)
+        self._fusions |= patches.compiled_ends(decoder_of(model))
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, step: Step) -> Step:
