@@ -16,12 +16,12 @@ def autocast() -> torch.autocast:
 
 
 @torch.no_grad()
-def accuracy(model: transformers.PreTrainedModel, samples: int | None) -> float:
-    """Returns the share of right completions, with `samples` a prompt or else one greedy one."""
-    tokenizer, problems = make_tokenizer(), workload.HELD_OUT * (samples or 1)
+def accuracy(model: transformers.PreTrainedModel, *, is_greedy: bool = False) -> float:
+    """Returns the share of right completions, sampled at temperature 1 or greedy."""
+    tokenizer, problems = make_tokenizer(), workload.HELD_OUT * (1 if is_greedy else workload.EVAL_SAMPLES)
     prompts = [problem.prompt for problem in problems]
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
-    sampling = {"do_sample": True, "top_k": 0} if samples else {"do_sample": False}
+    sampling = {"do_sample": False} if is_greedy else {"do_sample": True, "top_k": 0}
     torch.manual_seed(0)
     # cuDNN's attention would build a plan for each new length, so once for every token.
     kernels = torch.nn.attention.SDPBackend
@@ -42,7 +42,7 @@ def score_folder(folder: Path) -> dict[str, float]:
     dtype = torch.bfloat16 if workload.ON_GPU else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     model.to(workload.DEVICE)
-    scores = {"sampled": accuracy(model, 4), "greedy": accuracy(model, None)}
+    scores = {"sampled": accuracy(model), "greedy": accuracy(model, is_greedy=True)}
     del model
     torch.cuda.empty_cache()
     return scores

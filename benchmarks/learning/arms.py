@@ -21,14 +21,15 @@ class Arm:
 
 
 PEER = "trl"
+_VLLM = "rollout.engine=vllm", "model.dtype=bfloat16"  # FP8 refuses a CPU's default, fp32.
 ARMS = {
     PEER: Arm("TRL"),
     "lag-0": Arm("max_lag 0", ("grpo.max_lag=0",)),
     "lag-1": Arm("max_lag 1", ("grpo.max_lag=1",)),
     "lag-4": Arm("max_lag 4", ("grpo.max_lag=4",)),
     "lora": Arm("LoRA", ("lora.rank=32",), lr_factor=10),
-    "vllm": Arm("vLLM", ("rollout.engine=vllm",)),
-    "fp8": Arm("vLLM in FP8", ("rollout.engine=vllm", "rollout.quantization=fp8")),
+    "vllm": Arm("vLLM", _VLLM),
+    "fp8": Arm("vLLM in FP8", (*_VLLM, "rollout.quantization=fp8")),
 }
 
 

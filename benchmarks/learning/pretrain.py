@@ -67,7 +67,7 @@ def train(model: transformers.PreTrainedModel) -> int:
         optimizer.zero_grad()
         schedule.step()
         if step % CHECK_EVERY == 0:
-            found = accuracy(model, workload.EVAL_SAMPLES)
+            found = accuracy(model)
             print(f"Pre-training step {step}: loss {loss.item():.3f}, accuracy {found:.3f}")
             if LOWEST <= found <= HIGHEST:
                 return step

@@ -81,9 +81,9 @@ def settings(config: Config) -> trl.GRPOConfig:
         vllm_mode="colocate",
         vllm_gpu_memory_utilization=0.1 if workload.ON_GPU else 0.05,
         vllm_max_model_length=config.model.max_length,
-        # It is on-policy, so it can spare the correction's forward pass and vLLM's logprobs.
+        # It is on-policy, so it can spare the correction's forward pass.
         vllm_importance_sampling_correction=False,
-        generation_kwargs={"logprobs": None, "detokenize": False},
+        generation_kwargs={"detokenize": False},  # TRL reads only the token ids.
         save_strategy="no",
         logging_strategy="no",
         report_to="none",

@@ -10,7 +10,7 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 TASK = Task(31, range(2, 10), range(2, 17)) if ON_GPU else Task(7, range(2, 5), range(2, 5))
 HELD_OUT = TASK.sample(256 if ON_GPU else 64, "held out")
 HELD_OUT_PROMPTS = frozenset(problem.prompt for problem in HELD_OUT)
-EVAL_SAMPLES = 2
+EVAL_SAMPLES = 4
 MAX_NEW_TOKENS, MAX_LENGTH = (208, 320) if ON_GPU else (56, 96)
 
 WIDTH, LAYERS, HEADS, MLP_WIDTH = (1024, 8, 8, 2816) if ON_GPU else (64, 3, 2, 128)
