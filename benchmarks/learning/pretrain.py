@@ -18,7 +18,8 @@ from benchmarks.learning import workload
 from benchmarks.learning.accuracy import accuracy, autocast, score_folder
 from benchmarks.learning.model import EOS, make_model, make_tokenizer
 
-LOWEST, HIGHEST = 0.25, 0.5  # This is the band of held-out accuracy in which it stops.
+# It stops in this band of held-out accuracy. Below it, the arithmetic is too weak for a short run.
+LOWEST, HIGHEST = 0.3, 0.5
 WARM_UP, CHECK_EVERY, MAX_STEPS = 100, 100, 4000
 IGNORED = -100
 
@@ -42,7 +43,7 @@ def make_batch(tokenizer: transformers.PreTrainedTokenizerFast, step: int) -> di
 def deterministic() -> Iterator[None]:
     """Asks for repeatable kernels, so that another machine can arrive at the same weights."""
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
         with mock.patch.dict(os.environ, CUBLAS_WORKSPACE_CONFIG=":4096:8"):
             yield
