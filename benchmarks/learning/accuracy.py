@@ -18,7 +18,10 @@ def autocast() -> torch.autocast:
 @torch.no_grad()
 def accuracy(model: transformers.PreTrainedModel, *, is_greedy: bool = False) -> float:
     """Returns the share of right completions, sampled at temperature 1 or greedy."""
-    tokenizer, problems = make_tokenizer(), workload.HELD_OUT * (1 if is_greedy else workload.EVAL_SAMPLES)
+    tokenizer, problems = (
+        make_tokenizer(),
+        workload.HELD_OUT * (1 if is_greedy else workload.EVAL_SAMPLES),
+    )
     prompts = [problem.prompt for problem in problems]
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     sampling = {"do_sample": False} if is_greedy else {"do_sample": True, "top_k": 0}

@@ -18,7 +18,7 @@ UNTIMED = 4
 
 def seconds_at_evaluations(rows: list[dict[str, Any]], steps: int) -> list[float]:
     """Returns a run's clock. An untimed step costs the mean of the timed ones that follow it."""
-    times = {row["step"]: row.get("time/step") for row in rows}
+    times = {row["step"]: row["time/step"] for row in rows if row["step"]}
     intervals = (
         EVAL_EVERY * fmean(times[start + step] for step in range(UNTIMED + 1, EVAL_EVERY + 1))
         for start in range(0, steps, EVAL_EVERY)

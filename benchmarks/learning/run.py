@@ -65,7 +65,7 @@ class Run:
         arm = arms.ARMS[self.arm]
         config = arms.write_config(self.folder, model, arm, self.seed, self.steps, self.lr)
         program = TRL if self.arm == arms.PEER else [*harness.PACELINE, "train"]
-        command, began = [*program, config, *arm.overrides, *self.overrides], time.monotonic()
+        command, began = [*program, str(config), *arm.overrides, *self.overrides], time.monotonic()
         with self.log.open("w") as log:
             status = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT).returncode
         return None if status else time.monotonic() - began

@@ -104,7 +104,7 @@ def main(config: Config) -> None:
     trainer = trl.GRPOTrainer(
         model=config.model.name,
         args=settings(config),
-        train_dataset=datasets.Dataset.from_list(list(read_jsonl(Path(config.data.train)))),
+        train_dataset=datasets.Dataset.from_list(list(read_jsonl(Path(str(config.data.train))))),
         reward_funcs=reward,
     )
     trainer.add_callback(Meter(trainer, folder, row))
