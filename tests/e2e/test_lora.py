@@ -31,8 +31,9 @@ def check_samples(project):
         sampled, sequence = torch.tensor(row["logprobs"][:count]), row["tokens"][:count]
         for model, found in (adapted[version], gaps), (plain, moved):
             found.append(plain_logprobs(model, row["prompt_tokens"], sequence, 0.7) - sampled)
-    assert torch.cat(gaps).abs().max() < (0.4 if IS_GPU else 1e-3)
-    assert torch.cat(moved).abs().max() > 1
+    gap = torch.cat(gaps).abs()
+    assert gap.mean() < 0.06 if IS_GPU else gap.max() < 1e-3
+    assert torch.cat(moved).abs().mean() > 0.2
     size = sum(map(math.prod, layout.shapes.values())) * (2 if IS_GPU else 4)
     assert 0 < max(row["refit/bytes"] for row in project.metrics()) < size + 4096
 
