@@ -132,7 +132,8 @@ class TransformersLearner:
                 self.frozen_buffer = allocate_in_one_buffer(model, self._device)
             add_adapters(model, self._layout, scale=self._layout.scale)
         root = fsdp.Root(model, Routers(model, getattr(torch, self._config.trainer.router_dtype)))
-        compile_for_training(model)
+        if self._device.type == "cuda" and self._spec.dtype != torch.float32:
+            compile_for_training(model)
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
                 patches.recompute_activations(layer, recomputation_contexts)
