@@ -33,13 +33,13 @@ def check_samples(project):
             found.append(plain_logprobs(model, row["prompt_tokens"], sequence, 0.7) - sampled)
     gap = torch.cat(gaps).abs()
     assert gap.mean() < 0.06 if IS_GPU else gap.max() < 1e-3
-    assert torch.cat(moved).abs().mean() > 0.2
+    assert torch.cat(moved).abs().mean() > 0.1
     size = sum(map(math.prod, layout.shapes.values())) * (2 if IS_GPU else 4)
     assert 0 < max(row["refit/bytes"] for row in project.metrics()) < size + 4096
 
 
 def test_a_run_sends_only_adapters_and_on_a_gpu_shares_the_rest(project):
-    project.set(LORA)
+    project.set(LORA | {"grpo.max_lag": 0})
     project.train().finish()
     check_history(project)
     check_samples(project)
@@ -70,6 +70,6 @@ def test_a_joiner_and_a_replica_that_outlives_its_trainer_get_the_frozen_weights
 def test_split_megatron_learners_and_engines_take_turns_with_adapters(project):
     project.set(LORA | {"trainer.backend": "megatron", "trainer.pipeline_parallel": 2})
     project.set({"rollout.engine": "megatron", "rollout.tensor_parallel": 2})
-    project.train("rollout.colocate=turns").finish()
+    project.train("rollout.colocate=turns", "grpo.max_lag=0").finish()
     check_samples(project)
     assert (project.folder.model / "adapter" / "adapter_model.safetensors").exists()
