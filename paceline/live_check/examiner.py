@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import signal
@@ -20,6 +21,7 @@ from paceline.live_check.report import Line, Report
 from paceline.live_check.scratch import Scratch
 from paceline.models.dims import ModelDims
 from paceline.models.hub import check_model
+from paceline.models.memory import adapter_parameters
 from paceline.net.address import split_address
 
 WAIT_SECONDS = 300
@@ -39,7 +41,11 @@ class Examiner:
         self._real, self._scratch, self._report = real, scratch, report
         self._config, self._wants_gpus = load_config(scratch.config), wants_gpus
         self._parameters = _bytes_in(scratch.model, "*.safetensors") // 2
-        self._scale = ModelDims.of(check_model(real.model)).parameters / self._parameters
+        dims = ModelDims.of(check_model(real.model))
+        self._scale = dims.parameters / self._parameters
+        if real.lora.rank:  # Refits and checkpoints then hold the adapters alone.
+            own = ModelDims.of(json.loads((scratch.model / "config.json").read_bytes()))
+            self._scale = adapter_parameters(real, dims) / adapter_parameters(real, own)
         self._logs = scratch.logs
         self._rows: list[dict[str, float]] = []
         self._client: Client

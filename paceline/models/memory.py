@@ -54,7 +54,7 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     if config.lora.rank:
         state = size * held // (1 if trainer.needs_megatron else trainer.ranks)
         # Beside each: a gradient, a master weight, two moments and two snapshots.
-        state += (3 * size + 16) * _adapter_parameters(config, dims) // trainer.ranks
+        state += (3 * size + 16) * adapter_parameters(config, dims) // trainer.ranks
     elif trainer.backend == "transformers" and trainer.ranks > 1:
         state = (20 if config.algorithm.kl else 16) * held // trainer.ranks
     else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
@@ -84,7 +84,7 @@ def replica_bytes(rollout: RolloutConfig, dims: ModelDims, value_size: int) -> i
     return value_size * dims.parameters // rollout.ranks + _OVERHEAD
 
 
-def _adapter_parameters(config: Config, dims: ModelDims) -> int:
+def adapter_parameters(config: Config, dims: ModelDims) -> int:
     """Counts as if every layer had attention and an MLP, with an adapter on each matrix."""
     mlps = max(dims.experts, 1) if EXPERTS in config.lora.targets else 1
     widths = 6 * dims.hidden + 3 * mlps * (dims.hidden + dims.ffn)

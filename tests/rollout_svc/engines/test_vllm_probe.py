@@ -6,7 +6,7 @@ import torch
 from paceline.errors import PacelineError
 from rollout_svc.engines import registry
 from rollout_svc.engines.vllm import engine as vllm_engine
-from rollout_svc.engines.vllm.loader import Loader
+from rollout_svc.engines.vllm.engine import VllmEngine
 from tests.support.experts import random_mixture
 from tests.support.models import random_model, save_tiny_model
 from tests.support.rig import Rig
@@ -21,9 +21,9 @@ def needs_vllm():
 
 def drop(monkeypatch, suffix, after):
     """Has vLLM's own loader pass over one tensor, once it has loaded `after` times."""
-    build, calls = Loader.__init__, []
+    build, calls = VllmEngine._on_built, []
 
-    def building(loader, spec, model, config):
+    def building(engine, model, config):
         load = model.load_weights
 
         def forgetful(weights):
@@ -31,9 +31,9 @@ def drop(monkeypatch, suffix, after):
             return load(w for w in weights if len(calls) <= after or not w[0].endswith(suffix))
 
         model.load_weights = forgetful
-        build(loader, spec, model, config)
+        build(engine, model, config)
 
-    monkeypatch.setattr(Loader, "__init__", building)
+    monkeypatch.setattr(VllmEngine, "_on_built", building)
 
 
 @pytest.mark.vllm35
