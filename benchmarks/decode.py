@@ -127,7 +127,7 @@ def floor(options):
 async def measure(options, path, engine):
     length = max(workload.MAX_LENGTH, options.prompt_length + LENGTH)
     settings = f"rollout.engine={engine}", f"rollout.max_running={RUNNING}"
-    config = load_config(path, [*settings, f"model.max_length={length}"])
+    config = load_config(path, [*settings, f"model.max_length={length}", *options.overrides])
     spec = ModelSpec.load(path.parent / "model", config, default_device())
     model = workload.random_model(suite.MODELS[options.model])
     weights = [(name, tensor.detach().to(spec.dtype)) for name, tensor in named_weights(model)]
@@ -158,6 +158,7 @@ def main():
     parser.add_argument("--prompt-length", type=int, default=PROMPT)
     parser.add_argument("--turns", type=int, default=TURNS)
     parser.add_argument("--inside", help=argparse.SUPPRESS)
+    parser.add_argument("overrides", nargs="*", help="a.b=value")
     options = parser.parse_args()
     options.work = work = options.work.absolute() / f"suite-{options.model}"
     if options.inside:

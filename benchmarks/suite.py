@@ -90,7 +90,7 @@ WORKLOADS = {
 def measure(name: str, engine: str, options: argparse.Namespace, ceilings: harness.Ceilings) -> str:
     """Trains a workload, and describes its steps. Those in which sampling is ahead are left out."""
     chosen, memory = WORKLOADS[name], dict[str, float]()
-    warm_up, cool_down = chosen.max_lag + 1, chosen.max_lag
+    warm_up, cool_down = chosen.max_lag + 1, math.ceil(chosen.max_lag / 2)
     settings = f"grpo.steps={warm_up + options.steps + cool_down}", f"rollout.engine={engine}"
     config, began = chosen.prepare(options), time.time()
     with harness.peak_gpu_gib(memory):

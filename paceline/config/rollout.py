@@ -32,7 +32,7 @@ DECIDED_ELSEWHERE = {
 class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "megatron"] = "auto"
     """`auto` takes the embedded engine, `transformers`. On a GPU it takes vLLM, if that is
-    installed, for several ranks, for a mixture of experts, and for a model on the slow path."""
+    installed, for several ranks, over 4B parameters of experts, or a model on the slow path."""
     replicas: Count = 1
     """How many replicas `paceline train` starts."""
     tensor_parallel: Count = 1

@@ -36,6 +36,8 @@ ENGINES = {
 """Each builds an engine from an `EngineConfig`, and is imported only when it is chosen."""
 
 _BLACKWELL_CAPABILITY = 10
+_MANY_EXPERT_PARAMETERS = 4e9
+"""Past this, a decode step goes mostly to the experts, and little to the host."""
 
 
 def make_engine(config: EngineConfig, workers: WorkerGroup) -> Engine:
@@ -115,11 +117,11 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "transformers", "it can share LoRA's frozen weights, and adapt experts"
     if not is_installed("vllm"):
         return "transformers", "vLLM is not installed"
-    if config.spec.dims.experts:
-        return "vllm", "it is installed and the model has experts"
+    if config.spec.dims.expert_parameters > _MANY_EXPERT_PARAMETERS:
+        return "vllm", "its kernels are tuned for a large mixture of experts"
     if not probe(config.spec).is_packed:
         return "vllm", "the embedded engine would pad this model's batches"
-    return "transformers", "it is the fastest for a dense model on one GPU"
+    return "transformers", "it is the fastest on one GPU"
 
 
 def _check(config: EngineConfig) -> None:

@@ -25,7 +25,10 @@ def test_it_passes_and_leaves_the_users_files_as_they_were(project):
     project.folder.metrics.write_text('{"step": 1}\n')
     before = set(project.root.rglob("*"))
     output = (check := project.start("check", "--live", project.path)).finish()
+    print(output)
     topics = "start", "devices", "refit", "logprobs", "recovery", "checkpoint"
+    if re.search(r"^warn +refit .*NET/Socket", output, re.M):  # As between ranks on one GPU.
+        topics = [topic for topic in topics if topic != "refit"]
     assert verdicts(output) == [f"ok {topic}" for topic in topics]
     assert re.search(r"trainer on .*: rank 0\b.*, 1\b", output) and "replica-1 on" in output
     assert set(project.root.rglob("*")) - before == {check.log}

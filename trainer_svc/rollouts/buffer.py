@@ -56,8 +56,8 @@ class RolloutBuffer:
         return self.scheduler.slots_left - self.ledger.waiting
 
     def has_backlog(self) -> bool:
-        """Returns whether a whole step's groups are waiting for the learner."""
-        return len(self._finished) + self._completed.qsize() >= self.scheduler.batch
+        """Returns whether a quarter of a step's groups are waiting for the learner."""
+        return 4 * (len(self._finished) + self._completed.qsize()) >= self.scheduler.batch
 
     def stats(self) -> RolloutStats:
         return RolloutStats(self._filtered, self._waited, self.ledger.outcomes)

@@ -57,7 +57,7 @@ class BurstEngine:
 @pytest.fixture
 def bursts(monkeypatch):
     monkeypatch.setattr(runner, "make_engine", lambda *_: BurstEngine())
-    bursts = runner.EngineRunner(SimpleNamespace(settings=RolloutConfig()))
+    bursts = runner.EngineRunner(SimpleNamespace(settings=RolloutConfig(), shares_gpu=False))
     bursts.swap(0, Version("run", 0))
     yield bursts
     bursts.close()

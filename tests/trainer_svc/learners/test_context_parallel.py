@@ -71,6 +71,7 @@ def learn(learner, own):
     return logprobs, learner.step(50), slot(learner, "exp_avg")
 
 
+@torch.compiler.set_stance("force_eager")  # Each compilation chooses anew what to keep.
 def bytes_a_token(learner):
     """What autograd keeps for each further token of a sequence."""
 
@@ -121,7 +122,7 @@ def test_gradients_are_one_ranks_and_activations_fall_in_step(project, tmp_path,
 
     for _, kept in ranks:
         print("Bytes kept for a token, by context_parallel:", kept)
-        assert all(0.95 < size * one / kept[1] < 1.05 for size, one in kept.items())
+        assert all(0.95 < size * one / kept[1] < 1.05 for size, one in kept.items()), kept
 
 
 def test_too_few_heads_a_model_that_cannot_be_packed_and_images_are_refused(models, tmp_path):
