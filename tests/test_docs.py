@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]  # Importing it from conftest.py would load tor
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
-    ROOT / "benchmarks/README.md",
+    *sorted(ROOT.glob("benchmarks/**/README.md")),
     *sorted(ROOT.glob("docs/*.md")),
 ]
 FOLDERS = (
@@ -24,7 +24,8 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.re
 
 def missing_paths(text):
     paths = {*SOURCE_PATH.findall(text)} - NOT_SOURCE
-    paths |= {f"benchmarks/{name}.py" for name in BENCHMARK.findall(text)}
+    modules = {f"benchmarks/{name}" for name in BENCHMARK.findall(text)}
+    paths |= {f"{module}.py" for module in modules if not (ROOT / module).is_dir()}
     return sorted(path for path in paths if not (ROOT / path).exists())
 
 

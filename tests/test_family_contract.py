@@ -13,7 +13,7 @@ from paceline.models.moe import Routers
 from paceline.models.probe import probe
 from paceline.models.saving import save_model
 from paceline.types import Version
-from tests.support.experts import MIXTURES, random_mixture
+from tests.support.experts import MIXTURES, NEWER_MIXTURES, random_mixture
 from tests.support.groups import uneven_groups
 from tests.support.learning import build, reference, train
 from tests.support.models import DEVICE, KINDS, configure, plain_logprobs, save_tiny_model
@@ -22,10 +22,10 @@ from tests.support.steps import TEMPERATURE, distance
 
 UNLISTED = ["bamba", "cohere2", "granite", "opt", "phimoe"]
 """No file describes these. They have a recurrence, scaled logits, or a bias on the head."""
-SLOW_PATH = ["bloom", "falcon_mamba", "jamba", "mamba", "mpt"]
+SLOW_PATH = ["bailing_hybrid", "bloom", "falcon_mamba", "glm_moe_dsa", "jamba", "mamba", "mpt"]
 NO_GRAPHS = [*SLOW_PATH, "phimoe"]
 """PhiMoE computes its rotary frequencies on the host, in every pass."""
-FAMILIES = sorted({*families(), *UNLISTED, *SLOW_PATH} & {*CAUSAL_LMS})
+FAMILIES = sorted({*families(), *UNLISTED, *SLOW_PATH, *NEWER_MIXTURES} & {*CAUSAL_LMS})
 QUICK = {
     "bloom",
     "deepseek_v3",
@@ -36,11 +36,14 @@ QUICK = {
     "nemotron_h",
     "qwen3_5",
 }
-CASES = [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in FAMILIES]
+CASES = [
+    pytest.param(kind, marks=[] if kind in {*QUICK, *NEWER_MIXTURES} else pytest.mark.slow)
+    for kind in FAMILIES
+]
 
 
 def save(folder, kind):
-    is_mixture = kind in MIXTURES and kind not in KINDS
+    is_mixture = kind in MIXTURES | NEWER_MIXTURES and kind not in KINDS
     return save_tiny_model(folder, kind, random_mixture(kind) if is_mixture else None)
 
 

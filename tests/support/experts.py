@@ -38,11 +38,21 @@ MIXTURES = {
     "jamba": {},
 }
 """Some keys are for vLLM alone, and are in the published configs."""
+NEWER_MIXTURES = {
+    # With few heads, the indexer's scores would tie at zero, and any choice of keys be right.
+    "glm_moe_dsa": _LATENT | {"index_topk": 8, "index_head_dim": 32, "index_n_heads": 32},
+    "sarvam_mla": _LATENT | {"num_experts": 8},
+    "sarvam_moe": _DENSE_FIRST | {"num_experts": 8, "head_dim": 32},
+    "bailing_hybrid": _LATENT
+    | {"num_experts": 8, "head_dim": 32}
+    | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
+}
+"""Transformers 5.17 has only the first of these."""
 
 
 def random_mixture(kind, seed=0, **shape):
     """Biases on the choice of experts start as zeros, which would hide their loss."""
-    model = random_model(kind, seed, **MIXTURES[kind] | shape)
+    model = random_model(kind, seed, **(MIXTURES | NEWER_MIXTURES)[kind] | shape)
     for name, buffer in model.named_buffers():
         if name.endswith("_bias"):
             buffer += 0.1 * torch.randn_like(buffer)
