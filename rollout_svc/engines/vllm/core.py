@@ -66,6 +66,7 @@ def start_core(
     vllm_config = arguments.vllm_config(config, max_running)
     if vllm_config.model_config.using_transformers_backend():
         patches.leave_transformers_classes_alone()
+    patches.forget_rotary_embeddings()
     base: Any = Executor.get_class(vllm_config)
 
     class SizingExecutor(base):

@@ -43,6 +43,16 @@ def leave_transformers_classes_alone() -> None:
     Base._decorate_cls_for_torch_compile = lambda *_, **__: None  # type: ignore[method-assign]
 
 
+def forget_rotary_embeddings() -> None:
+    """Keeps a new engine from getting an earlier one's sines, which that has rounded to its dtype.
+
+    For 0.26 and 0.35, until vLLM no longer shares those modules within a process.
+    """
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+    _ROPE_DICT.clear()
+
+
 def mend_reload(model: Any) -> None:
     """Lets a reload take any loader, and leave zeros in the parts of a tensor that nothing fills.
 
