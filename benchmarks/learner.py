@@ -7,8 +7,9 @@ import time
 import numpy as np
 import torch
 
-from benchmarks import harness, workload
+from benchmarks import harness, suite, workload
 from paceline.config import load_config
+from paceline.models.dims import ModelDims
 from paceline.models.spec import ModelSpec
 from paceline.torch_utils.devices import default_device, synchronize
 from paceline.types import Completion, Prompt
@@ -61,13 +62,14 @@ def spread(seconds):
     return f"{harness.spread(seconds, '.3f')} s"
 
 
-def utilisation(learner, budget, peak_tflops):
+def utilisation(learner, budget, peak_tflops, shape):
     micro_batches, ceilings = packed(budget, 8, 1, 8, LENGTH), harness.Ceilings()
     tokens, seconds = (
         sum(micro_batch.size for micro_batch in micro_batches),
         steps(learner, micro_batches)[0],
     )
-    operations, median = 3 * workload.operations(tokens, LENGTH / 2), statistics.median(seconds)
+    operations = 3 * workload.operations(tokens, LENGTH / 2, shape)
+    median = statistics.median(seconds)
     print(
         f"{harness.hardware()} does {ceilings}\n"
         f"{tokens:,} tokens and an update: {spread(seconds)}, "
@@ -95,9 +97,11 @@ def long_sequence(learner):
 def main():
     parser = workload.arguments(__doc__)
     parser.add_argument("--peak-tflops", type=float, default=989, help="an H100's, in bf16")
+    parser.add_argument("--model", choices=suite.MODELS, default="1.5b")
     parser.add_argument("overrides", nargs="*", help="a.b=value")
     options = parser.parse_args()
-    path = workload.prepare(options)
+    options.work /= f"suite-{options.model}"
+    path = workload.prepare(options, model := suite.MODELS[options.model])
 
     def build(*more):
         config = load_config(path, [f"model.max_length={LONG}", *options.overrides, *more])
@@ -105,7 +109,7 @@ def main():
         return make_learner(config, spec, DEVICE), config.trainer.micro_batch_tokens // SCALE
 
     learner, budget = build()
-    utilisation(learner, budget, options.peak_tflops)
+    utilisation(learner, budget, options.peak_tflops, ModelDims.of(model.to_dict()))
     sharing(learner, budget)
     del learner
     gc.collect()

@@ -33,6 +33,7 @@ _DELTA_NET |= {"tie_word_embeddings": True}
 MODELS = {
     "1.5b": workload.MODEL,
     "7b": _model("qwen2", 3584, 28, 28, 4, 18944, 152064),
+    "14b": _model("qwen2", 5120, 48, 40, 8, 13824, 152064),
     "moe": _model("qwen3_moe", 2048, 8, 32, 4, 6144, 151936, head_dim=128, **_EXPERTS),
     "gemma": _model("gemma3_text", 1152, 26, 4, 1, 6912, 262144, sliding_window=512),
     "qwen3.5": _model("qwen3_5_text", 2048, 24, 8, 2, 6144, 248320, **_DELTA_NET),
@@ -81,6 +82,7 @@ WORKLOADS = {
     "transformers-learner": Workload("1.5b", 32, 256, 2048, max_lag=4, backend="transformers"),
     "long": Workload("1.5b", 16, 2048, 12288),
     "lora-7b": Workload("7b", 16, 256, 1024, lora_rank=32),
+    "lora-14b": Workload("14b", 8, 256, 1024, lora_rank=32),
     "moe": Workload("moe", 32, 256, 1024),
     "gemma": Workload("gemma", 32, 256, 2048, max_lag=4),
     "qwen3.5": Workload("qwen3.5", 32, 256, 2048, max_lag=4),

@@ -8,10 +8,14 @@ import os
 from pathlib import Path
 
 from paceline import logs
-from paceline.checks.preflight import preflight
+from paceline.checks.gpus import find_gpus
+from paceline.checks.preflight import RunInputs, preflight
 from paceline.config import Config
 from paceline.errors import PacelineError
+from paceline.models.dims import ModelDims
 from paceline.models.length import with_default_length
+from paceline.models.memory import fit_to_gpu
+from paceline.models.validate import longest
 from paceline.net import prometheus
 from paceline.net.address import checked_host, join_address, reachable_host, split_address
 from paceline.net.server import Server
@@ -30,7 +34,7 @@ async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
     """Runs the config from the file `source`. Raises Stopped after a signal and a checkpoint."""
     host, config = _advertised_host(config), with_default_length(config)
     inputs, folder = preflight(config), RunFolder(config.run.dir)
-    config = inputs.resolve(config)
+    config = _fitted(inputs.resolve(config), inputs)
     folder.create()
     _lock(folder)
     logs.log_to_file(folder.log("trainer"))
@@ -59,6 +63,12 @@ async def serve(config: Config, source: Path, *, eval_only: bool) -> None:
         finally:
             run.stop.set()  # The calls that end now are no replica's fault.
             await server.stop()
+
+
+def _fitted(config: Config, inputs: RunInputs) -> Config:
+    gpu_bytes = min((gpu.memory for gpu in find_gpus()), default=0)
+    sizes = ModelDims.of(inputs.model), longest(config, inputs.model)
+    return fit_to_gpu(config, *sizes, gpu_bytes, int(config.rollout.colocate == "side_by_side"))
 
 
 def _advertised_host(config: Config) -> str:

@@ -42,7 +42,7 @@ def check(
     from paceline.errors import PacelineError
     from paceline.models.dims import ModelDims
     from paceline.models.length import with_default_length
-    from paceline.models.memory import estimate, with_recompute
+    from paceline.models.memory import estimate, fit_to_gpu
     from paceline.models.validate import longest
 
     settings = with_default_length(load_config(config, overrides or []))
@@ -51,7 +51,7 @@ def check(
     inputs, gpus = check_inputs(settings), find_gpus()
     dims, length = ModelDims.of(inputs.model), longest(settings, inputs.model)
     gpu_bytes = min((gpu.memory for gpu in gpus), default=0)
-    memory = estimate(with_recompute(settings, dims, length, gpu_bytes), dims, length)
+    memory = estimate(fit_to_gpu(settings, dims, length, gpu_bytes), dims, length)
     print(
         f"For sequences of {length:,} tokens, each GPU needs about {machine.size(memory.trainer)} "
         f"for the trainer, and at least {machine.size(memory.replica)} for a replica"

@@ -30,7 +30,8 @@ class TrainerConfig(Section):
     max_grad_norm: Positive = 1.0
     """Gradients are scaled down to this norm."""
     micro_batch_tokens: Count = 8192
-    """Tokens in one forward pass. It sets the memory used, not the result."""
+    """Tokens in one forward pass. It sets the memory used, not the result. Unless you set it, it is
+    halved if the GPU's memory is short."""
     listen: Address = "127.0.0.1:0"
     """The trainer's `host:port`. Port 0 takes a free one."""
     advertise: Name | None = None
@@ -48,9 +49,10 @@ class TrainerConfig(Section):
     ranks: Count = Field(default_factory=lambda given: ParallelConfig.of(given).world_size)
     """Processes that train, one a GPU. Any beyond the parallel sizes are data-parallel. Default:
     torchrun's count, or the fewest that those sizes need."""
-    recompute: bool | None = None
+    recompute: bool | Literal["long"] | None = None
     """Activation checkpointing: keep each layer's input, and recompute the rest in backward.
-    Default: on if a LoRA run would fill over 70% of the GPU without it, and else off."""
+    `long` does so only for a sequence over `micro_batch_tokens`. Default: as little as the
+    GPU's memory allows."""
     router_replay: bool = False
     """Send each token through the experts that its sampler chose."""
     router_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -68,6 +70,11 @@ class TrainerConfig(Section):
     def needs_megatron(self) -> bool:
         return self.backend == "megatron" or self.splits_model
 
+    def recomputes(self, tokens: int) -> bool:
+        """Returns whether to recompute the activations of a micro-batch of this size."""
+        is_long = tokens > self.micro_batch_tokens
+        return is_long if self.recompute == "long" else bool(self.recompute)
+
     def _conflicts(self) -> dict[str, object]:
         fewest = self.parallel.world_size
         return {
@@ -76,6 +83,8 @@ class TrainerConfig(Section):
             "tensor, pipeline and expert parallelism are Megatron's: the transformers backend "
             "shards by ranks alone":
                 self.splits_model and self.backend == "transformers",
+            "recompute=long cannot go with expert_parallel, whose ranks must all recompute alike":
+                self.recompute == "long" and self.expert_parallel > 1,
             "router_dtype must be float32 unless router_replay is on, as rounding would pick other "
             "experts than the sampler did":
                 self.router_dtype != "float32" and not self.router_replay,

@@ -14,7 +14,7 @@ from paceline.errors import STOPPED, PacelineError, Stopped
 from paceline.extras import require_installed
 from paceline.launch.child import Child
 from paceline.launch.placement import Process, place
-from paceline.launch.resources import environment, must_time_share, shares_gpu, visible_gpus
+from paceline.launch.resources import environment, fit_to_gpus, shares_gpu, visible_gpus
 from paceline.net.address import join_address, reachable_host, split_address
 from paceline.net.channels import connect_blocking
 from paceline.processes import stop_signals
@@ -88,7 +88,11 @@ class Launcher:
             for number in stop_signals():
                 signal.signal(number, self._count_signal)
         processes = place(self._config, len(self._gpus), one_node=True, trains=self._trains)
-        time_shared = must_time_share(self._config, processes, self._gpu_bytes)
+        fitted = fit_to_gpus(self._config, processes, self._gpu_bytes)
+        time_shared = self._trains and fitted.rollout.time_shared
+        if fitted is not self._config:  # The trainer cannot tell that replicas will share its GPU.
+            keys = "recompute", "micro_batch_tokens"
+            arguments = [*arguments, *(f"trainer.{k}={getattr(fitted.trainer, k)}" for k in keys)]
         if time_shared and not self._config.rollout.time_shared:
             self._display.say("The trainer and the replicas take turns, as both would not fit.")
             arguments = [*arguments, "rollout.colocate=turns"]

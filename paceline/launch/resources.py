@@ -7,21 +7,23 @@ from paceline.config import Config
 from paceline.launch.placement import Process
 from paceline.models.dims import ModelDims
 from paceline.models.hub import check_model
-from paceline.models.memory import estimate, with_recompute
+from paceline.models.memory import estimate, fit_to_gpu
 from paceline.models.validate import longest
 
 
-def must_time_share(config: Config, processes: list[Process], gpu_bytes: int) -> bool:
-    """Returns whether the trainer and the replicas time-share their GPUs, by choice or need."""
-    if processes[0].role != "trainer":
-        return False
-    colocated = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
-    if not (colocated and gpu_bytes and config.rollout.colocate == "auto"):
-        return config.rollout.time_shared
-    model = check_model(config.model)
+def fit_to_gpus(config: Config, processes: list[Process], gpu_bytes: int) -> Config:
+    """Decides what the config leaves to memory: the learner's sizes, and whether to time-share."""
+    if processes[0].role != "trainer" or not gpu_bytes:
+        return config
+    model, rollout = check_model(config.model), config.rollout
     sizes = ModelDims.of(model), longest(config, model)
-    memory = estimate(with_recompute(config, *sizes, gpu_bytes), *sizes)
-    return memory.side_by_side(colocated, gpu_bytes) > gpu_bytes
+    colocated = sum(0 in replica.gpus for replica in processes[1:])  # The trainer has GPU 0.
+    fitted = fit_to_gpu(config, *sizes, gpu_bytes, 0 if rollout.time_shared else colocated)
+    may_take_turns = colocated and rollout.colocate == "auto"
+    if not may_take_turns or estimate(fitted, *sizes).fits(colocated, gpu_bytes):
+        return fitted
+    turns = rollout.model_copy(update={"colocate": "turns"})
+    return fit_to_gpu(config.model_copy(update={"rollout": turns}), *sizes, gpu_bytes)
 
 
 def shares_gpu(replica: Process, processes: list[Process], time_shared: bool) -> bool:

@@ -10,7 +10,7 @@ from paceline.config import Config, load_config
 from paceline.errors import PacelineError, Stopped
 from paceline.launch.local import Launcher, Screen, check_local, prepare
 from paceline.launch.placement import place
-from paceline.launch.resources import must_time_share, visible_gpus
+from paceline.launch.resources import fit_to_gpus, visible_gpus
 from paceline.live_check.examiner import Examiner
 from paceline.live_check.report import Report
 from paceline.live_check.scratch import Scratch
@@ -64,9 +64,8 @@ def check_live(real: Config) -> None:
             "this config is for Slurm, and there is no GPU here: "
             "use paceline slurm CONFIG -- check --live"
         )
-    if must_time_share(real, place(real, len(gpus), one_node=True), gpu_bytes):
-        turns = real.rollout.model_copy(update={"colocate": "turns"})  # The stand-in would fit.
-        real = real.model_copy(update={"rollout": turns})
+    # For the real model, as the stand-in would fit in any case.
+    real = fit_to_gpus(real, place(real, len(gpus), one_node=True), gpu_bytes)
     report, scratch = Report(), Scratch(Path(check_prefix(real.run.dir) + os.urandom(4).hex()))
     report.begin(real)
     try:

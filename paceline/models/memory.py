@@ -6,6 +6,7 @@ from paceline.config import Config
 from paceline.config.parallel import ParallelConfig
 from paceline.config.rollout import RolloutConfig
 from paceline.config.schema import EXPERTS
+from paceline.config.trainer import TrainerConfig
 from paceline.models.dims import ModelDims
 
 GIB = 1 << 30
@@ -16,8 +17,10 @@ GPU_LOGITS = 5 << 28
 """The most logits that a learner holds at once. A default micro-batch of Qwen's needs one chunk."""
 
 _OVERHEAD = 3 * GIB  # CUDA, NCCL, and the refit's buckets.
-_ROOMY = 0.7
-"""A trainer within this share of its GPU leaves room for a replica's cache."""
+_FASTEST_FIRST = (False, 1), ("long", 1), ("long", 2), (True, 1), (True, 2)
+"""Each is a `trainer.recompute`, and what `trainer.micro_batch_tokens` is divided by."""
+_USABLE = 0.95
+"""The estimate was exact for a dense model, and 7% too low for a hybrid."""
 
 
 @dataclass(frozen=True)
@@ -29,22 +32,44 @@ class Memory:
     """A replica's bytes, with the smallest KV cache that works."""
     shared: int = 0
     """The frozen weights, which both count, if a replica on the trainer's GPU can share them."""
+    snapshot: int = 0
+    """A trainer rank's part of a version. It keeps two, on its GPU if they are small."""
+    stage: int = 0
+    """A replica rank's share of a version, which it stages on its GPU if that is small."""
 
     def side_by_side(self, replicas: int, gpu_bytes: int) -> int:
         """Returns the bytes of the trainer and some replicas on one GPU."""
-        # Until it first gets the trainer's weights, a replica has its own, and its cache.
-        starting = self.shared + _OVERHEAD + replicas * (self.replica + gpu_bytes // 10)
-        running = self.trainer + replicas * (self.replica - self.shared)
-        return max(starting, running) if self.shared else running
+        snapshots = 2 * self.snapshot if 2 * self.snapshot <= gpu_bytes // 8 else 0
+        stage = self.stage if self.stage <= gpu_bytes // 4 else 0
+        replica = self.replica + stage + gpu_bytes // 10  # Its cache takes a tenth.
+        running = self.trainer + snapshots + replicas * (replica - self.shared)
+        # Until it first gets the trainer's frozen weights, a replica has its own.
+        return max(running, self.shared + _OVERHEAD + replicas * replica)
+
+    def fits(self, replicas: int, gpu_bytes: int) -> bool:
+        return self.side_by_side(replicas, gpu_bytes) <= _USABLE * gpu_bytes
 
 
-def with_recompute(config: Config, dims: ModelDims, length: int, gpu_bytes: int) -> Config:
-    """Returns the config with `trainer.recompute` decided. Without a GPU, `gpu_bytes` is 0."""
-    if config.trainer.recompute is not None or not config.lora.rank:
-        return config
-    is_tight = 0 < _ROOMY * gpu_bytes < estimate(config, dims, length).trainer
-    trainer = config.trainer.model_copy(update={"recompute": is_tight})
-    return config.model_copy(update={"trainer": trainer})
+def fit_to_gpu(
+    config: Config, dims: ModelDims, length: int, gpu_bytes: int, replicas: int = 0
+) -> Config:
+    """Returns the fastest config that fits beside some replicas, or else the one of least memory.
+
+    It decides `trainer.recompute` and `trainer.micro_batch_tokens`, unless the user has. Without a
+    GPU, `gpu_bytes` is 0.
+    """
+    given = config.trainer
+    for recompute, divisor in _FASTEST_FIRST:
+        settings: dict[str, object] = {}
+        if given.recompute is None:
+            is_barred = recompute == "long" and given.expert_parallel > 1
+            settings["recompute"] = False if is_barred else recompute
+        if "micro_batch_tokens" not in given.model_fields_set:
+            settings["micro_batch_tokens"] = given.micro_batch_tokens // divisor
+        fitted = config.model_copy(update={"trainer": given.model_copy(update=settings)})
+        if not gpu_bytes or estimate(fitted, dims, length).fits(replicas, gpu_bytes):
+            break
+    return fitted
 
 
 def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
@@ -60,21 +85,26 @@ def estimate(config: Config, dims: ModelDims, length: int) -> Memory:
     else:  # Weights and fp32 gradients; then master weights and two moments, spread over all ranks.
         state = (size * (2 if config.algorithm.kl else 1) + 4) * held
         state += 12 * dims.parameters // trainer.ranks
-    widths = 6 * dims.hidden + 3 * dims.ffn * (dims.num_experts_per_tok or 1)
-    widths += 2 * (dims.heads + 2 * dims.kv_heads) * dims.head_size
-    # A first stage has as many micro-batches under way as there are stages, so they cancel out.
-    kept = dims.layers * dims.hidden + widths if trainer.recompute else dims.layers * widths
-    tokens = (
-        max(trainer.micro_batch_tokens, length)
-        // trainer.tensor_parallel
-        // trainer.context_parallel
-    )
-    activations = size * (kept * tokens + 2 * min(tokens * dims.vocabulary, GPU_LOGITS))
+    passes = trainer.micro_batch_tokens, length
+    activations = size * max(_activations(trainer, dims, tokens) for tokens in passes)
     cache = size * dims.kv_values(rollout.parallel)
     cache = int((rollout.kv_cache_gib or 0) * GIB) or cache * (length + SPARE_KV_TOKENS)
     replica = replica_bytes(rollout, dims, size) + cache
     shared = size * dims.parameters if _can_share_frozen_weights(config) else 0
-    return Memory(state + activations + _OVERHEAD, replica, shared)
+    version = 0 if config.lora.rank or rollout.time_shared else size * dims.parameters
+    parts = version // trainer.ranks, version // rollout.ranks
+    return Memory(state + activations + _OVERHEAD, replica, shared, *parts)
+
+
+def _activations(trainer: TrainerConfig, dims: ModelDims, tokens: int) -> int:
+    """Returns how many values a rank holds at most for a micro-batch, with its logits."""
+    widths = 6 * dims.hidden + 3 * dims.ffn * (dims.num_experts_per_tok or 1)
+    widths += 2 * (dims.heads + 2 * dims.kv_heads) * dims.head_size
+    # A first stage has as many micro-batches under way as there are stages, so they cancel out.
+    is_recomputed = trainer.recomputes(tokens)
+    kept = dims.layers * dims.hidden + widths if is_recomputed else dims.layers * widths
+    tokens //= trainer.tensor_parallel * trainer.context_parallel
+    return kept * tokens + 2 * min(tokens * dims.vocabulary, GPU_LOGITS)
 
 
 def replica_bytes(rollout: RolloutConfig, dims: ModelDims, value_size: int) -> int:

@@ -27,11 +27,14 @@ _WRAPPING = threading.Lock()
 _wrapped: set[tuple[str, str]] = set()
 
 
-def recompute_activations(layer: Any, contexts: Callable[[], tuple[Any, Any]]) -> None:
+def recompute_activations(
+    layer: Any, contexts: Callable[[], tuple[Any, Any]], is_on: Callable[[], bool] = lambda: True
+) -> None:
     """Checkpoints a layer. It can go once Transformers' own switch works outside training mode,
     which would turn dropout on."""
-    options = {"use_reentrant": False, "context_fn": contexts}
-    layer.forward = functools.partial(checkpoint, layer.forward, **options)
+    plain = layer.forward
+    checkpointed = functools.partial(checkpoint, plain, use_reentrant=False, context_fn=contexts)
+    layer.forward = lambda *given, **named: (checkpointed if is_on() else plain)(*given, **named)
 
 
 def wrap_function(model: Any, name: str, wrap: Callable[[Any], Any]) -> None:

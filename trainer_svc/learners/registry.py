@@ -10,12 +10,10 @@ from paceline.extras import is_installed, require_installed
 from paceline.models.lora.peft_folder import saved_scale
 from paceline.models.lora.targets import adapter_layout
 from paceline.models.megatron.support import check_shards, megatron_lacks
-from paceline.models.memory import with_recompute
 from paceline.models.moe import check_replay
 from paceline.models.probe import probe
 from paceline.models.spec import ModelSpec
 from paceline.models.validate import check_trainer
-from paceline.torch_utils.devices import total_memory
 from trainer_svc.learners.base import Learner
 
 log = logging.getLogger(__name__)
@@ -24,10 +22,8 @@ log = logging.getLogger(__name__)
 def make_learner(config: Config, spec: ModelSpec, device: torch.device) -> Learner:
     name, reason = choose_learner(config, spec, device)
     log.info("Learner: %s, as %s", name, reason)
-    gpu_bytes = total_memory(device) if device.type == "cuda" else 0
-    config = with_recompute(config, spec.dims, spec.max_length, gpu_bytes)
-    if config.trainer.recompute:
-        log.info("The learner recomputes activations")
+    sizes = config.trainer.micro_batch_tokens, config.trainer.recompute or False
+    log.info("The learner has micro_batch_tokens=%d and recompute=%s", *sizes)
     if name == "megatron":
         from trainer_svc.learners.megatron.learner import MegatronLearner
 

@@ -43,6 +43,7 @@ class Stage(nn.Module):
         pack(self.model)
         dtype = torch.float32 if config.moe_router_dtype else spec.dtype
         self._routers = Routers(self.model, dtype)
+        self._config = config
         self._input: Any = None
         _keep_only(self.model, layers)
         decoder, whole = decoder_of(self.model), hf.empty_model(spec, _META)
@@ -54,7 +55,7 @@ class Stage(nn.Module):
             for block in [one for one in layer.modules() if hasattr(one, "experts")]:
                 block.experts = Experts(block.experts)
             if config.recompute_granularity:
-                patches.recompute_activations(layer, self._recomputation_contexts)
+                patches.recompute_activations(layer, self._recomputation_contexts, self._recomputes)
         _allocate(self.model, device)
         _describe_parameters(self.model, whole, config, idle_parameters(whole, bool(spec.vision)))
 
@@ -81,6 +82,9 @@ class Stage(nn.Module):
         self._routers.replay = replay
         with forward_context(context):
             yield
+
+    def _recomputes(self) -> bool:
+        return bool(self._config.recompute_granularity)  # The learner sets it for each micro-batch.
 
     def _recomputation_contexts(self) -> tuple[Any, Any]:
         """In a pipeline, other micro-batches come between a forward pass and its recomputation."""

@@ -14,9 +14,9 @@ from paceline.config import load_config
 from paceline.distributed.process_group import Network
 from paceline.errors import PacelineError
 from paceline.launch.placement import place
-from paceline.launch.resources import must_time_share, shares_gpu
+from paceline.launch.resources import fit_to_gpus, shares_gpu
 from paceline.models.dims import ModelDims
-from paceline.models.memory import GIB, with_recompute
+from paceline.models.memory import GIB, estimate
 from paceline.models.validate import check_fit
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.runner import EngineRunner
@@ -109,7 +109,8 @@ def test_each_large_example_passes_the_check_and_fits_an_80_gb_gpu(tmp_path, nam
         ("rollout.replicas=2", 2, "0", ["1", "1"], True, False),
         ("rollout.tensor_parallel=2", 2, "0", ["01"], True, False),
         ("", 1, "0", ["0"], True, False),
-        ("trainer.micro_batch_tokens=32768", 1, "0", ["0"], False, True),
+        ("trainer.micro_batch_tokens=32768", 1, "0", ["0"], True, False),
+        ("trainer.micro_batch_tokens=32768 trainer.recompute=false", 1, "0", ["0"], False, True),
         ("rollout.colocate=turns trainer.ranks=2 rollout.replicas=2", 4, "01", "01", False, True),
     ],
 )
@@ -121,7 +122,7 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
     config = load_config(project.path, settings.split())
     processes = place(config, gpus, one_node=True)
     assert ["".join(map(str, process.gpus)) for process in processes] == [trainer, *replicas]
-    assert must_time_share(config, processes, 80 * GIB) == time_shared
+    assert fit_to_gpus(config, processes, 80 * GIB).rollout.time_shared == time_shared
     assert shares_gpu(processes[1], processes, time_shared) == shared
 
 
@@ -138,11 +139,38 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
 def test_lora_shares_one_gpu_with_no_key_but_its_rank(
     project, sizes, settings, recomputes, time_shared
 ):
-    (project.root / "config.json").write_text(json.dumps(model := qwen(*sizes)))
-    project.set({"model.name": str(project.root), "rollout.engine": "auto", "lora.rank": 32})
-    config, card = load_config(project.path, settings.split()), 79 * GIB
-    assert with_recompute(config, ModelDims.of(model), 8192, card).trainer.recompute == recomputes
-    assert must_time_share(config, place(config, 1, one_node=True), card) == time_shared
+    config = fitted(project, qwen(*sizes), f"lora.rank=32 {settings}")
+    assert (config.trainer.recompute, config.rollout.time_shared) == (recomputes, time_shared)
+
+
+def fitted(project, model, settings="", gpus=1, gib=79):
+    (project.root / "config.json").write_text(json.dumps(model))
+    project.set({"model.name": str(project.root), "rollout.engine": "auto"})
+    config = load_config(project.path, settings.split())
+    return fit_to_gpus(config, place(config, gpus, one_node=True), gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "gib", "expected"),
+    [
+        ("", 1, 79, (8192, False, False)),
+        ("sampling.max_new_tokens=4096", 1, 79, (8192, "long", False)),
+        ("", 1, 70, (4096, "long", False)),
+        ("", 2, 70, (8192, False, False)),  # The replica has a GPU of its own.
+        ("trainer.micro_batch_tokens=8192", 1, 70, (8192, True, False)),
+        ("", 1, 45, (4096, "long", True)),
+        ("", 1, 24, (4096, True, True)),
+    ],
+)
+def test_the_learner_takes_the_fastest_sizes_that_fit(project, settings, gpus, gib, expected):
+    config = fitted(project, SMALL, settings, gpus, gib)
+    found = config.trainer.micro_batch_tokens, config.trainer.recompute, config.rollout.time_shared
+    assert found == expected
+
+
+def test_the_estimate_is_near_the_headlines_peak_on_an_h100(project):
+    memory = estimate(fitted(project, SMALL), ModelDims.of(SMALL), 2560)
+    assert memory.side_by_side(1, 81_559 << 20) / GIB == pytest.approx(72.9, rel=0.03)
 
 
 @pytest.mark.parametrize("colocated", [False, True])

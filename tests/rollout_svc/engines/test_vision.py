@@ -45,6 +45,18 @@ def test_the_embedded_engine_matches_in_a_mixed_batch_and_after_a_refit(tmp_path
 
 
 @slow
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", "idefics3", "qwen3_5", "qwen3_vl"])
+def test_the_embedded_engine_and_the_learner_stay_near_in_bf16(tmp_path, kind):
+    """On a GPU this has compiled layers and CUDA graphs."""
+    check_engine(tmp_path, kind, "transformers", bf16=True)
+    exact, rounded = (  # Under this correction, rounding can flip no clip.
+        learn(tmp_path, dtype=dtype, correction="truncated") for dtype in ("float32", "bfloat16")
+    )
+    assert np.abs(rounded[0] - exact[0]).mean() < 0.05
+    assert distance(rounded[1], exact[1]) < 0.15
+
+
+@slow
 @pytest.mark.vllm35
 @pytest.mark.parametrize(
     "kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "internvl", "lfm2_vl"]
@@ -69,11 +81,11 @@ def groups_of(folder, rows):
     return [Group(Prompt(0, 0, np.int32(ids), {}, seen), completions) for ids, seen in prompts]
 
 
-def learn(folder, rows=ROWS, ranks=1, rank=None, dtype="float32"):
+def learn(folder, rows=ROWS, ranks=1, rank=None, dtype="float32", **algorithm):
     """Returns the logprobs, the gradient, the weights that were trained and those for engines."""
     trainer = {"backend": "transformers", "ranks": ranks, "betas": (0, 0.9), "recompute": ranks > 1}
     model = {"images": any(files for _, files in rows), "dtype": dtype}
-    learner = start_ranks(folder, trainer, model=model, lora={"rank": rank})
+    learner = start_ranks(folder, trainer, model=model, lora={"rank": rank}, algorithm=algorithm)
     # On two ranks, a pack with no image runs beside one with images.
     packs = micro_batches(groups_of(folder, rows), 999 if ranks == 1 else 24)
     found, trained = np.concatenate([p.logprobs for p in learner.accumulate(packs)]), saved(learner)

@@ -105,6 +105,17 @@ def test_recomputed_layers_see_the_batch_of_their_forward_pass(models, kind):
     assert distance(gradients, reference(random_model(kind), uneven_groups())[1]) < 2e-4
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_only_a_micro_batch_over_the_budget_is_recomputed(models, backend, kind):
+    learner, passes = build(models(kind), backend, recompute="long", micro_batch_tokens=20), []
+    mlp = next(one for name, one in learner._model.named_modules() if name.endswith("1.mlp"))
+    mlp.register_forward_pre_hook(lambda *_: passes.append(None))
+    _, _, gradients = train(learner, uneven_groups(), budget=20)
+    assert distance(gradients, reference(random_model(kind), uneven_groups())[1]) < 2e-4
+    are_long = [one.size > 20 for one in micro_batches(uneven_groups(), 20)]
+    assert 0 < sum(are_long) < len(are_long) and len(passes) == len(are_long) + sum(are_long)
+
+
 def test_the_kl_penalty_pulls_towards_the_initial_model(models, backend):
     learner, initial = build(models(), backend, kl=0.5), random_model("qwen3")
     train(learner, uneven_groups(1))

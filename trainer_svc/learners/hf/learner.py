@@ -43,7 +43,7 @@ class TransformersLearner:
         self._ranks = config.trainer.ranks
         self._rank = dist.get_rank() if self._ranks > 1 else 0
         self.dp_rank = self._rank // config.trainer.context_parallel
-        self.is_sharded = self._ranks > 1
+        self.is_sharded, self._recomputes = self._ranks > 1, False
         self._run = Forward(config, spec, device, self.is_sharded)
         path = self._run.path
         log.log(logging.INFO if path.is_packed else logging.WARNING, "The learner takes %s", path)
@@ -136,7 +136,9 @@ class TransformersLearner:
             compile_for_training(model)
         if self._config.trainer.recompute:
             for layer in fsdp.layers_of(model):
-                patches.recompute_activations(layer, recomputation_contexts)
+                patches.recompute_activations(
+                    layer, recomputation_contexts, lambda: self._recomputes
+                )
         if self.is_sharded:
             fsdp.shard(root, self._spec.dtype, self._device)
         return root
@@ -155,6 +157,7 @@ class TransformersLearner:
             return self._forward(self._reference or self._root, micro_batch)
 
     def _forward(self, root: fsdp.Root, micro_batch: MicroBatch) -> TargetLogprobs:
+        self._recomputes = self._config.trainer.recomputes(micro_batch.size)
         return root(functools.partial(self._run, micro_batch))
 
 

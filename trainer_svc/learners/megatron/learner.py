@@ -176,6 +176,8 @@ class MegatronLearner:
 
         def forward_step(indices: Iterator[int], _: Any) -> tuple[Any, Callable]:
             index = next(indices)
+            recomputes = self._config.trainer.recomputes(micro_batches[index].size)
+            model.config.recompute_granularity = "full" if recomputes else None
 
             def loss_func(policy: TargetLogprobs) -> tuple[Tensor, Tensor, Any]:
                 summed, output = loss(index, policy)
