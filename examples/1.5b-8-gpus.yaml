@@ -6,4 +6,4 @@ reward: math
 grpo: {steps: 500, prompts_per_step: 128, group_size: 8, max_lag: 4}
 sampling: {max_new_tokens: 2048}
 trainer: {backend: megatron, ranks: 3, micro_batch_tokens: 16384}
-rollout: {engine: vllm, replicas: 5}
+rollout: {replicas: 5}

@@ -49,11 +49,17 @@ def test_the_embedded_engine_matches_in_a_mixed_batch_and_after_a_refit(tmp_path
 def test_the_embedded_engine_and_the_learner_stay_near_in_bf16(tmp_path, kind):
     """On a GPU this has compiled layers and CUDA graphs."""
     check_engine(tmp_path, kind, "transformers", bf16=True)
-    exact, rounded = (  # Under this correction, rounding can flip no clip.
-        learn(tmp_path, dtype=dtype, correction="truncated") for dtype in ("float32", "bfloat16")
+    groups, model = groups_of(tmp_path, ROWS), random_vl_model(kind)
+    for group, (_, files) in zip(groups, ROWS, strict=True):
+        for one in group.completions:  # With ratios near 1, rounding flips no clip.
+            exact = stock_logprobs(model, group.prompt.tokens, files, one.tokens, 0.7)
+            one.logprobs[:] = exact.tolist()
+    found = learn(tmp_path, dtype="bfloat16", groups=groups)[1]
+    expected, rounded = (
+        stock(kind, tmp_path, dtype=dtype, groups=groups)[1]
+        for dtype in (torch.float32, torch.bfloat16)
     )
-    assert np.abs(rounded[0] - exact[0]).mean() < 0.05
-    assert distance(rounded[1], exact[1]) < 0.15
+    assert distance(found, expected) < 1.5 * distance(rounded, expected) + 0.03
 
 
 @slow
@@ -76,27 +82,29 @@ def test_vllm_attends_both_ways_within_an_image_or_refuses(tmp_path):
 def groups_of(folder, rows):
     """The first completion holds the image token."""
     spec = configure(folder, model={"images": True})[1]
-    completions = [completion([5, CELL, 7], 1.0), completion([20, 21], 0.0)]
-    prompts = (encode_with_images(spec, *row) for row in rows)
-    return [Group(Prompt(0, 0, np.int32(ids), {}, seen), completions) for ids, seen in prompts]
+    replies = ([5, CELL, 7], 1.0), ([20, 21], 0.0)
+    return [
+        Group(Prompt(0, 0, np.int32(ids), {}, seen), [completion(*reply) for reply in replies])
+        for ids, seen in (encode_with_images(spec, *row) for row in rows)
+    ]
 
 
-def learn(folder, rows=ROWS, ranks=1, rank=None, dtype="float32", **algorithm):
+def learn(folder, rows=ROWS, ranks=1, rank=None, dtype="float32", groups=None):
     """Returns the logprobs, the gradient, the weights that were trained and those for engines."""
     trainer = {"backend": "transformers", "ranks": ranks, "betas": (0, 0.9), "recompute": ranks > 1}
     model = {"images": any(files for _, files in rows), "dtype": dtype}
-    learner = start_ranks(folder, trainer, model=model, lora={"rank": rank}, algorithm=algorithm)
+    learner = start_ranks(folder, trainer, model=model, lora={"rank": rank})
     # On two ranks, a pack with no image runs beside one with images.
-    packs = micro_batches(groups_of(folder, rows), 999 if ranks == 1 else 24)
+    packs = micro_batches(groups or groups_of(folder, rows), 999 if ranks == 1 else 24)
     found, trained = np.concatenate([p.logprobs for p in learner.accumulate(packs)]), saved(learner)
     learner.step(len(found))
     return found, slot(learner, "exp_avg"), trained, host_copy(learner.weights())
 
 
-def stock(kind, folder, rows=ROWS):
+def stock(kind, folder, rows=ROWS, dtype=torch.float32, groups=None):
     """Returns the logprobs and the gradient of the whole model, a sequence at a time."""
-    model, parts, terms = random_vl_model(kind), [], []
-    for group, (_, files) in zip(groups_of(folder, rows), rows, strict=True):
+    model, parts, terms = random_vl_model(kind).to(dtype), [], []
+    for group, (_, files) in zip(groups or groups_of(folder, rows), rows, strict=True):
         for one, advantage in zip(group.completions, (0.5**0.5, -(0.5**0.5)), strict=True):
             parts.append(stock_logprobs(model, group.prompt.tokens, files, one.tokens, 0.7))
             ratio = (parts[-1] - torch.tensor(one.logprobs)).exp()
