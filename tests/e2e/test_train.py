@@ -1,5 +1,6 @@
 """`paceline train`, as a user runs it."""
 
+import os
 import shutil
 import signal
 
@@ -60,6 +61,18 @@ def test_a_run_shows_its_progress_and_fills_its_folder(project):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it makes up a GPU")
+def test_the_trainer_gets_the_sizes_that_fit_beside_its_replica(project):
+    """Each process is estimated at 3 GiB and a little, so this card holds the two only just."""
+    (program := project.root / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-0, 7295, 0, 580'")
+    program.chmod(0o755)
+    path = f"{project.root}:{os.environ['PATH']}"
+    project.train("model.max_length=32", env={"PATH": path}, cold=True).finish()
+    check_history(project)
+    assert "micro_batch_tokens=4096 and recompute=long" in project.folder.log("trainer").read_text()
+
+
 def test_two_runs_share_a_host(project):
     for run in [project.train(f"run.dir={name}") for name in ("one", "two")]:
         run.finish()
