@@ -58,6 +58,8 @@ def fit_to_gpu(
     It decides `trainer.recompute` and `trainer.micro_batch_tokens`, unless the user has. Without a
     GPU, `gpu_bytes` is 0.
     """
+    if not gpu_bytes:
+        return config
     given = config.trainer
     for recompute, divisor in _FASTEST_FIRST:
         settings: dict[str, object] = {}
@@ -67,7 +69,7 @@ def fit_to_gpu(
         if "micro_batch_tokens" not in given.model_fields_set:
             settings["micro_batch_tokens"] = given.micro_batch_tokens // divisor
         fitted = config.model_copy(update={"trainer": given.model_copy(update=settings)})
-        if not gpu_bytes or estimate(fitted, dims, length).fits(replicas, gpu_bytes):
+        if estimate(fitted, dims, length).fits(replicas, gpu_bytes):
             break
     return fitted
 
