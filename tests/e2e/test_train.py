@@ -34,6 +34,7 @@ METRICS = {
 def test_a_run_shows_its_progress_and_fills_its_folder(project):
     write_rows(project.root / "eval.jsonl", [{"question": "1+1"}, {"question": "2+2"}])
     project.set({"data.eval": "eval.jsonl", "grpo.steps": 8, "run.checkpoint_every": 3})
+    project.set({"trainer.recompute": False})  # A GPU's memory would decide it.
     output = project.train().finish()
 
     assert all(part in output for part in ("step 8/8", "lag", "tokens/s", "left", "Finished 8"))

@@ -172,6 +172,29 @@ def test_submitting_without_slurm_says_so(write, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second", "reported"),
+    [
+        ("signalled", "signalled", 143),
+        ("exit 137", "signalled", 137),
+        ("exit 75", "signalled", 75),
+        ("signalled", "exit 1", 199),
+        ("exit 0", "exit 0", 0),
+    ],
+)
+def test_a_step_counts_as_stopped_by_slurm_only_if_no_task_failed(write, first, second, reported):
+    task = re.search(r"^task\(\) \{.*?^\}", write("config.yaml"), re.M | re.S)[0]
+    task = re.sub(r'^.* -m paceline "\$@"', 'bash -c "$1"', task, flags=re.M)
+
+    def status(rank, ending):
+        ending = ending.replace("signalled", "kill -TERM $PPID; exit 1")
+        command = ["bash", "-c", f'{task}; task 0 0 "$1"', "task", ending]
+        env = os.environ | {"SLURM_PROCID": str(rank)}
+        return subprocess.run(command, env=env, timeout=60).returncode
+
+    assert max(status(0, first), status(1, second)) == reported
+
+
 def test_shellcheck_finds_nothing(write, project):
     make_live(project)
     image = "slurm.container=my image.sqsh", "slurm.mounts=[/data]"

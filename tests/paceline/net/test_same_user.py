@@ -46,6 +46,8 @@ elif kind == "http":
 else:
     with socket.create_connection((host, int(port)), 30) as connection:
         connection.recv(1)
+sys.stdout.flush()
+os._exit(0)  # With a stream still open, gRPC can hang as Python exits.
 """
 STRANGER = 54321
 
