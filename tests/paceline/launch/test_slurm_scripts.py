@@ -171,7 +171,6 @@ def test_submitting_without_slurm_says_so(write, monkeypatch):
         write("config.yaml", "--submit")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "reported"),
     [
@@ -195,6 +194,7 @@ def test_a_step_counts_as_stopped_by_slurm_only_if_no_task_failed(write, first, 
     assert max(status(0, first), status(1, second)) == reported
 
 
+@pytest.mark.slow
 def test_shellcheck_finds_nothing(write, project):
     make_live(project)
     image = "slurm.container=my image.sqsh", "slurm.mounts=[/data]"
