@@ -17,7 +17,12 @@ from trainer_svc.checkpoint.best import BestCheckpoint
 from trainer_svc.checkpoint.checkpointer import Checkpointer
 from trainer_svc.checkpoint.export import save_final_model
 from trainer_svc.checkpoint.manager import CheckpointManager
-from trainer_svc.checkpoint.resume import check_resumable, check_same_adapters, run_identity
+from trainer_svc.checkpoint.resume import (
+    check_resumable,
+    check_same_adapters,
+    run_identity,
+    with_stored_adapters,
+)
 from trainer_svc.controls import RunControls
 from trainer_svc.evaluator import Evaluator
 from trainer_svc.fleet.colocation import ahead_of_engines
@@ -59,6 +64,9 @@ async def assemble(run: RunState, inputs: RunInputs, address: str) -> AsyncItera
     identity = await thread.run(run_identity, config, inputs, spec)
     resumed = await thread.run(checkpoints.newest)
     check_resumable(config, resumed, identity)
+    if resumed:
+        path = checkpoints.path(resumed.step)
+        run.config = config = await thread.run(with_stored_adapters, config, spec, path)
     required = {name: own.required_columns for name, own in inputs.environments.items()}
     submissions = await thread.run(Submissions, folder.submitted, prompts, required)
 

@@ -45,7 +45,7 @@ class Routing(TorchFunctionMode):
             setattr(block, _CHOOSE, functools.partial(self._run, getattr(block, _CHOOSE)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear:
+        if func in (F.linear, torch.addmm):  # A layer with an adapter calls the second.
             args = [None if tensor is None else tensor.to(self._dtype) for tensor in args]
         result = func(*args, **kwargs or {})
         is_choice = func in _TOP_K + _TOP_1 and isinstance(result, tuple) and args[0].ndim == 2

@@ -113,6 +113,8 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
         return "megatron" if settings.needs_megatron else "vllm", "the parallel sizes need it"
     if config.device.type != "cuda":
         return "transformers", "there is no GPU"
+    if config.adapters and (layer := config.adapters.needs_transformers):
+        return "transformers", f"no other applies the adapter of {layer}"
     if config.adapters and (config.shares_gpu or config.adapters.has_experts):
         return "transformers", "it can share LoRA's frozen weights, and adapt experts"
     if not is_installed("vllm"):
@@ -127,6 +129,9 @@ def _choose(config: EngineConfig) -> tuple[str, str]:
 def _check(config: EngineConfig) -> None:
     settings, spec = config.settings, config.spec
     check_replica(settings, spec.dims, spec.max_length, spec.dtype.itemsize)
+    layer = config.adapters and config.adapters.needs_transformers
+    if layer and settings.engine != "transformers":
+        raise PacelineError(f"the adapter of {layer} needs rollout.engine=transformers")
     if settings.engine == "megatron":
         check_engine(spec, settings)
     if settings.quantization == "mxfp8" and (

@@ -1,15 +1,20 @@
 """Whole LoRA runs, in which each refit is the adapters alone."""
 
+import json
 import math
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
+from tests.support.experts import random_mixture
 from tests.support.history import check_history
 from tests.support.lora import layout_for, with_peft
-from tests.support.models import DEVICE, plain_logprobs, random_model
+from tests.support.models import DEVICE, plain_logprobs, random_model, save_tiny_model
+from tests.support.probe import LIMIT
 from tests.support.project import wait_until
+from trainer_svc.checkpoint.manager import _crc_of
 from trainer_svc.learners.state_files import StateFiles
 
 IS_GPU = DEVICE.type == "cuda"
@@ -73,3 +78,25 @@ def test_split_megatron_learners_and_engines_take_turns_with_adapters(project):
     project.train("rollout.colocate=turns", "grpo.max_lag=0").finish()
     check_samples(project)
     assert (project.folder.model / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "layer"), [("deepseek_v3", "kv_b_proj"), ("gemma4_text", "router.proj")]
+)
+def test_a_run_resumes_with_an_adapter_that_is_no_longer_a_default(project, kind, layer):
+    folder = save_tiny_model(project.root / kind, kind, random_mixture(kind))
+    project.set({"model.name": str(folder), "lora.rank": 4, "trainer.lr": 1e-2, "grpo.steps": 2})
+    project.set({"grpo.max_lag": 0})  # So that any mismatch is the engine's.
+    project.train(f"lora.targets=[all-linear,{layer}]").finish()
+    [path] = (project.folder.checkpoints / "step_2").glob("*.json")
+    stored = json.loads(path.read_text())
+    stored["identity"]["lora"]["targets"] = stored["config"]["lora"]["targets"] = []
+    body = {key: value for key, value in stored.items() if key not in ("format_version", "crc32")}
+    path.write_text(json.dumps(stored | {"crc32": _crc_of(body)}))
+    project.train("grpo.steps=4", "run.resume=true").finish()
+    check_history(project, 4)
+    assert all(row["mismatch/token_mult_prob_error"] < LIMIT for row in project.metrics())
+    saved = project.folder.model / "adapter/adapter_model.safetensors"
+    adapters = safetensors.torch.load_file(saved)
+    assert any(f".{layer}.lora_B" in name and one.any() for name, one in adapters.items())

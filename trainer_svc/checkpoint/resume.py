@@ -1,5 +1,6 @@
 """Decides whether a run may continue from a checkpoint, and says what has changed since."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -9,12 +10,13 @@ from typing import Any
 
 from paceline.checks.preflight import RunInputs
 from paceline.config import Config
-from paceline.config.schema import ModelConfig
+from paceline.config.schema import ALL_LINEAR, ModelConfig
 from paceline.data import Rows
 from paceline.errors import PacelineError
 from paceline.models.hf import weight_shapes
 from paceline.models.hub import model_folder
 from paceline.models.loading import weights_fingerprint
+from paceline.models.lora.layout import ONLY_BY_NAME, B
 from paceline.models.lora.targets import adapter_layout
 from paceline.models.spec import ModelSpec
 from paceline.run_folder import RunFolder, read_jsonl_backwards
@@ -75,15 +77,34 @@ def check_resumable(
         log.warning("Changed since the checkpoint of step %d: %s", resumed.step, "; ".join(changes))
 
 
+def with_stored_adapters(config: Config, spec: ModelSpec, checkpoint: Path) -> Config:
+    """Adds to `lora.targets` the layers that 0.1.0 adapted by default, and now need naming."""
+    dropped = []
+    with contextlib.suppress(Exception):  # Any damage is for the restore to find and report.
+        dropped = [one for one in _dropped(config, spec, checkpoint) if one.endswith(ONLY_BY_NAME)]
+    if not dropped:
+        return config
+    targets = (*(config.lora.targets or [ALL_LINEAR]), *dropped)
+    return config.model_copy(update={"lora": config.lora.model_copy(update={"targets": targets})})
+
+
 def check_same_adapters(config: Config, spec: ModelSpec, checkpoint: Path) -> None:
     """Raises if the checkpoint has an adapter that the run would lack, and so silently drop."""
-    if layout := adapter_layout(spec, config.lora):
-        stored = {name.partition("/")[2] for name in StateFiles(checkpoint).names if "/" in name}
-        if dropped := stored - layout.shapes.keys():
-            raise PacelineError(
-                f"cannot resume from {checkpoint}: {min(dropped)} can no longer be trained. Export "
-                "the checkpoint, and start a run from that model"
-            )
+    if dropped := _dropped(config, spec, checkpoint):
+        raise PacelineError(
+            f"cannot resume from {checkpoint}: the adapter of {dropped[0]} can no longer be "
+            "trained. Export the checkpoint, and start a run from that model"
+        )
+
+
+def _dropped(config: Config, spec: ModelSpec, checkpoint: Path) -> list[str]:
+    """Returns the layers that lose their adapter. One that is still zero has never acted."""
+    if not (layout := adapter_layout(spec, config.lora)):
+        return []
+    files = StateFiles(checkpoint)
+    stored = {name.removeprefix("weights/") for name in files.names if name.startswith("weights/")}
+    lost = sorted(name for name in stored - layout.shapes.keys() if name.endswith(B))
+    return [name.removesuffix(B) for name in lost if files.read(f"weights/{name}").any()]
 
 
 def check_lora_base(checkpoint: CheckpointMetadata, model: str, fingerprint: str) -> None:

@@ -40,12 +40,14 @@ def choose_learner(config: Config, spec: ModelSpec, device: torch.device) -> tup
         check_replay(spec)
     if config.lora.start and config.lora.rank:
         saved_scale(config.lora.start, config.lora.rank)
-    adapter_layout(spec, config.lora)
+    layout = adapter_layout(spec, config.lora)
     if config.trainer.context_parallel > 1:
         _check_context_parallel(spec)
     lacking = megatron_lacks(spec)
     if not any(spec.folder.glob("*.safetensors")):
         lacking = lacking or "weights that are not safetensors"
+    if layout and layout.needs_transformers:
+        lacking = lacking or f"an adapter on {layout.needs_transformers}"
     if config.trainer.needs_megatron and lacking:
         raise PacelineError(
             f"the Megatron learner does not support {lacking}: use trainer.backend=transformers"

@@ -9,6 +9,9 @@ from paceline.models.weights import Weights
 
 A, B = ".lora_A.default.weight", ".lora_B.default.weight"
 """The names of an adapter's two factors end as they do in a peft model."""
+ONLY_BY_NAME = ".kv_b_proj", ".gate", ".router", ".router.proj"
+"""These endings name latent attention's expansion and routers. Other back ends than Transformers'
+bypass such layers, and an adapter on the first keeps an engine from caching latents."""
 OF_EXPERTS = "_adapter"
 """Stacked experts are a tensor and no layer, so their adapter has the tensor's name and this."""
 
@@ -53,6 +56,11 @@ class AdapterLayout:
     @property
     def has_experts(self) -> bool:
         return any(target.experts for target in self.targets)
+
+    @property
+    def needs_transformers(self) -> str | None:
+        """Names a layer whose adapter only the Transformers learner and embedded engine apply."""
+        return next((one.layer for one in self.targets if one.layer.endswith(ONLY_BY_NAME)), None)
 
     def to_json(self) -> str:
         return json.dumps(astuple(self))

@@ -15,14 +15,11 @@ from paceline.config.schema import ALL_LINEAR, EXPERTS, GROUPED_ALIGNMENT, LoraC
 from paceline.errors import PacelineError
 from paceline.models import hf
 from paceline.models.head import decoder_of
-from paceline.models.lora.layout import AdapterLayout, Target
+from paceline.models.lora.layout import ONLY_BY_NAME, AdapterLayout, Target
 from paceline.models.packed.forward import route_recurrent_layers
-from paceline.models.routing import router_of
 from paceline.models.spec import ModelSpec
 from paceline.models.vision.outer import idle_parameters
 
-_ABSORBED = "kv_b_proj"
-"""Engines fold this weight of latent attention into the queries, and never call its layer."""
 _PRODUCTS = F.linear, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__
 
 
@@ -34,7 +31,8 @@ def adapter_layout(spec: ModelSpec, settings: LoraConfig) -> AdapterLayout | Non
     targets = candidates(model)
     usable = _adaptable(model, spec)
     linears = [target for target in targets if target.layer in usable]
-    named = {ALL_LINEAR: linears, EXPERTS: [target for target in targets if target.experts]}
+    usual = [target for target in linears if not target.layer.endswith(ONLY_BY_NAME)]
+    named = {ALL_LINEAR: usual, EXPERTS: [target for target in targets if target.experts]}
     chosen = set[Target]()
     for wanted in settings.targets or [ALL_LINEAR]:
         if not (found := named.get(wanted, [one for one in linears if _is_named(one, wanted)])):
@@ -84,18 +82,13 @@ def _is_named(target: Target, wanted: str) -> bool:
 
 
 def _adaptable(model: Any, spec: ModelSpec) -> set[str]:
-    """Returns the linear layers whose adapter every learner and engine would apply."""
-    # The head is often the embedding too, and routers score in float32 by ways of their own.
-    apart = [model.get_output_embeddings(), *filter(None, map(router_of, model.modules()))]
-    left_out = {module for one in apart for module in one.modules()}
-    excluded, idle = (
-        {*spec.family.lora_excluded, _ABSORBED},
-        idle_parameters(model, bool(spec.vision)),
-    )
+    """Returns the linear layers on which an adapter would act."""
+    head = model.get_output_embeddings()  # It is often the embedding too.
+    excluded, idle = spec.family.lora_excluded, idle_parameters(model, bool(spec.vision))
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer not in left_out
+        if isinstance(layer, nn.Linear | Conv1D) and layer not in set(head.modules())
         if name.rpartition(".")[2] not in excluded and f"{name}.weight" not in idle
     }
     trace = _Trace(_hollow(model), layers)

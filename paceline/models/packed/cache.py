@@ -21,9 +21,13 @@ from paceline.torch_utils.devices import to_device
 
 
 def cache_latents(model: Any) -> None:
-    """Makes a packed model's latent attention cache its latents, which are many times smaller."""
+    """Makes a packed model's latent attention cache its latents, which are many times smaller.
+
+    That bypasses `kv_b_proj`, so it is not done where that layer has an adapter.
+    """
     for module in model.modules():
-        if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
+        is_plain = type(getattr(module, "kv_b_proj", None)) is torch.nn.Linear
+        if hasattr(module, "expand_kv") and is_plain:
             module.expand_kv = keep_latents
 
 

@@ -9,6 +9,7 @@ from paceline.models.lora.layout import B
 from paceline.models.lora.peft_folder import write_adapters
 from paceline.models.lora.targets import _hollow
 from paceline.models.saving import host_copy
+from tests.support.experts import random_mixture
 from tests.support.groups import micro_batches, uneven_groups
 from tests.support.learning import build, reference, train
 from tests.support.lora import (
@@ -19,7 +20,7 @@ from tests.support.lora import (
     random_adapters,
     with_peft,
 )
-from tests.support.models import configure, random_model
+from tests.support.models import configure, random_model, save_tiny_model
 from tests.support.steps import distance, padded, restore, sampled, saved, step, updates_for
 from trainer_svc.checkpoint.merging import merged_weights
 from trainer_svc.checkpoint.resume import check_same_adapters
@@ -53,6 +54,13 @@ def test_every_gradient_is_pefts_and_the_merged_model_computes_the_same(models, 
     assert learner.logprobs(micro_batches(groups))[0] == pytest.approx(
         logprobs[mask > 0].detach().numpy(), abs=2e-4
     )
+
+
+def test_a_router_takes_an_adapter_in_bfloat16_too(tmp_path):
+    save_tiny_model(tmp_path, "gemma4_text", random_mixture("gemma4_text"))
+    learner = build(tmp_path, "transformers", "bfloat16", lora={"rank": 8, "targets": ["proj"]})
+    gradients = train(learner, uneven_groups())[2]
+    assert [one.any() for name, one in gradients.items() if name.endswith(B)] == [True, True]
 
 
 def test_fresh_adapters_leave_the_model_as_it_was(models):
@@ -116,6 +124,9 @@ def test_finding_the_targets_lays_out_no_matrix(models):
 def test_a_resume_that_would_drop_an_adapter_is_refused(models, tmp_path):
     state = saved(updates_for(models(), lora={"rank": 2}).learner)
     safetensors.torch.save_file(state, tmp_path / "state.safetensors")
+    check_same_adapters(*configure(models(), lora={"rank": 2, "targets": ["q_proj"]}), tmp_path)
+    state = {name: tensor + 1 for name, tensor in state.items()}  # Now the adapters act.
+    safetensors.torch.save_file(state, tmp_path / "state.safetensors")
     check_same_adapters(*configure(models(), lora={"rank": 2}), tmp_path)
     with pytest.raises(PacelineError, match=r"down_proj.* can no longer be trained"):
         check_same_adapters(*configure(models(), lora={"rank": 2, "targets": ["q_proj"]}), tmp_path)
@@ -128,7 +139,7 @@ def test_each_expert_has_an_adapter_only_when_asked(models):
 
 
 @pytest.mark.parametrize(
-    ("kind", "target"), [("nemotron_h", "out_proj"), ("mamba", "dt_proj"), ("jamba", "router")]
+    ("kind", "target"), [("nemotron_h", "out_proj"), ("mamba", "dt_proj"), ("jamba", "lm_head")]
 )
 def test_a_target_whose_adapter_the_model_would_pass_by_is_refused(models, kind, target):
     with pytest.raises(PacelineError, match=f"lora.targets: {target} .* can take an adapter"):
