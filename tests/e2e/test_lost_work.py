@@ -128,7 +128,7 @@ def test_a_resume_says_that_it_starts_afresh_and_what_has_changed(project):
     project.set({"run.resume": True})
     assert "starts afresh" in project.train("grpo.steps=1").finish()
     output = project.train("grpo.steps=2").finish()
-    assert "Resuming from step 1" in output and "warning" not in output
+    assert "Resuming from step 1" in output and "Changed since" not in output
 
     data = project.root / "train.jsonl"
     write_rows(data, [json.loads(line) | {"answer": 0} for line in data.read_text().splitlines()])

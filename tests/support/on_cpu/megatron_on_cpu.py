@@ -20,7 +20,9 @@ class _Trigger:
 
 
 def patch_on_import():
-    sys.meta_path.insert(0, _Trigger())
+    # An xdist worker gets here twice: from sitecustomize, and from conftest.py.
+    if not any(isinstance(finder, _Trigger) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Trigger())
 
 
 def _patch():
