@@ -16,6 +16,20 @@ from benchmarks.reward import parity
 
 WARM_UP = 1  # It is synchronous and compiles nothing, so its second step is like any other.
 
+LIKE_PACELINE = {
+    "model_init_kwargs": {"dtype": "float32"},
+    "bf16": workload.ON_GPU,
+    "gradient_checkpointing": False,
+    "use_cpu": not workload.ON_GPU,
+    "use_vllm": True,
+    "vllm_mode": "colocate",
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+"""TRL then has fp32 master weights, bf16 compute, no recomputation and vLLM beside it."""
+
 
 class Meter(transformers.TrainerCallback):
     def __init__(self):
@@ -43,19 +57,9 @@ def main(work, steps, micro_batch):
         generation_kwargs={"stop_token_ids": workload.STOP_IDS},
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.PROMPTS * workload.GROUP // micro_batch,
-        # As in Paceline: fp32 master weights, bf16 compute, and no recomputation.
-        model_init_kwargs={"dtype": "float32"},
-        bf16=workload.ON_GPU,
-        gradient_checkpointing=False,
-        use_cpu=not workload.ON_GPU,
-        use_vllm=True,
-        vllm_mode="colocate",
         vllm_gpu_memory_utilization=0.15,
         vllm_max_model_length=workload.MAX_LENGTH,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **LIKE_PACELINE,
     )
     rows = [json.loads(line) for line in (work / "prompts.jsonl").read_text().splitlines()]
     meter = Meter()

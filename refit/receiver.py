@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paceline.distributed.worker_group import WorkerGroup
 from paceline.errors import PacelineError
+from paceline.models.memory import STAGE_DIVISOR
 from paceline.models.weights import SharedWeights, Weights
 from paceline.torch_utils.devices import total_memory
 from paceline.types import Version
@@ -36,7 +37,7 @@ class Swap(Protocol):
 
 
 def has_room_to_stage(size: int, device: torch.device) -> bool:
-    return size <= total_memory(device) // 4
+    return size <= total_memory(device) // STAGE_DIVISOR
 
 
 class Receiver:

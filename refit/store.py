@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.distributed.worker import remote_concurrent
+from paceline.models.memory import SNAPSHOTS_DIVISOR
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import gpu_uuid, side_stream, synchronize, total_memory
 from paceline.torch_utils.pinned import zeroed_bytes
@@ -64,7 +65,7 @@ class LocalSnapshotStore:
         self.plan, self._device = plan, device
         self.parts = [part for part in plan.parts(ranks) if part.rank == rank]
         self._sizes = [part.size for part in self.parts]
-        fits = 2 * sum(self._sizes) <= total_memory(device) // 8
+        fits = 2 * sum(self._sizes) <= total_memory(device) // SNAPSHOTS_DIVISOR
         self.home = home or (device if fits else torch.device("cpu"))
         self.slots: dict[int, Tensor] = {}
         self._payloads: dict[tuple[int, int | None], dict[Part, Tensor]] = {}

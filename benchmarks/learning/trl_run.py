@@ -17,6 +17,7 @@ import trl
 
 from benchmarks.learning import workload
 from benchmarks.learning.reward import right_answer
+from benchmarks.trl_peer import LIKE_PACELINE
 from paceline.config import Config, load_config
 from paceline.run_folder import RunFolder, read_jsonl
 from paceline.torch_utils.devices import synchronize
@@ -67,27 +68,18 @@ def settings(config: Config) -> trl.GRPOConfig:
         max_completion_length=config.sampling.max_new_tokens,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=completions // MICRO_BATCH,
-        # As in Paceline: fused AdamW at a constant rate, fp32 master weights and bf16 compute.
+        # As in Paceline: fused AdamW at a constant rate.
         optim="adamw_torch_fused",
         learning_rate=config.trainer.lr,
         lr_scheduler_type="constant",
         weight_decay=config.trainer.weight_decay,
         max_grad_norm=config.trainer.max_grad_norm,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=workload.ON_GPU,
-        gradient_checkpointing=False,
-        use_cpu=not workload.ON_GPU,
-        use_vllm=True,
-        vllm_mode="colocate",
         vllm_gpu_memory_utilization=0.1 if workload.ON_GPU else 0.05,
         vllm_max_model_length=config.model.max_length,
         # It is on-policy, so it can spare the correction's forward pass.
         vllm_importance_sampling_correction=False,
         generation_kwargs={"detokenize": False},  # TRL reads only the token ids.
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **LIKE_PACELINE,
     )
 
 

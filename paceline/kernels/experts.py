@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.config.schema import GROUPED_ALIGNMENT
 from paceline.torch_utils.compiling import fused_on_gpu
+
+
+def can_run(experts: Any) -> bool:
+    """Returns whether a module is stacked experts, of a kind and size that `run_experts` takes."""
+    if not hasattr(experts, "has_gate") or getattr(experts, "has_post_expert_norm", False):
+        return False
+    return all(size % GROUPED_ALIGNMENT == 0 for size in experts.down_proj.shape[1:])
 
 
 def run_experts(experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -16,6 +16,9 @@ SPARE_KV_TOKENS = 512
 GPU_LOGITS = 5 << 28
 """The most logits that a learner holds at once. A default micro-batch of Qwen's needs one chunk."""
 
+SNAPSHOTS_DIVISOR, STAGE_DIVISOR, SHARED_CACHE_DIVISOR = 8, 4, 10
+"""Two snapshots, a stage, and a cache on a shared GPU take at most its memory over these."""
+
 _OVERHEAD = 3 * GIB  # CUDA, NCCL, and the refit's buckets.
 _FASTEST_FIRST = (False, 1), ("long", 1), ("long", 2), (True, 1), (True, 2)
 """Each is a `trainer.recompute`, and what `trainer.micro_batch_tokens` is divided by."""
@@ -39,9 +42,9 @@ class Memory:
 
     def side_by_side(self, replicas: int, gpu_bytes: int) -> int:
         """Returns the bytes of the trainer and some replicas on one GPU."""
-        snapshots = 2 * self.snapshot if 2 * self.snapshot <= gpu_bytes // 8 else 0
-        stage = self.stage if self.stage <= gpu_bytes // 4 else 0
-        replica = self.replica + stage + gpu_bytes // 10  # Its cache takes a tenth.
+        snapshots = 2 * self.snapshot if 2 * self.snapshot <= gpu_bytes // SNAPSHOTS_DIVISOR else 0
+        stage = self.stage if self.stage <= gpu_bytes // STAGE_DIVISOR else 0
+        replica = self.replica + stage + gpu_bytes // SHARED_CACHE_DIVISOR
         running = self.trainer + snapshots + replicas * (replica - self.shared)
         # Until it first gets the trainer's frozen weights, a replica has its own.
         return max(running, self.shared + _OVERHEAD + replicas * replica)

@@ -102,16 +102,17 @@ def _compiled(modules: list[Any]) -> Replacements:
     return {(module, "forward"): compile_for_any_batch(module.forward) for module in modules}
 
 
-def merged_projections(model: Any) -> Replacements:
+def merged_projections(model: Any, kind: "type[MergedLinear] | None" = None) -> Replacements:
     """Returns stand-ins for the projections of one input, which share one matrix product.
 
     Their weights move into one tensor. It can go once Transformers merges them itself.
     """
     replacements: Replacements = {}
+    kind = kind or MergedLinear
     for module, names in itertools.product(model.modules(), _SIBLING_PROJECTIONS):
         linears = [getattr(module, name, None) for name in names]
-        if all(type(linear) is nn.Linear for linear in linears) and _are_alike(linears):
-            merged = _MergedLinear(linears)
+        if kind.takes({type(linear) for linear in linears}) and _are_alike(linears):
+            merged = kind(linears)
             replacements |= {(module, name): _Part(merged, n) for n, name in enumerate(names)}
     return replacements
 
@@ -120,7 +121,7 @@ def _are_alike(linears: list[Any]) -> bool:
     return len({(one.weight.dtype, one.in_features, one.bias is None) for one in linears}) == 1
 
 
-class _MergedLinear(nn.Module):
+class MergedLinear(nn.Module):
     """Computes several projections of one input when the first is asked for."""
 
     def __init__(self, linears: list[Any]) -> None:
@@ -130,10 +131,16 @@ class _MergedLinear(nn.Module):
         self.weight = self._merge([linear.weight for linear in linears])
         self.bias = None if linears[0].bias is None else self._merge([one.bias for one in linears])
 
+    @staticmethod
+    def takes(classes: set[type]) -> bool:
+        return classes == {nn.Linear}
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.weight, self.bias)
+
     def part(self, index: int, hidden: Tensor) -> Tensor:
         if not self._outputs:
-            parts = F.linear(hidden, self.weight, self.bias).split(self._sizes, -1)
-            self._outputs.update(enumerate(parts))
+            self._outputs.update(enumerate(self.forward(hidden).split(self._sizes, -1)))
         return self._outputs.pop(index)
 
     def _merge(self, parameters: list[Tensor]) -> nn.Parameter:
@@ -145,9 +152,9 @@ class _MergedLinear(nn.Module):
 
 
 class _Part(nn.Module):
-    """One projection of a `_MergedLinear`. torch.compile would treat each closure as new code."""
+    """One projection of a `MergedLinear`. torch.compile would treat each closure as new code."""
 
-    def __init__(self, merged: _MergedLinear, index: int) -> None:
+    def __init__(self, merged: MergedLinear, index: int) -> None:
         super().__init__()
         self.merged, self._index = merged, index
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from paceline.models.memory import GIB, SPARE_KV_TOKENS, replica_bytes
+from paceline.models.memory import GIB, SHARED_CACHE_DIVISOR, SPARE_KV_TOKENS, replica_bytes
 from paceline.models.packed.cache import CacheLayout
 from paceline.torch_utils.devices import total_memory
 from refit.receiver import has_room_to_stage
@@ -36,7 +36,7 @@ def _budget(config: EngineConfig, max_running: int, token_bytes: int, state_byte
     token_bytes = token_bytes or spec.dims.kv_values(settings.parallel) * spec.dtype.itemsize
     longest = token_bytes * (spec.max_length + SPARE_KV_TOKENS) + 2 * state_bytes
     if config.shares_gpu or config.device.type == "cpu":
-        room = total // 10
+        room = total // SHARED_CACHE_DIVISOR
     else:
         # A trainer that has offloaded still holds its CUDA context and NCCL's buffers.
         room = int((0.8 if settings.time_shared else 0.9) * total)

@@ -101,8 +101,7 @@ def _adapters(
 ) -> tuple[AdapterLayout, dict[str, Tensor]]:
     """Returns the adapters that the checkpoint has, whichever the settings would choose today."""
     targets = {one.layer: one for one in candidates(hf.empty_model(spec, torch.device("meta")))}
-    names = (name.removeprefix("weights/") for name in state.names if name.startswith("weights/"))
-    layers = {name.removesuffix(A) for name in names if name.endswith(A)}
+    layers = {name.removesuffix(A) for name in state.weight_names if name.endswith(A)}
     if lacking := layers - targets.keys():
         raise PacelineError(f"the checkpoint does not fit {spec.folder}: see {min(lacking)}")
     layout = layout_of([one for layer, one in targets.items() if layer in layers], config.lora)

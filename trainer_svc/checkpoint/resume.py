@@ -102,8 +102,7 @@ def _dropped(config: Config, spec: ModelSpec, checkpoint: Path) -> list[str]:
     if not (layout := adapter_layout(spec, config.lora)):
         return []
     files = StateFiles(checkpoint)
-    stored = {name.removeprefix("weights/") for name in files.names if name.startswith("weights/")}
-    lost = sorted(name for name in stored - layout.shapes.keys() if name.endswith(B))
+    lost = sorted(name for name in files.weight_names - layout.shapes.keys() if name.endswith(B))
     return [name.removesuffix(B) for name in lost if files.read(f"weights/{name}").any()]
 
 

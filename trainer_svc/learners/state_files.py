@@ -56,6 +56,11 @@ class StateFiles:
             self._keys[key.partition("[")[0]].append(key)
         self.names = set(self._keys)
 
+    @property
+    def weight_names(self) -> set[str]:
+        """The names of the trained tensors, without their slot."""
+        return {name.removeprefix("weights/") for name in self.names if name.startswith("weights/")}
+
     def read(self, name: str) -> Tensor:
         """Returns a whole tensor."""
         if name in self._file_of:

@@ -1,6 +1,5 @@
 """Joins the adapters of projections that share an input, such as q, k and v, for decoding."""
 
-import itertools
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,17 +11,10 @@ from paceline.models.lora.layers import LoraLinear, add_linear
 
 def merged_adapted_projections(model: Any) -> patches.Replacements:
     """Does what `patches.merged_projections` does, for siblings of which some have an adapter."""
-    replacements: patches.Replacements = {}
-    for module, names in itertools.product(model.modules(), patches._SIBLING_PROJECTIONS):
-        linears = [getattr(module, name, None) for name in names]
-        kinds = {type(linear) for linear in linears}
-        if kinds - {nn.Linear} == {LoraLinear} and patches._are_alike(linears):
-            merged = _MergedLoraLinear(linears)
-            replacements |= {(module, n): patches._Part(merged, i) for i, n in enumerate(names)}
-    return replacements
+    return patches.merged_projections(model, _MergedLoraLinear)
 
 
-class _MergedLoraLinear(patches._MergedLinear):
+class _MergedLoraLinear(patches.MergedLinear):
     """Adds all siblings' adapters by two products: the A's stacked, and the B's on a diagonal.
 
     The factors become views of those two, so that a refit of them reaches a captured graph.
@@ -42,9 +34,10 @@ class _MergedLoraLinear(patches._MergedLinear):
                 factor.data = view.copy_(factor.data)
         self.a, self.b = nn.Parameter(a, False), nn.Parameter(b, False)
 
-    def part(self, index: int, hidden: Tensor) -> Tensor:
-        if not self._outputs:
-            delta = F.linear(F.linear(hidden, self.a), self.b)
-            parts = add_linear(delta, hidden, self.weight, self.bias).split(self._sizes, -1)
-            self._outputs.update(enumerate(parts))
-        return self._outputs.pop(index)
+    @staticmethod
+    def takes(classes: set[type]) -> bool:
+        return classes - {nn.Linear} == {LoraLinear}
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        delta = F.linear(F.linear(hidden, self.a), self.b)
+        return add_linear(delta, hidden, self.weight, self.bias)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from paceline.config.schema import ALL_LINEAR, EXPERTS, GROUPED_ALIGNMENT, LoraConfig
+from paceline.config.schema import ALL_LINEAR, EXPERTS, LoraConfig
 from paceline.errors import PacelineError
+from paceline.kernels.experts import can_run
 from paceline.models import hf
 from paceline.models.head import decoder_of
 from paceline.models.lora.layout import ONLY_BY_NAME, AdapterLayout, Target
@@ -60,7 +61,7 @@ def candidates(model: Any) -> list[Target]:
             found.append(Target(f"{name}.weight", module.nx, module.nf, is_transposed=True))
         elif isinstance(module, nn.Linear):
             found.append(Target(f"{name}.weight", module.in_features, module.out_features))
-        elif _are_plain_experts(module):
+        elif can_run(module):
             for key, weight in module.named_parameters():
                 if weight.ndim == 3:
                     count, outputs, inputs = (weight.mT if module.is_transposed else weight).shape
@@ -70,25 +71,18 @@ def candidates(model: Any) -> list[Target]:
     return found
 
 
-def _are_plain_experts(module: Any) -> bool:
-    """Returns whether these are stacked experts, which grouped matrix products can run."""
-    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
-        return False
-    return all(size % GROUPED_ALIGNMENT == 0 for size in module.down_proj.shape[1:])
-
-
 def _is_named(target: Target, wanted: str) -> bool:
     return f".{target.layer}".endswith(f".{wanted}")
 
 
 def _adaptable(model: Any, spec: ModelSpec) -> set[str]:
     """Returns the linear layers on which an adapter would act."""
-    head = model.get_output_embeddings()  # It is often the embedding too.
+    head = set(model.get_output_embeddings().modules())  # It is often the embedding too.
     excluded, idle = spec.family.lora_excluded, idle_parameters(model, bool(spec.vision))
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer not in set(head.modules())
+        if isinstance(layer, nn.Linear | Conv1D) and layer not in head
         if name.rpartition(".")[2] not in excluded and f"{name}.weight" not in idle
     }
     trace = _Trace(_hollow(model), layers)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.models.lora.layers import Adapter, add_adapters
 from paceline.models.lora.layout import A, AdapterLayout, B
-from paceline.models.megatron.stage import Stage
+from paceline.models.megatron.stage import Stage, describe_parameter
 from paceline.models.spec import ModelSpec
 
 _PARTS = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
@@ -30,14 +30,9 @@ def add_sharded_adapters(
         factors = {}
         for layer in model.decoder.layers:
             factors |= _adapt_own_layer(layer, spec, layout, scale)
-    config, shapes = model.config, layout.shapes
-    has_expert_group = config.tensor_model_parallel_size * config.expert_model_parallel_size > 1
+    shapes = layout.shapes
     for name, factor in factors.items():
-        is_expert = ".experts." in name
-        is_shard = is_expert or factor.shape != shapes[name]
-        # Each rank has a part of a whole factor's gradient, and Megatron sums those so marked.
-        described = {"tensor_model_parallel": is_shard, "sequence_parallel": not is_shard}
-        vars(factor).update(described, allreduce=not (is_expert and has_expert_group))
+        describe_parameter(name, factor, shapes[name], model.config)
     names = {id(factor): name for name, factor in factors.items()}
     return {own: names[id(one)] for own, one in model.named_parameters() if id(one) in names}
 

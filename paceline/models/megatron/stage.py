@@ -140,11 +140,15 @@ def _allocate(model: Any, device: torch.device) -> None:
 
 
 def _describe_parameters(model: Any, whole: Any, config: Any, idle: set[str]) -> None:
-    """Tells Megatron what to train, over which ranks to sum gradients, and which are copies."""
-    has_expert_group = config.tensor_model_parallel_size * config.expert_model_parallel_size > 1
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in idle)
-        is_expert = ".experts." in name
-        is_shard = is_expert or parameter.shape != whole.get_parameter(name).shape
-        parameter.tensor_model_parallel, parameter.sequence_parallel = is_shard, not is_shard
-        parameter.allreduce = not (is_expert and has_expert_group)
+        describe_parameter(name, parameter, whole.get_parameter(name).shape, config)
+
+
+def describe_parameter(name: str, parameter: Any, whole: tuple[int, ...], config: Any) -> None:
+    """Tells Megatron over which ranks to sum a gradient, and whether they hold copies or shards."""
+    has_expert_group = config.tensor_model_parallel_size * config.expert_model_parallel_size > 1
+    is_expert = ".experts." in name
+    is_shard = is_expert or parameter.shape != whole
+    parameter.tensor_model_parallel, parameter.sequence_parallel = is_shard, not is_shard
+    parameter.allreduce = not (is_expert and has_expert_group)

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from paceline.kernels.experts import run_experts
+from paceline.kernels.experts import can_run, run_experts
 from paceline.models import patches
 from paceline.models.head import decoder_of
 from paceline.models.packed import mixers
@@ -86,9 +86,7 @@ def _while_packed(stand_in: Callable[..., Any], original: Any = None) -> Callabl
 
 @torch.compiler.disable  # Its parts are compiled apart, once for all layers.
 def _experts(experts: Any, *routed: Tensor) -> Tensor:
-    # Grouped matrix products take rows of a multiple of 16 bytes.
-    is_aligned = all(size % 8 == 0 for size in experts.down_proj.shape[1:])
-    if is_aligned and not getattr(experts, "has_post_expert_norm", False):
+    if can_run(experts):
         return run_experts(experts, *routed)
     return ExpertsInterface()["grouped_mm"](experts, *routed)
 
