@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 
 import grpc
 
+from paceline.checks.gpus import find_gpus
 from paceline.checks.preflight import ROWS_AT_LAUNCH, preflight
 from paceline.config import Config
 from paceline.errors import STOPPED, PacelineError, Stopped
 from paceline.extras import require_installed
 from paceline.launch.child import Child
 from paceline.launch.placement import Process, place
-from paceline.launch.resources import environment, fit_to_gpus, shares_gpu, visible_gpus
+from paceline.launch.resources import environment, fit_to_gpus, shares_gpu
 from paceline.net.address import join_address, reachable_host, split_address
 from paceline.net.channels import connect_blocking
 from paceline.processes import stop_signals
@@ -71,7 +72,7 @@ class Launcher:
         """Every child gets the variables in `env`."""
         self._config, self._folder, self._display = config, folder, display
         self._env = dict(env or {})
-        self._gpus, self._gpu_bytes = visible_gpus()
+        self._gpus = find_gpus()
         self._replicas: list[Child] = []
         self._stub: trainer_pb2_grpc.TrainerServiceStub | None = None
         self._has_served: set[str] = set()
@@ -88,7 +89,7 @@ class Launcher:
             for number in stop_signals():
                 signal.signal(number, self._count_signal)
         processes = place(self._config, len(self._gpus), one_node=True, trains=self._trains)
-        fitted = fit_to_gpus(self._config, processes, self._gpu_bytes)
+        fitted = fit_to_gpus(self._config, processes, self._gpus)
         time_shared = self._trains and fitted.rollout.time_shared
         if fitted is not self._config:  # The trainer cannot tell that replicas will share its GPU.
             keys = "recompute", "micro_batch_tokens"
@@ -129,7 +130,7 @@ class Launcher:
         return self._folder.address.stat().st_mtime_ns if self._folder.address.exists() else 0
 
     def _environment(self, gpus: Sequence[int]) -> dict[str, str]:
-        return environment(self._config, [self._gpus[index] for index in gpus]) | self._env
+        return environment(self._config, [self._gpus[index].name for index in gpus]) | self._env
 
     def _start_replicas(self, processes: list[Process], time_shared: bool) -> None:
         # `trainer.advertise` is not used, as it may lead here only from outside.

@@ -6,11 +6,12 @@ import signal
 import threading
 from pathlib import Path
 
+from paceline.checks.gpus import find_gpus
 from paceline.config import Config, load_config
 from paceline.errors import PacelineError, Stopped
 from paceline.launch.local import Launcher, Screen, check_local, prepare
 from paceline.launch.placement import place
-from paceline.launch.resources import fit_to_gpus, visible_gpus
+from paceline.launch.resources import fit_to_gpus
 from paceline.live_check.examiner import Examiner
 from paceline.live_check.report import Report
 from paceline.live_check.scratch import Scratch
@@ -58,14 +59,14 @@ class _Run(Screen):
 def check_live(real: Config) -> None:
     """Prints the report, and raises if a part of it has failed."""
     check_local(real)
-    gpus, gpu_bytes = visible_gpus()
+    gpus = find_gpus()
     if not gpus and real.slurm.model_fields_set - {"grace"}:
         raise PacelineError(
             "this config is for Slurm, and there is no GPU here: "
             "use paceline slurm CONFIG -- check --live"
         )
     # For the real model, as the stand-in would fit in any case.
-    real = fit_to_gpus(real, place(real, len(gpus), one_node=True), gpu_bytes)
+    real = fit_to_gpus(real, place(real, len(gpus), one_node=True), gpus)
     report, scratch = Report(), Scratch(Path(check_prefix(real.run.dir) + os.urandom(4).hex()))
     report.begin(real)
     try:

@@ -49,17 +49,17 @@ class Memory:
         # Until it first gets the trainer's frozen weights, a replica has its own.
         return max(running, self.shared + _OVERHEAD + replicas * replica)
 
-    def fits(self, replicas: int, gpu_bytes: int) -> bool:
-        return self.side_by_side(replicas, gpu_bytes) <= _USABLE * gpu_bytes
+    def fits(self, replicas: int, gpu_bytes: int, used: int = 0) -> bool:
+        return used + self.side_by_side(replicas, gpu_bytes) <= _USABLE * gpu_bytes
 
 
 def fit_to_gpu(
-    config: Config, dims: ModelDims, length: int, gpu_bytes: int, replicas: int = 0
+    config: Config, dims: ModelDims, length: int, gpu_bytes: int, replicas: int = 0, used: int = 0
 ) -> Config:
     """Returns the fastest config that fits beside some replicas, or else the one of least memory.
 
     It decides `trainer.recompute` and `trainer.micro_batch_tokens`, unless the user has. Without a
-    GPU, `gpu_bytes` is 0.
+    GPU, `gpu_bytes` is 0. Other programs have `used` of them.
     """
     if not gpu_bytes:
         return config
@@ -72,7 +72,7 @@ def fit_to_gpu(
         if "micro_batch_tokens" not in given.model_fields_set:
             settings["micro_batch_tokens"] = given.micro_batch_tokens // divisor
         fitted = config.model_copy(update={"trainer": given.model_copy(update=settings)})
-        if estimate(fitted, dims, length).fits(replicas, gpu_bytes):
+        if estimate(fitted, dims, length).fits(replicas, gpu_bytes, used):
             break
     return fitted
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from paceline.checks.gpus import Gpu
 from paceline.cli.commands import app
 from paceline.config import load_config
 from paceline.distributed.process_group import Network
@@ -122,7 +123,10 @@ def test_replicas_get_their_own_gpus_or_share_them_or_take_turns(
     config = load_config(project.path, settings.split())
     processes = place(config, gpus, one_node=True)
     assert ["".join(map(str, process.gpus)) for process in processes] == [trainer, *replicas]
-    assert fit_to_gpus(config, processes, 80 * GIB).rollout.time_shared == time_shared
+    assert (
+        fit_to_gpus(config, processes, [Gpu("", 80 * GIB)] * gpus).rollout.time_shared
+        == time_shared
+    )
     assert shares_gpu(processes[1], processes, time_shared) == shared
 
 
@@ -143,11 +147,12 @@ def test_lora_shares_one_gpu_with_no_key_but_its_rank(
     assert (config.trainer.recompute, config.rollout.time_shared) == (recomputes, time_shared)
 
 
-def fitted(project, model, settings="", gpus=1, gib=79):
+def fitted(project, model, settings="", gpus=1, gib=79, used=(0, 0)):
     (project.root / "config.json").write_text(json.dumps(model))
     project.set({"model.name": str(project.root), "rollout.engine": "auto"})
     config = load_config(project.path, settings.split())
-    return fit_to_gpus(config, place(config, gpus, one_node=True), gib * GIB)
+    found = [Gpu(str(index), gib * GIB, used[index] * GIB) for index in range(gpus)]
+    return fit_to_gpus(config, place(config, gpus, one_node=True), found)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +169,21 @@ def fitted(project, model, settings="", gpus=1, gib=79):
 )
 def test_the_learner_takes_the_fastest_sizes_that_fit(project, settings, gpus, gib, expected):
     config = fitted(project, SMALL, settings, gpus, gib)
+    found = config.trainer.micro_batch_tokens, config.trainer.recompute, config.rollout.time_shared
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("used", "expected"),
+    [
+        ((8,), (4096, "long", False)),
+        ((40,), (4096, True, False)),
+        ((40, 0), (4096, True, False)),
+        ((0, 40), (8192, False, False)),  # That GPU is the replica's.
+    ],
+)
+def test_the_learner_leaves_other_programs_their_memory(project, used, expected):
+    config = fitted(project, SMALL, gpus=len(used), used=used)
     found = config.trainer.micro_batch_tokens, config.trainer.recompute, config.rollout.time_shared
     assert found == expected
 
