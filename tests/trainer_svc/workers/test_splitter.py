@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from tests.support.groups import micro_batches, uneven_groups
+from tests.support.groups import completion, group, micro_batches, uneven_groups
 from tests.support.steps import distance, slot, start_ranks
 
 BACKENDS = ["transformers", pytest.param("megatron", marks=pytest.mark.slow)]
@@ -69,3 +69,25 @@ def test_logprobs_are_split_too_and_a_sequence_that_cannot_fit_is_named(models):
     limit(ranks, 20)
     with pytest.raises(PacelineError, match=r"sequence of 23 tokens .* trainer\.recompute"):
         ranks.accumulate(batches)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_really_runs_out_gives_the_same_gradient(models, caplog):
+    rng = np.random.default_rng(0)
+    sampled = [completion(rng.integers(3, 64, 100), rng.random()) for _ in range(512)]
+    batches = micro_batches([group([1, 5], sampled)], 1 << 16)
+    roomy, tight = (start_ranks(models("qwen2"), {"backend": "transformers"}) for _ in range(2))
+    torch.cuda.reset_peak_memory_stats()
+    roomy.accumulate(batches)
+    needed = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + needed // 2
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        tight.accumulate(batches)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "ran out of memory" in caplog.text
+    for ranks in roomy, tight:
+        ranks.step(51_200, 0)
+    assert distance(slot(tight, "exp_avg"), slot(roomy, "exp_avg")) < 1e-3
