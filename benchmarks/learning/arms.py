@@ -55,7 +55,7 @@ def write_config(folder: Path, model: Path, arm: Arm, seed: int, steps: int, lr:
         "sampling": {"max_new_tokens": workload.MAX_NEW_TOKENS},
         "eval": {"every": workload.EVAL_EVERY, "samples": workload.EVAL_SAMPLES},
         "trainer": {"lr": lr * arm.lr_factor, "micro_batch_tokens": 16384},
-        "rollout": {"engine": "transformers", "kv_cache_gib": 4 if workload.ON_GPU else 0.05},
+        "rollout": {"engine": "transformers", "kv_cache_gib": 3 if workload.ON_GPU else 0.05},
         "run": {"dir": str(folder / "run"), "seed": seed, "checkpoint_every": 0},
     }
     (folder / "config.yaml").write_text(json.dumps(config))

@@ -12,24 +12,33 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 from benchmarks.learning import workload
-from benchmarks.learning.accuracy import accuracy, autocast, score_folder
+from benchmarks.learning.accuracy import autocast, score_folder
 from benchmarks.learning.model import EOS, make_model, make_tokenizer
+from benchmarks.learning.problems import Problem
 
 # It stops in this band of held-out accuracy. Below it, the arithmetic is too weak for a short run.
 LOWEST, HIGHEST = 0.3, 0.5
-WARM_UP, CHECK_EVERY, MAX_STEPS = 100, 100, 4000
+WARM_UP, CHECK_EVERY, MAX_STEPS = 100, 50, 4000
 IGNORED = -100
 
 
 def make_batch(tokenizer: transformers.PreTrainedTokenizerFast, step: int) -> dict[str, Any]:
-    """Returns new problems with their solutions, of which only the solutions carry a loss."""
+    """Returns new problems, each with a solution that may take a shortcut."""
     seed = f"pre-training {step}"
     problems = workload.TASK.sample(workload.PRETRAINING_BATCH, seed, workload.HELD_OUT_PROMPTS)
     rng = random.Random(step)
-    texts = [f"{problem.prompt} {problem.demonstration(rng)} {EOS}" for problem in problems]
+    return encode(tokenizer, problems, [problem.demonstration(rng) for problem in problems])
+
+
+def encode(
+    tokenizer: transformers.PreTrainedTokenizerFast, problems: list[Problem], solutions: list[str]
+) -> dict[str, Any]:
+    """Returns a batch in which only the solutions carry a loss."""
+    texts = [f"{one.prompt} {text} {EOS}" for one, text in zip(problems, solutions, strict=True)]
     # The padding is on the right, so needs no mask. With few shapes, few kernels are planned.
     padding = {"padding": True, "pad_to_multiple_of": 64 if workload.ON_GPU else None}
     tokens = torch.tensor(tokenizer(texts, **padding).input_ids)
@@ -37,6 +46,15 @@ def make_batch(tokenizer: transformers.PreTrainedTokenizerFast, step: int) -> di
     for row, problem in zip(labels, problems, strict=True):
         row[: len(problem.prompt.split())] = IGNORED
     return {"input_ids": tokens.to(workload.DEVICE), "labels": labels.to(workload.DEVICE)}
+
+
+@torch.no_grad()
+def chance_of_whole_solution(model: transformers.PreTrainedModel, batch: dict[str, Any]) -> float:
+    """Returns the accuracy without lucky guesses. It takes one pass, and sampling hundreds."""
+    with autocast():
+        logits = model(batch["input_ids"], use_cache=False).logits[:, :-1].float()
+    losses = F.cross_entropy(logits.mT, batch["labels"][:, 1:], reduction="none")
+    return losses.sum(1).neg().exp().mean().item()
 
 
 @contextlib.contextmanager
@@ -54,6 +72,7 @@ def deterministic() -> Iterator[None]:
 def train(model: transformers.PreTrainedModel) -> int:
     """Trains until held-out accuracy is in the band, and returns the steps that it took."""
     tokenizer = make_tokenizer()
+    held_out = encode(tokenizer, workload.HELD_OUT, [one.solution() for one in workload.HELD_OUT])
     optimizer = torch.optim.AdamW(
         model.parameters(), workload.PRETRAINING_LR, betas=(0.9, 0.95), fused=True
     )
@@ -68,7 +87,7 @@ def train(model: transformers.PreTrainedModel) -> int:
         optimizer.zero_grad()
         schedule.step()
         if step % CHECK_EVERY == 0:
-            found = accuracy(model)
+            found = chance_of_whole_solution(model, held_out)
             print(f"Pre-training step {step}: loss {loss.item():.3f}, accuracy {found:.3f}")
             if LOWEST <= found <= HIGHEST:
                 return step

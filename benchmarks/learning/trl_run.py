@@ -3,6 +3,7 @@
 It leaves its metrics and its final model where Paceline would.
 """
 
+import functools
 import json
 import sys
 import time
@@ -14,11 +15,13 @@ import datasets
 import torch
 import transformers
 import trl
+from trl.generation import vllm_generation
 
 from benchmarks.learning import workload
 from benchmarks.learning.reward import right_answer
 from benchmarks.trl_peer import LIKE_PACELINE
 from paceline.config import Config, load_config
+from paceline.models.memory import GIB
 from paceline.run_folder import RunFolder, read_jsonl
 from paceline.torch_utils.devices import synchronize
 
@@ -74,7 +77,7 @@ def settings(config: Config) -> trl.GRPOConfig:
         lr_scheduler_type="constant",
         weight_decay=config.trainer.weight_decay,
         max_grad_norm=config.trainer.max_grad_norm,
-        vllm_gpu_memory_utilization=0.1 if workload.ON_GPU else 0.05,
+        vllm_gpu_memory_utilization=0.05,
         vllm_max_model_length=config.model.max_length,
         # It is on-policy, so it can spare the correction's forward pass.
         vllm_importance_sampling_correction=False,
@@ -93,6 +96,9 @@ def main(config: Config) -> None:
         row.update({"tokens/completion": sum(map(len, completion_ids))})
         return rewards
 
+    # Left to itself, vLLM would size its cache from what all programs on the GPU have in use.
+    cache = int((config.rollout.kv_cache_gib or 0) * GIB)
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, kv_cache_memory_bytes=cache)
     trainer = trl.GRPOTrainer(
         model=config.model.name,
         args=settings(config),
