@@ -74,8 +74,8 @@ class TransformersLearner:
             policy = self._forward(self._root, micro_batch)
             loss, output = self._run.objective.loss(micro_batch, policy, reference)
             loss.backward()
-            outputs.append(as_forward_output(output))
-        return outputs
+            outputs.append(output)
+        return [as_forward_output(output) for output in outputs]  # Reading one waits for the GPU.
 
     @torch.no_grad()
     def logprobs(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
