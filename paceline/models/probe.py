@@ -31,6 +31,7 @@ from paceline.models.packed.cache import (
     cache_latents,
 )
 from paceline.models.packed.forward import hidden_states, pack, route_recurrent_layers
+from paceline.torch_utils.devices import one_cpu_thread
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-3
@@ -75,7 +76,7 @@ def probe(spec: Probed) -> ModelPath:
     """Returns the fastest path that computes what the model itself does."""
     key = model_class(spec), spec.config.to_json_string(), spec.max_length
     if key not in _PATHS:
-        with torch.no_grad(), torch.random.fork_rng([]), _quietly():
+        with torch.no_grad(), torch.random.fork_rng([]), _quietly(), one_cpu_thread():
             _PATHS[key] = _probe(spec)
     return _PATHS[key]
 

@@ -60,6 +60,18 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+@contextlib.contextmanager
+def one_cpu_thread() -> Iterator[None]:
+    """Runs tiny operations without OpenMP, whose threads wait on one another at each of them. On a
+    busy machine, that turns seconds into minutes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @functools.cache
 def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -20,6 +20,7 @@ from paceline.models.lora.layout import ONLY_BY_NAME, AdapterLayout, Target
 from paceline.models.packed.forward import route_recurrent_layers
 from paceline.models.spec import ModelSpec
 from paceline.models.vision.outer import idle_parameters
+from paceline.torch_utils.devices import one_cpu_thread
 
 _PRODUCTS = F.linear, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__
 
@@ -125,7 +126,7 @@ class _Trace(TorchFunctionMode):
 
     @torch.no_grad()
     def run(self) -> None:
-        with contextlib.ExitStack() as hooks, self:
+        with contextlib.ExitStack() as hooks, one_cpu_thread(), self:
             for name, layer in self._layers.items():
                 enter, leave = (functools.partial(f, name) for f in (self._enter, self._leave))
                 hooks.enter_context(layer.register_forward_pre_hook(enter))

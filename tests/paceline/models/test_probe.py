@@ -24,6 +24,20 @@ def path_of(kind, max_length=512, shape=SHAPE, **settings):
     return probe(ModelSpec(None, config, None, torch.float32, max_length))
 
 
+def test_it_takes_one_thread_and_gives_the_others_back():
+    seen = set()
+    torch.set_num_threads(2)
+    hook = torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: seen.add(torch.get_num_threads())
+    )
+    try:
+        assert path_of("llama").is_packed
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        hook.remove()
+        torch.set_num_threads(1)
+
+
 def test_a_state_that_runs_on_into_the_next_sequence_is_noticed():
     path = path_of("jamba", **KINDS["jamba"])
     assert "leaks into the next" in str(path)
