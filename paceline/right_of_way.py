@@ -6,10 +6,12 @@ would spend its half on a few long completions, whose steps cost nearly what a f
 
 import contextlib
 import socket
+import threading
 from collections.abc import Iterator
 
 WAIT_SECONDS = 0.1
 """An engine waits no longer than this before each step, so it always makes progress."""
+_POLLS = 20
 
 
 @contextlib.contextmanager
@@ -22,12 +24,15 @@ def claim(gpu: str) -> Iterator[None]:
         yield
 
 
-def give_way(gpu: str) -> None:
+def give_way(gpu: str, interrupt: threading.Event) -> None:
     """Waits while a learner holds the right of way. Closing its socket ends the wait."""
     with socket.socket(socket.AF_UNIX) as waiting, contextlib.suppress(OSError):
-        waiting.settimeout(WAIT_SECONDS)
+        waiting.settimeout(WAIT_SECONDS / _POLLS)
         waiting.connect(_address(gpu))
-        waiting.recv(1)
+        for _ in range(_POLLS):
+            with contextlib.suppress(TimeoutError):
+                if interrupt.is_set() or not waiting.recv(1):
+                    return
 
 
 def _address(gpu: str) -> str:

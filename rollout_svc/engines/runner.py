@@ -50,6 +50,7 @@ class EngineRunner:
         self._has_weights = False
         self._can_sleep = config.settings.time_shared
         self._is_asleep = False
+        self._wants_swap = threading.Event()
         self._sleep_requests: list[Future[None]] = []
         self.workers = WorkerGroup()
         # When a rank is lost, the thread may be stuck in a collective with it.
@@ -117,6 +118,7 @@ class EngineRunner:
         The pause begins with `fetch`. If that raises, decoding goes on with the old version.
         """
         future: Future[float] = Future()
+        self._wants_swap.set()
         self._commands.put(partial(self._swap, weights, version, fetch, future))
         return self._wait_for(future)
 
@@ -140,8 +142,9 @@ class EngineRunner:
             while not self.crashed.done():
                 if self._running and self._has_weights and self._commands.empty():
                     if shared_gpu:
-                        give_way(shared_gpu)
-                    self._step(self._awake())
+                        give_way(shared_gpu, self._wants_swap)
+                    if not self._wants_swap.is_set():
+                        self._step(self._awake())
                 elif self._sleep_requests and not self._running:
                     self._fall_asleep()
                 else:
@@ -216,6 +219,7 @@ class EngineRunner:
         fetch: Callable[[], None],
         future: Future[float],
     ) -> None:
+        self._wants_swap.clear()
         self._record(self._awake().drain())
         began = time.monotonic()
         try:

@@ -14,7 +14,8 @@ def gpu(monkeypatch):
 
 
 def engine(gpu):
-    thread = threading.Thread(target=right_of_way.give_way, args=[gpu], daemon=True)
+    arguments = gpu, threading.Event()
+    thread = threading.Thread(target=right_of_way.give_way, args=arguments, daemon=True)
     thread.start()
     return thread
 

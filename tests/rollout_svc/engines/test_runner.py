@@ -4,10 +4,12 @@ import concurrent.futures
 import importlib.util
 import threading
 import typing
+import uuid
 from types import SimpleNamespace
 
 import pytest
 
+from paceline import right_of_way
 from paceline.config.rollout import RolloutConfig
 from paceline.types import Version
 from rollout_svc.engines import runner
@@ -68,6 +70,30 @@ def test_every_step_and_token_of_a_burst_is_counted(bursts):
     assert [(len(s.logprobs), s.finish_reason) for s in samples] == [(10, "length")] * 2
     work = bursts.stats.take()
     assert (work.steps, work.tokens) == (3 * BURST, 20)
+
+
+def test_a_refit_does_not_wait_for_a_learner_that_has_the_right_of_way(monkeypatch):
+    gpu, is_waiting = str(uuid.uuid4()), threading.Event()
+
+    def give_way(*arguments):
+        is_waiting.set()
+        right_of_way.give_way(*arguments)
+
+    monkeypatch.setattr(right_of_way, "WAIT_SECONDS", 600)
+    monkeypatch.setattr(right_of_way, "_POLLS", 60_000)
+    monkeypatch.setattr(runner, "make_engine", lambda *_: BurstEngine())
+    monkeypatch.setattr(runner, "gpu_uuid", lambda _: gpu)
+    monkeypatch.setattr(runner, "give_way", give_way)
+    config = SimpleNamespace(settings=RolloutConfig(), shares_gpu=True, device=None)
+    shared = runner.EngineRunner(config)
+    shared.swap(0, Version("run", 0))
+    with concurrent.futures.ThreadPoolExecutor() as pool, right_of_way.claim(gpu):
+        result = shared.submit(Request([1], [1], SamplingParams(4)), None)
+        assert is_waiting.wait(60)
+        pool.submit(shared.swap, 1, Version("run", 1)).result(60)
+        assert not shared.stats.take().steps
+    assert result.result(60)[0].tokens == [1] * 4
+    shared.close()
 
 
 def test_a_burst_in_flight_at_a_refit_keeps_the_version_that_sampled_it(bursts):
