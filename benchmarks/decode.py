@@ -117,7 +117,7 @@ def floor(options):
     prompt, prompts = options.prompt_length, workload.PROMPTS * options.prompt_length
     cached = (prompts + RUNNING * LENGTH / 2) * shape.kv_values(ParallelConfig())
     operations = workload.operations(RUNNING, prompt + LENGTH / 2, shape)
-    step = ceilings.floor(operations, 2 * (shape.parameters + cached))
+    step = ceilings.floor(operations, 2 * (workload.multiplied_parameters(shape) + cached))
     prefill = ceilings.floor(workload.operations(prompts, prompt / 2, shape))
     rate = RUNNING / (step + prefill / LENGTH)
     print(f"{harness.hardware()} does {ceilings}, which allows {rate:,.0f} tokens/s")

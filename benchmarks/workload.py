@@ -92,8 +92,13 @@ def weight_bytes() -> int:
         return 2 * transformers.AutoModelForCausalLM.from_config(MODEL).num_parameters()
 
 
+def multiplied_parameters(shape: ModelDims) -> int:
+    """Returns the dense parameters but an embedding that is not the head, as it is only indexed."""
+    return shape.dense_parameters - (0 if shape.is_tied else shape.vocabulary * shape.hidden)
+
+
 def operations(tokens: float, context: float, shape: ModelDims = SHAPE) -> float:
     """Of a forward pass, where a token attends to `context` on average. Training takes three."""
     attention = 4 * shape.layers * shape.heads * shape.head_size * context
     routed = shape.expert_parameters * shape.num_experts_per_tok // (shape.experts or 1)
-    return tokens * (2 * (shape.dense_parameters + routed) + attention)
+    return tokens * (2 * (multiplied_parameters(shape) + routed) + attention)
