@@ -23,6 +23,9 @@ def dense(*kinds):
 
 RENAMED = [*dense("gpt2", "gpt_neox", "gemma3"), "mixtral", "glm4_moe", "gpt_oss"]
 DENSE = [*dense("gpt2", "gpt_neox", "gemma2", "gemma3", "olmo3", "smollm3", "qwen3_5"), "lfm2"]
+PUBLISHED_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+PUBLISHED_LATENT |= {"v_head_dim": 128}
+"""vLLM's GPU kernels for latent attention refuse tiny sizes."""
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +38,8 @@ def as_vllm_computes(kind, seed=0):
     """vLLM fixes PhiMoE's jitter and drops its head's bias, and reads keys of LFM2's own."""
     phi = {"lm_head_bias": False, "router_jitter_noise": 0.01}
     shape = {"phimoe": phi, "lfm2": {"conv_dim": 128, "block_dim": 128}}.get(kind, {})
+    if DEVICE.type == "cuda" and "kv_lora_rank" in MIXTURES.get(kind, {}):
+        shape = PUBLISHED_LATENT
     return (random_mixture if kind in MIXTURES else random_model)(kind, seed, **shape)
 
 
