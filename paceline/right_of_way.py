@@ -12,6 +12,7 @@ from collections.abc import Iterator
 WAIT_SECONDS = 0.1
 """An engine waits no longer than this before each step, so it always makes progress."""
 _POLLS = 20
+"""A wait looks this many times at whether it is interrupted."""
 
 
 @contextlib.contextmanager
@@ -25,7 +26,8 @@ def claim(gpu: str) -> Iterator[None]:
 
 
 def give_way(gpu: str, interrupt: threading.Event) -> None:
-    """Waits while a learner holds the right of way. Closing its socket ends the wait."""
+    """Waits while a learner holds the right of way, until it closes its socket or `interrupt`
+    is set."""
     with socket.socket(socket.AF_UNIX) as waiting, contextlib.suppress(OSError):
         waiting.settimeout(WAIT_SECONDS / _POLLS)
         waiting.connect(_address(gpu))
