@@ -54,6 +54,20 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+class HostCopy:
+    """Copies tensors to the host once the work queued so far is done, and before any later work."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._copies = {name: one.to("cpu", non_blocking=True) for name, one in tensors.items()}
+        is_gpu = any(one.is_cuda for one in tensors.values())
+        self._copied = torch.cuda.current_stream().record_event() if is_gpu else None
+
+    def wait(self) -> dict[str, np.ndarray]:
+        if self._copied:
+            self._copied.synchronize()
+        return {name: one.numpy() for name, one in self._copies.items()}
+
+
 def synchronize(device: torch.device) -> None:
     """Waits for this thread's stream alone: another may be stuck in a collective."""
     if device.type == "cuda":

@@ -9,36 +9,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.torch_utils.compiling import fused_on_gpu
-from paceline.torch_utils.devices import to_device
+from paceline.torch_utils.devices import HostCopy, to_device
 from rollout_svc.engines.base import Sample, StepOutput
 
 _BLOCK = 128
 
 
-def sample_tokens(
-    logits: Tensor, samples: list[Sample], broadcast: bool = False
-) -> tuple[Tensor, StepOutput]:
-    """Samples a token for each row of `logits`. With `broadcast`, all ranks take rank 0's."""
-    output = StepOutput(samples)
-    temperatures = np.array([s.request.params.temperature or 1 for s in samples], np.float32)
-    logits = logits / to_device(temperatures, logits.device)[:, None]  # The result is float32.
-    start = 0
-    for _, rows in itertools.groupby(samples, _filter_settings):
-        alike = list(rows)
-        _apply_top_k_top_p(logits[start : start + len(alike)], alike, output)
-        start += len(alike)
-    uniforms = [s.rng.random() if s.request.params.temperature else -1 for s in samples]
-    points = to_device(np.array(uniforms, np.float64), logits.device)
-    tokens, logprobs = sample_inverse_cdf(logits, logits.new_ones(len(logits)), points)
-    if output.top_logprobs:  # So that the two agree to the last bit.
-        logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
-    if broadcast:
-        dist.broadcast(tokens, 0)
-    output.tokens, output.logprobs = tokens[:, None].tolist(), logprobs[:, None].tolist()
-    for sample, (token,) in zip(samples, output.tokens, strict=True):
-        if reason := sample.request.finish_reason(token, len(sample.tokens) + 1):
-            output.finish_reasons[sample] = reason
-    return tokens, output
+class Draw:
+    """Samples a token for each row of `logits`. Without reports, only `read` waits for the GPU."""
+
+    def __init__(self, logits: Tensor, samples: list[Sample], broadcast: bool = False) -> None:
+        """With `broadcast`, all ranks take rank 0's tokens."""
+        self._output = output = StepOutput(samples)
+        temperatures = np.array([s.request.params.temperature or 1 for s in samples], np.float32)
+        logits = logits / to_device(temperatures, logits.device)[:, None]  # The result is float32.
+        start = 0
+        for _, rows in itertools.groupby(samples, _filter_settings):
+            alike = list(rows)
+            _apply_top_k_top_p(logits[start : start + len(alike)], alike, output)
+            start += len(alike)
+        uniforms = [s.rng.random() if s.request.params.temperature else -1 for s in samples]
+        points = to_device(np.array(uniforms, np.float64), logits.device)
+        self.tokens, logprobs = sample_inverse_cdf(logits, logits.new_ones(len(logits)), points)
+        if output.top_logprobs:  # So that the two agree to the last bit.
+            logprobs = logits.log_softmax(1).gather(1, self.tokens[:, None])[:, 0]
+        if broadcast:
+            dist.broadcast(self.tokens, 0)
+        self._copy = HostCopy({"tokens": self.tokens, "logprobs": logprobs})
+
+    def read(self) -> StepOutput:
+        output, found = self._output, self._copy.wait()
+        output.tokens = found["tokens"][:, None].tolist()
+        output.logprobs = found["logprobs"][:, None].tolist()
+        for sample, (token,) in zip(output.samples, output.tokens, strict=True):
+            if reason := sample.request.finish_reason(token, len(sample.tokens) + 1):
+                output.finish_reasons[sample] = reason
+        return output
 
 
 def sample_inverse_cdf(

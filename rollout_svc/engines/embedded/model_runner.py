@@ -12,7 +12,7 @@ from paceline.models.head import logits_of
 from paceline.models.moe import Routers
 from paceline.models.packed.cache import DecodeBatch, ModelCache, PrefillBatch, Span
 from paceline.models.packed.forward import hidden_states
-from paceline.torch_utils.devices import to_device
+from paceline.torch_utils.devices import HostCopy, to_device
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.embedded import cuda_graphs, sampler
 from rollout_svc.engines.embedded.batch_state import BatchState
@@ -25,15 +25,12 @@ class Burst:
     """Some decode steps that were launched, and whose results are on their way to the host."""
 
     sequences: list[Sequence]
-    results: dict[str, Tensor]
-    copied: torch.cuda.Event | None
+    results: HostCopy
 
     def wait(self) -> dict[str, np.ndarray]:
         """Returns each result as [sequences, steps, ...]. A finished row's tokens are -1."""
-        if self.copied:
-            self.copied.synchronize()
         count = len(self.sequences)
-        return {name: value.numpy().swapaxes(0, 1)[:count] for name, value in self.results.items()}
+        return {name: value.swapaxes(0, 1)[:count] for name, value in self.results.wait().items()}
 
 
 class ModelRunner:
@@ -111,9 +108,7 @@ class ModelRunner:
         for _ in range(self._burst):
             step()
         results = self._results[size, plan] if self._capturer else self._results.pop((size, plan))
-        results = {name: value.to("cpu", non_blocking=True) for name, value in results.items()}
-        copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return Burst(sequences, results, copied)
+        return Burst(sequences, HostCopy(results))
 
     def _decode_step(self, size: int, plan: SamplingPlan) -> None:
         """Runs the model, samples, checks for stops and advances: all that a graph holds."""

@@ -13,7 +13,7 @@ from paceline.models.weights import Weights
 from paceline.torch_utils.offload import Offloader
 from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
 from rollout_svc.engines.embedded.loader import Loader
-from rollout_svc.engines.sampling import sample_tokens
+from rollout_svc.engines.sampling import Draw
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class PaddedEngine:
         rows = [row for batch in self._batches for row in batch.rows]
         logits = torch.cat([batch.decoder.next_logits() for batch in self._batches])
         live = [index for index, row in enumerate(rows) if row]
-        _, output = sample_tokens(logits[live], [row for row in rows if row])
+        output = Draw(logits[live], [row for row in rows if row]).read()
         self._drop(set(output.finish_reasons))
         tokens = dict(zip(output.samples, output.tokens, strict=True))
         for batch in self._batches:

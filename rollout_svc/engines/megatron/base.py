@@ -16,9 +16,9 @@ from paceline.models.packed.cache import CacheLayout, cache_latents
 from paceline.models.weights import Weights
 from paceline.torch_utils.devices import synchronize
 from paceline.torch_utils.offload import Offloader
-from rollout_svc.engines.base import EngineConfig, Request, Sample, StepOutput
+from rollout_svc.engines.base import EngineConfig, Request, Sample
 from rollout_svc.engines.megatron.images import StepImages
-from rollout_svc.engines.sampling import sample_tokens
+from rollout_svc.engines.sampling import Draw
 
 
 class MegatronEngine:
@@ -85,7 +85,7 @@ class MegatronEngine:
             step.images = self._images.features
         return step
 
-    def _sample(self, logits: Tensor, samples: list[Sample]) -> tuple[Tensor, StepOutput]:
+    def _draw(self, logits: Tensor, samples: list[Sample]) -> Draw:
         # All take rank 0's tokens, as one bit of difference would put the ranks out of step.
         broadcast = self._config.settings.ranks > 1
-        return sample_tokens(logits[:, : self._config.spec.vocab_size], samples, broadcast)
+        return Draw(logits[:, : self._config.spec.vocab_size], samples, broadcast)

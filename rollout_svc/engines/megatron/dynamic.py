@@ -1,10 +1,11 @@
 """The engine for Megatron's dynamic batching."""
 
-import asyncio
 import itertools
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from megatron.core.inference.engine_factory import build_dynamic_inference_engine
 from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.inference.utils import InferenceMode
@@ -12,18 +13,23 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.models.weights import Weights
+from paceline.torch_utils.devices import to_device
 from rollout_svc.engines.base import EngineConfig, Sample, StepOutput
 from rollout_svc.engines.megatron import patches
 from rollout_svc.engines.megatron.base import MegatronEngine
 from rollout_svc.engines.megatron.batches import DynamicBatch
 from rollout_svc.engines.megatron.images import Span
 from rollout_svc.engines.megatron.settings import dynamic_settings, graph_options
+from rollout_svc.engines.sampling import Draw
 
 _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: "")
 
 
 class DynamicEngine(MegatronEngine):
-    """Decodes with Megatron's continuous batching, paged KV cache and CUDA graphs."""
+    """Decodes with Megatron's continuous batching, paged KV cache and CUDA graphs.
+
+    A step samples from the last forward pass and launches the next, so the host's work is hidden.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config, DynamicBatch, **graph_options(config))
@@ -38,14 +44,14 @@ class DynamicEngine(MegatronEngine):
             )
         controller = self._engine.controller
         patches.replace_sampler(controller, self._sample_kernel)
+        patches.compact_without_waiting(controller)
         controller.set_stop_word_finished_ids_callback(self._finished_ids)
         if self._images:
             patches.before_each_step(controller, self._prepare_images)
         self._request_ids = itertools.count()
         self._samples: dict[int, Sample] = {}
         self._output = StepOutput()
-        self._pending_bookkeeping: tuple[Any, ...] | None = None
-        """Megatron has yet to enter this outcome of the last step in its requests."""
+        self._unread: Draw | None = None
 
     def cancel(self, samples: list[Sample]) -> None:
         """Drops samples. Megatron cannot abort, so those that run end at their next token."""
@@ -54,41 +60,33 @@ class DynamicEngine(MegatronEngine):
         self._samples = {n: s for n, s in self._samples.items() if s not in dropped}
 
     def step(self) -> StepOutput:
-        self._output = StepOutput()
         with InferenceMode.active():
             self._engine.resume()
             while self._waiting and len(self._samples) < self.max_running:
                 self._submit(self._waiting.popleft())
-            self._engine._run_coroutine_sync(self._advance())
-        return self._output
+            return self._advance()
 
-    def drain(self) -> list[StepOutput]:
-        return []
+    def drain(self) -> Iterator[StepOutput]:
+        """Samples from the forward pass in flight, whose logits are of the present weights."""
+        if patches.has_forward_in_flight(self._engine):
+            with InferenceMode.active(), patches.launching_nothing(self._engine):
+                output = self._advance()
+            yield output
 
     def update_weights(self, weights: Weights) -> None:
-        self._suspend()  # The next step resumes it, which salts the prefix cache anew.
+        self._engine.suspend()  # The next step resumes it, which salts the prefix cache anew.
         super().update_weights(weights)
 
     def sleep(self) -> None:
-        self._suspend()
+        self._engine.suspend()
         super().sleep()
 
-    async def _advance(self) -> None:
-        """Overlaps the last step's bookkeeping with this step's forward pass."""
-        forward = self._engine.async_forward()
-        self._pending_bookkeeping, _ = await asyncio.gather(forward, self._bookkeep())
-
-    async def _bookkeep(self) -> None:
-        outcome, self._pending_bookkeeping = self._pending_bookkeeping, None
-        if not outcome:
-            return
-        ended = (await self._engine.async_bookkeep(*outcome))["finished_requests"]
+    def _advance(self) -> StepOutput:
+        self._output = StepOutput(num_steps=0)
+        ended = self._engine._run_coroutine_sync(self._engine.async_step())["finished_requests"]
         if early := next((r for r in ended if r.request_id in self._samples), None):
             raise PacelineError(f"Megatron ended a completion early: {early.status.name}")
-
-    def _suspend(self) -> None:
-        self._engine._run_coroutine_sync(self._bookkeep())
-        self._engine.suspend()
+        return self._output
 
     def _submit(self, sample: Sample) -> None:
         request_id, max_tokens = next(self._request_ids), sample.request.params.max_tokens
@@ -118,11 +116,14 @@ class DynamicEngine(MegatronEngine):
         rows = [row for row, request_id in enumerate(request_ids) if request_id in self._samples]
         output.zero_()
         if rows:
-            live = slice(count) if len(rows) == count else rows
-            samples = [self._samples[request_ids[row]] for row in rows]
-            output[live], self._output = self._sample(logits[live], samples)
-        if finished := self._output.finish_reasons:
-            self._samples = {n: s for n, s in self._samples.items() if s not in finished}
+            live = slice(count) if len(rows) == count else to_device(np.array(rows), logits.device)
+            self._unread = self._draw(logits[live], [self._samples[request_ids[r]] for r in rows])
+            output[live] = self._unread.tokens
 
     def _finished_ids(self, request_ids: list[int]) -> set[int]:
+        """Reads the step's tokens. Megatron asks once it has launched the next forward pass."""
+        if self._unread:
+            self._output, self._unread = self._unread.read(), None
+        if finished := self._output.finish_reasons:
+            self._samples = {n: s for n, s in self._samples.items() if s not in finished}
         return set(request_ids) - self._samples.keys()

@@ -3,18 +3,22 @@
 All are for megatron-core 0.21.0.
 """
 
+import contextlib
 import importlib.util
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from megatron.core.inference.engines.dynamic import engine
 from megatron.core.transformer import attention
 from torch import Tensor
 
 from paceline.kernels.attention import AttentionOptions
 from paceline.kernels.paged_attention import PAGE_SIZE, Pages, paged_attention
+from paceline.models.patches import Replacements, replaced
+from paceline.torch_utils.devices import to_device
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,43 @@ def replace_sampler(controller: Any, sample_kernel: Callable[..., None]) -> None
     It can go once Megatron's has greedy requests beside others, seeds on a CPU, and top-k ids.
     """
     controller._sampling = SimpleNamespace(sample_kernel=sample_kernel)
+
+
+def compact_without_waiting(controller: Any) -> None:
+    """Drops finished requests' rows from the logits in flight, and lets the host go on meanwhile.
+
+    It can go once Megatron's own compaction does not wait for the forward pass.
+    """
+
+    def compact(survivors: Tensor) -> None:
+        logits, rows = controller._all_logits_cuda, survivors.numpy()
+        if not len(rows):
+            controller._async_sched_forward.clear()
+        elif len(holes := np.flatnonzero(rows != np.arange(len(rows)))):
+            targets, sources = to_device(np.stack([holes, rows[holes]]), logits.device)
+            logits[:, targets] = logits[:, sources]
+
+    controller._compact_async_sched_forward = compact
+
+
+def has_forward_in_flight(engine: Any) -> bool:
+    return bool(engine.controller._async_sched_forward.is_valid)
+
+
+@contextlib.contextmanager
+def launching_nothing(engine: Any) -> Iterator[None]:
+    """Makes a step sample from the forward pass in flight, and neither admit nor launch anything.
+
+    It can go once Megatron's engine can be drained before a refit.
+    """
+    of_engine = {"_should_run_async_sched_overlap": False, "schedule_waiting_requests": None}
+    of_controller = {"_dynamic_step_context_init": [None] * 3, "_run_async_sched_forward": None}
+    with replaced(_returning(engine, of_engine) | _returning(engine.controller, of_controller)):
+        yield
+
+
+def _returning(owner: Any, results: dict[str, Any]) -> Replacements:
+    return {(owner, name): lambda *_, result=result: result for name, result in results.items()}
 
 
 def before_each_step(controller: Any, prepare: Callable[[], None]) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.inference.config import (
-    AsyncScheduleMode,
     InferenceConfig,
     KVCacheManagementMode,
     MambaInferenceStateConfig,
@@ -72,8 +71,6 @@ def dynamic_settings(config: EngineConfig, layout: CacheLayout | None) -> tuple[
         # Graphs of steps with a prefill have run on a GPU in this layout alone.
         "use_cuda_graphs_for_non_decode_steps": settings.ranks == 1 and not settings.time_shared,
         "cuda_graph_max_tokens": _MAX_GRAPH_TOKENS,
-        # The other mode runs a step ahead, which would cross a refit with the old weights.
-        "async_sched_mode": AsyncScheduleMode.LEGACY,
         "gc_mode": "default",
     }
     needed = _hybrid_arguments(layout) if layout and is_hybrid else {}

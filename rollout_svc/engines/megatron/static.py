@@ -58,7 +58,7 @@ class StaticEngine(MegatronEngine):
             for row, sample in enumerate(self._batch)
             if sample in self._running and len(sample.request.prompt) <= self._position
         }
-        output = self._sample(logits[list(due)], list(due.values()))[1] if due else StepOutput()
+        output = self._draw(logits[list(due)], list(due.values())).read() if due else StepOutput()
         self._running.difference_update(output.finish_reasons)
         return output
 

@@ -68,7 +68,7 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         | {
             # Decodes as fast as full compilation, and starts a minute sooner.
             "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-            "gdn_prefill_backend": "triton",  # FlashInfer's, the default on Hopper, compiles at run time.
+            "gdn_prefill_backend": "triton",  # The default on Hopper would first build FlashInfer's.
             "enable_sleep_mode": settings.time_shared,
         }
     )

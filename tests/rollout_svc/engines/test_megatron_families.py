@@ -77,9 +77,9 @@ def all_gaps(kind, config):
     engine.add(early)
     engine.add(running)
     run(engine, until=early)
-    cut = len(running.samples[0].tokens)
     # With a new head alone, cached keys and states stay exact.
     refit(engine, now := with_head_of(new, old))
+    cut = len(running.samples[0].tokens)
     engine.add(late)
     run(engine, until=late)
     run(engine, until=running)
@@ -109,6 +109,29 @@ def test_each_family_decodes_through_refits(project, folders, layout):
     rollout = LAYOUTS[layout]
     found = on_ranks(project, ParallelConfig.of(rollout).world_size, exercise, folders, rollout)[0]
     assert not {case: gaps for case, gaps in found.items() if not gaps.max() < 2e-4}
+
+
+def test_a_drain_leaves_no_old_logits_although_the_cache_is_full(folders):
+    """The head changes every three steps, while sequences end, pause and are evicted."""
+    engine = _build(engine_config(folders["qwen3_moe"], max_running=8, kv_cache_gib=2**-8))
+    old = splittable_model("qwen3_moe")
+    models = old, with_head_of(splittable_model("qwen3_moe", 1), old)
+    requests = [request(start, 60, 200 + 9 * start) for start in range(4)]
+    heads = {sample: [] for one in requests for sample in one.samples}
+    refit(engine, old)
+    for one in requests:
+        engine.add(one)
+    for turn in range(200):
+        for _ in range(3):
+            engine.step().extend_samples()
+        refit(engine, models[(turn + 1) % 2])
+        for sample, own in heads.items():
+            own += [turn % 2] * (len(sample.tokens) - len(own))
+    assert engine._engine.evicted_request_count
+    for sample, own in heads.items():
+        assert len(own) == sample.request.params.max_tokens
+        both = torch.stack([gaps(model, sample) for model in models])
+        assert both[own, range(len(own))].max() < 2e-4
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "nemotron_h", "qwen3_next"])
