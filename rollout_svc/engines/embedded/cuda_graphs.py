@@ -9,7 +9,7 @@ import torch
 
 from paceline.models import patches
 from paceline.models.head import decoder_of
-from paceline.models.lora.siblings import merged_adapted_projections
+from paceline.models.lora.decoding import adapted_projections
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class GraphCapturer:
 
     def __init__(self, model: Any) -> None:
         self._fusions = patches.compiled_layers(model) | patches.merged_projections(model)
-        self._fusions |= merged_adapted_projections(model)
+        self._fusions |= adapted_projections(model)
         self._fusions |= patches.compiled_ends(decoder_of(model))
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 

@@ -6,7 +6,7 @@ import torch
 from paceline.models import hf, patches
 from paceline.models.initial_blocks import InitialTensors, unloaded_model
 from paceline.models.lora.layout import A, B
-from paceline.models.lora.siblings import merged_adapted_projections
+from paceline.models.lora.decoding import adapted_projections
 from paceline.models.weights import SharedWeights
 from paceline.types import Version
 from refit.resident import allocate_in_one_buffer
@@ -147,8 +147,8 @@ def test_merged_projections_take_a_refit_and_copy_no_shared_weight(models, lora)
     )
     rig.runner.swap(shared, None)
     model = rig.engine.model
-    merged = patches.merged_projections(model) | merged_adapted_projections(model)
-    assert len(merged) == 2 * 5
+    merged = patches.merged_projections(model) | adapted_projections(model)
+    assert sum(name.endswith("_proj") for _, name in merged) == 2 * 5
     for name, weight in model.named_parameters():
         is_shared = weight.untyped_storage().data_ptr() == flat.data_ptr()
         assert is_shared != ("lora_" in name) or name.endswith("bias")
