@@ -87,8 +87,9 @@ def all_gaps(kind, config):
     found = [gaps(old, sample)[:cut] for sample in early.samples + running.samples]
     found += [gaps(now, sample)[cut:] for sample in running.samples]
     found += [gaps(now, sample) for sample in late.samples]
-    engine.sleep()
-    engine.wake()
+    if config.settings.time_shared:  # No other engine may sleep.
+        engine.sleep()
+        engine.wake()
     refit(engine, new)
     engine.add(after)
     run(engine, until=after)
