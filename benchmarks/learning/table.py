@@ -37,7 +37,7 @@ def _conditions(curves: dict[str, Curve]) -> str:
 
 def _accuracies(curve: Curve) -> dict[str, str]:
     steps = zip(curve.steps, curve.by_seed, strict=True)
-    finals = [run["final"] for run in curve.runs if run["final"]]
+    finals = [run["final"] for run in curve.runs]
     return {
         "Held-out accuracy": curve.label,
         "Seeds": str(len(curve.runs)),
