@@ -63,12 +63,9 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
     if config.reports_experts and torch.cuda.get_device_capability() >= _BLACKWELL:
         # Its default there chooses the experts inside one kernel, which reports none of them.
         arguments["moe_backend"] = "deep_gemm" if settings.quantization == "mxfp8" else "triton"
-    return (
-        arguments
-        | {
-            # Decodes as fast as full compilation, and starts a minute sooner.
-            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-            "gdn_prefill_backend": "triton",  # The default on Hopper would first build FlashInfer's.
-            "enable_sleep_mode": settings.time_shared,
-        }
-    )
+    return arguments | {
+        # Decodes as fast as full compilation, and starts a minute sooner.
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "gdn_prefill_backend": "triton",  # The default on Hopper first builds FlashInfer's.
+        "enable_sleep_mode": settings.time_shared,
+    }

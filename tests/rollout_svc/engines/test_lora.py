@@ -5,8 +5,8 @@ import torch
 
 from paceline.models import hf, patches
 from paceline.models.initial_blocks import InitialTensors, unloaded_model
-from paceline.models.lora.layout import A, B
 from paceline.models.lora.decoding import adapted_projections
+from paceline.models.lora.layout import A, B
 from paceline.models.weights import SharedWeights
 from paceline.types import Version
 from refit.resident import allocate_in_one_buffer
