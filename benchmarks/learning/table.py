@@ -37,13 +37,12 @@ def _conditions(curves: dict[str, Curve]) -> str:
 
 def _accuracies(curve: Curve) -> dict[str, str]:
     steps = zip(curve.steps, curve.by_seed, strict=True)
-    finals = [run["final"] for run in curve.runs]
     return {
         "Held-out accuracy": curve.label,
         "Seeds": str(len(curve.runs)),
         **{f"Step {step}": _mean_and_range(seeds) for step, seeds in steps},
         **{
-            f"Final model, {kind}": _mean_and_range([final[kind] for final in finals])
+            f"Final model, {kind}": _mean_and_range([run["final"][kind] for run in curve.runs])
             for kind in ("sampled", "greedy")
         },
     }
