@@ -87,7 +87,8 @@ def all_gaps(kind, config):
     found = [gaps(old, sample)[:cut] for sample in early.samples + running.samples]
     found += [gaps(now, sample)[cut:] for sample in running.samples]
     found += [gaps(now, sample) for sample in late.samples]
-    if config.settings.time_shared:  # No other engine may sleep.
+    # On a GPU, any other engine's CUDA graphs would go on reading the old addresses.
+    if config.settings.time_shared or DEVICE.type == "cpu":
         engine.sleep()
         engine.wake()
     refit(engine, new)
