@@ -28,7 +28,7 @@ _NO_TOKENIZER = SimpleNamespace(eod=-1, bos=None, detokenize=lambda *_, **__: ""
 class DynamicEngine(MegatronEngine):
     """Decodes with Megatron's continuous batching, paged KV cache and CUDA graphs.
 
-    A step samples from the last forward pass and launches the next, so the host's work is hidden.
+    A step samples from the last forward pass and launches the next, which runs as the host works.
     """
 
     def __init__(self, config: EngineConfig) -> None:
