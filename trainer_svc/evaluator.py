@@ -58,7 +58,7 @@ class Evaluator:
         if self.best:
             async with self.step_lock.between_steps():
                 await self.checkpointer.save()
-        if not (is_at_an_end or self._is_owed) and (reserved := await self._to_reserve(refit)):
+        if not (is_at_an_end or self._is_owed) and (reserved := await self._to_reserve(step)):
             held = contextlib.ExitStack()
             held.enter_context(self.checkpointer.sender.holding([one.name for one in reserved]))
             held.enter_context(self.fleet.reserving(reserved))
@@ -74,14 +74,17 @@ class Evaluator:
         if self._error:
             raise self._error
 
-    async def _to_reserve(self, refit: Report) -> list[ReplicaHandle]:
-        """Returns the replicas that are to stay on the refit's version, if any can be spared."""
-        if len(self.fleet.serving) < 2 or self.config.rollout.time_shared:
+    async def _to_reserve(self, version: int) -> list[ReplicaHandle]:
+        """Returns the replicas that are to stay on `version`, if any can be spared."""
+        fleet = self.fleet
+        if len(fleet.serving) < 2 or self.config.rollout.time_shared:
             return []
-        await unless_stopped(self.stop, refit.settled.wait())
-        ready = [one for one in self.fleet.serving if one.version == refit.version]
+        # Those that the last evaluation held back count too. A refit's deadline bounds the wait.
+        caught_up = fleet.wait_until(lambda: all(one.version == version for one in fleet.serving))
+        await unless_stopped(self.stop, caught_up)
+        ready = sorted(fleet.serving, key=lambda one: one.load)
         count = max(1, len(ready) // REPLICAS_FOR_ONE_RESERVED) if len(ready) > 1 else 0
-        return sorted(ready, key=lambda one: one.load)[:count]
+        return ready[:count]
 
     async def _score(self, step: int) -> Metrics:
         began = time.monotonic()

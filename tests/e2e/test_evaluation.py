@@ -21,7 +21,7 @@ def gated(completion_ids, answer, trainer_state, **columns):
         while step == 0 and not Path("open-training").exists():
             time.sleep(0.02)
         return [ids[0] % 2 for ids in completion_ids]
-    while step in (2, 6) and not Path(f"open-{step}").exists():
+    while step in (2, 4, 6) and not Path(f"open-{step}").exists():
         time.sleep(0.02)
     return [SCORES.get(step, 0.1)] * len(completion_ids)
 """
@@ -44,17 +44,20 @@ def test_training_goes_on_while_one_version_is_scored_and_the_best_is_kept(proje
     (project.root / "open-training").touch()
 
     def left_behind(version):
-        """Returns the replica that stays on `version`, once the other has trained on."""
+        """Returns the replica that stays on `version`, once the next evaluation is due."""
 
         def found():
             by_version = {one.version: one.name for one in project.status().replicas}
-            return max(by_version) > version and by_version.get(version)
+            return version + 2 in by_version and by_version.get(version)
 
-        return wait_until(found, f"a step after version {version}")
+        return wait_until(found, f"two steps after version {version}")
 
+    # Each evaluation ends late, so its replica has to catch up before one can be spared again.
     left_behind(2)
     assert project.step == 1  # Later rows wait for the scores of step 2.
     (project.root / "open-2").touch()
+    left_behind(4)
+    (project.root / "open-4").touch()
     replicas[left_behind(6)].kill()
     (project.root / "open-6").touch()
     assert "Step 6 cannot be evaluated" in trainer.finish()

@@ -37,7 +37,7 @@ class Fleet:
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaHandle] = {}
         self.router = Router[ReplicaHandle, asyncio.Future[ReplicaHandle]](self.replicas.values())
-        self._resized = asyncio.Event()
+        self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -51,21 +51,22 @@ class Fleet:
 
     def add(self, replica: ReplicaHandle) -> None:
         self.replicas[replica.name] = replica
-        self._resized.set()
+        self._changed.set()
 
     def remove(self, replica: ReplicaHandle) -> None:
         replica.is_gone = True
         del self.replicas[replica.name]
-        self._resized.set()
+        self._changed.set()
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Returns once `condition` holds. It is tested whenever a replica joins or leaves."""
+        """Returns once `condition` holds. It is tested after each join, refit and departure."""
         while not condition():
-            self._resized.clear()
-            await self._resized.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
     def committed(self, replica: ReplicaHandle, version: int, checksum: str) -> None:
         replica.version, replica.checksum = version, checksum
+        self._changed.set()
         if self.router.has_spread(version):
             self._open()
         elif not self._timer:
