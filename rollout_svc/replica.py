@@ -146,6 +146,7 @@ class Replica:
             rendezvous=options.rendezvous,
             on_loopback=is_loopback(host),
             adapters=adapters,
+            deterministic=config.run.deterministic,
         )
         runner = EngineRunner(engine_config)
         await asyncio.wrap_future(runner.started)

@@ -157,3 +157,5 @@ class EngineConfig:
     """The other nodes of a replica join this one at this address."""
     on_loopback: bool = True
     adapters: AdapterLayout | None = None
+    deterministic: bool = False
+    """A request's logprobs must not depend, even in their last bit, on what ran before it."""

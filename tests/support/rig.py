@@ -38,6 +38,7 @@ class Rig:
         bf16=False,
         images=None,
         lora=None,
+        deterministic=False,
         **rollout,
     ):
         # vLLM's GPU kernels take no fp32, nor does its FP8.
@@ -51,10 +52,9 @@ class Rig:
             lora=lora or {},
         )
         self.layout = adapter_layout(self.spec, config.lora)
+        options = {"adapters": self.layout, "deterministic": deterministic}
         self.runner = EngineRunner(
-            EngineConfig(
-                config.rollout, self.spec, DEVICE, True, reports_experts, adapters=self.layout
-            )
+            EngineConfig(config.rollout, self.spec, DEVICE, True, reports_experts, **options)
         )
         self.engine, self.version = self.runner.started.result(400), -1
         # Made once: vLLM's steps draw from torch's generator, so a second copy could differ.

@@ -97,12 +97,14 @@ class TransformersEngine:
 
     @torch.no_grad()
     def _allocate(self) -> None:
-        cache, self.max_running = empty_cache(self._config, self.model)
+        config = self._config
+        cache, self.max_running = empty_cache(config, self.model)
         self._runner = ModelRunner(
-            self._config, self.model, self._routers, cache, self.max_running, self._burst_steps
+            config, self.model, self._routers, cache, self.max_running, self._burst_steps
         )
-        # A cached prefix would come without the experts of its tokens, or its recurrent state.
-        caches_prefixes = not (self._config.reports_experts or cache.states)
+        # A cached prefix comes without the experts of its tokens, and without its recurrent state.
+        # It is also rounded as in the batch that computed it.
+        caches_prefixes = not (config.reports_experts or cache.states or config.deterministic)
         pages = PageAllocator(cache.num_pages, cache.page_size)
         self.scheduler = Scheduler(pages, self.max_running, caches_prefixes)
 

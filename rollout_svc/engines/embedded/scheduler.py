@@ -161,8 +161,7 @@ class Scheduler:
             self._waiting.appendleft(rest)
 
         is_cacheable = self.caches_prefixes and not request.images
-        # A group prefills its whole prompt, so that its logprobs never depend on what ran before.
-        found = pages.find_prefix(tokens) if is_cacheable and len(samples) == 1 else []
+        found = pages.find_prefix(tokens) if is_cacheable else []
         shared = pages.share(found) + [pages.allocate() for _ in range(num_shared - len(found))]
         for sample in samples:
             slot, own = self._free_slots.pop(), [*pages.share(shared), pages.allocate()]

@@ -74,6 +74,18 @@ def test_a_next_turn_reuses_the_last_ones_pages_until_a_refit(make_rig, prefille
     assert rig.agrees(rig.gaps(second, 0)) and rig.agrees(rig.gaps(third, 1))
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_groups_share_a_system_prompt_until_a_refit(make_rig, prefilled, deterministic):
+    rig, system = make_rig(deterministic=deterministic), PROMPT[:64]
+    prompts = [[*system, 5, 6, 7], [*system, 8, 9], [*system, 4]]
+    for seed in 0, 1:
+        rig.swap(seed)
+        futures = [rig.submit(prompt, length=4)[1] for prompt in prompts]
+        assert all(rig.agrees(rig.gaps(s, seed)) for future in futures for s in future.result(60))
+    assert prefilled() == ([66, 65, 64] if deterministic else [66, 1, 0]) * 2
+    assert used_kv_pages(rig.engine) == 0
+
+
 def test_the_pages_of_a_sample_that_spans_a_refit_are_not_reused(make_rig):
     rig = make_rig()
     request, future = rig.submit(seeds=[1], length=60)
