@@ -8,7 +8,8 @@ from paceline.models.packed.cache import CacheLayout, ModelCache
 from rollout_svc.engines.base import EngineConfig
 from rollout_svc.engines.kv_budget import kv_cache_bytes, running_within_budget
 
-PAGE_SIZE = {"cuda": 64, "cpu": 16}
+PAGE_SIZE = {"cuda": 64, "cpu": 8}
+"""Prompts share only whole pages, and on a CPU no kernel gains from large ones."""
 MAX_RUNNING = {"cuda": 512, "cpu": 64}
 
 
