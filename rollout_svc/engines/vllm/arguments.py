@@ -34,6 +34,8 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         "generation_config": "vllm",
         "dtype": spec.dtype,
         "quantization": QUANTIZATION[settings.quantization],
+        # Unlike the learner, it would round most hybrids' recurrent state at every token.
+        "mamba_ssm_cache_dtype": "float32",
         "max_model_len": spec.max_length,
         "max_num_seqs": max_running,
         "max_num_batched_tokens": settings.max_batch_tokens or max(8192, max_running),
