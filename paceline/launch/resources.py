@@ -43,7 +43,5 @@ def environment(config: Config, gpus: list[str]) -> dict[str, str]:
     if cores < 2 * processes:
         # One side often waits for the other, which can then use its core if no thread spins on it.
         threads = {"OMP_NUM_THREADS": str(min(2, cores)), "OMP_WAIT_POLICY": "PASSIVE"}
-    # On a CPU, a tenth of the time would go to faulting in each large tensor's pages.
-    defaults = threads if gpus else threads | {"THP_MEM_ALLOC_ENABLE": "1"}
-    env = {name: value for name, value in defaults.items() if name not in os.environ}
+    env = {name: value for name, value in threads.items() if name not in os.environ}
     return env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from paceline.config import Config, load_config
 from paceline.errors import PacelineError
 from paceline.launch.placement import most_ranks_on_a_node, place
-from paceline.launch.resources import environment, shares_gpu
+from paceline.launch.resources import shares_gpu
 
 
 @pytest.mark.parametrize(
@@ -87,12 +87,3 @@ def test_one_machine_spreads_the_replicas_evenly(config, gpus):
     assert not users and max(counts) - min(counts) <= 1
     assert counts[0] == max(counts)  # The estimate of memory looks at that GPU alone.
     check_sharing(config, trainer, replicas)
-
-
-def test_only_a_process_without_a_gpu_gets_huge_pages_and_the_users_choice_wins(monkeypatch):
-    name = "THP_MEM_ALLOC_ENABLE"
-    config = Config(model={"name": "unused"}, data={"train": "unused"}, reward="math")
-    monkeypatch.delenv(name, raising=False)
-    assert environment(config, [])[name] == "1" and name not in environment(config, ["0"])
-    monkeypatch.setenv(name, "0")
-    assert name not in environment(config, [])
