@@ -10,7 +10,7 @@ import yaml
 from tests.deploy.cluster import HOSTS, Cluster
 from tests.deploy.support import AWKWARD, hold_rewards, poll
 from tests.support.history import check_history
-from tests.support.project import Project
+from tests.support.project import Project, whole_lines
 
 FOREVER = {"grpo.steps": 100_000, "reward": "reward.py:slow"}
 STUCK = """
@@ -61,7 +61,7 @@ class User:
 
     def output(self, job):
         path = self.project.root / f"slurm-{job}.out"
-        return path.read_text() if path.exists() else ""
+        return whole_lines(path.read_text()) if path.exists() else ""
 
     def wait_for(self, job, text, count=1):
         def seen():

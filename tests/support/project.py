@@ -12,7 +12,7 @@ import yaml
 
 from paceline.config import load_config
 from paceline.processes import kill_tree, tied_to_this_process
-from paceline.run_folder import RunFolder
+from paceline.run_folder import RunFolder, read_jsonl
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 from tests.support.models import DEVICE
 from tests.support.warm import Warm
@@ -37,6 +37,10 @@ def wait_until(condition, what, seconds=180):
     return result
 
 
+def whole_lines(text):
+    return text[: text.rfind("\n") + 1]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -58,7 +62,9 @@ class Process:
 
     @property
     def output(self):
-        return self.log.read_text(errors="replace")
+        """Leaves out a line that is still being written: `print` writes each argument alone."""
+        has_ended, text = self.poll() is not None, self.log.read_text(errors="replace")
+        return text if has_ended else whole_lines(text)
 
     def finish(self, status=0, seconds=300):
         assert self.wait(seconds) == status, self.output
@@ -153,7 +159,7 @@ class Project:
         return self.folder.read_metrics()
 
     def rollouts(self):
-        return [json.loads(line) for line in self.folder.rollouts.read_text().splitlines()]
+        return list(read_jsonl(self.folder.rollouts))
 
     @property
     def step(self):
