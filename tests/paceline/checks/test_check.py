@@ -11,7 +11,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from paceline.checks import preflight
+from paceline import extras
 from paceline.cli.commands import app
 from paceline.errors import PacelineError
 from tests.conftest import ROOT
@@ -152,7 +152,7 @@ def test_versions_that_do_not_match(check, install):
 
 
 def test_a_clusters_config_passes_on_a_bare_login_node(check, nvidia_smi, monkeypatch):
-    monkeypatch.setattr(preflight, "is_installed", lambda package: False)
+    monkeypatch.setattr(extras, "is_installed", lambda package: False)
     warnings = check(CLUSTER)
     for text in "shows none", "backend=megatron, but", "engine=vllm, but", "not a loopback address":
         assert text in warnings
