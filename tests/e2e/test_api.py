@@ -55,6 +55,18 @@ def client(run):
         yield client
 
 
+def standstill(run, client):
+    """Pauses the run. Returns its step once that is logged and refitted, and nothing is sampled."""
+    step = client.pause()
+
+    def is_still():
+        (replica,) = client.status().replicas
+        return run.step == replica.version == step and not replica.groups
+
+    wait_until(is_still, "a standstill")
+    return step
+
+
 def refusal(call, *arguments, **options):
     with pytest.raises(CallError) as error:
         call(*arguments, **options)
@@ -91,8 +103,7 @@ def test_with_a_token_each_rpc_but_health_refuses_a_caller_without_it(run, clien
 
 
 def test_a_pause_holds_the_step_and_a_checkpoint_writes_it(run, client):
-    step = client.pause()
-    wait_until(lambda: run.step == step and not client.status().replicas[0].groups, "a standstill")
+    step = standstill(run, client)
     assert client.checkpoint() == client.checkpoint() == step
     assert (run.folder.checkpoints / f"step_{step}/checkpoint.json").exists()
     status = client.status()
@@ -104,8 +115,7 @@ def test_a_pause_holds_the_step_and_a_checkpoint_writes_it(run, client):
 
 
 def test_generate_is_the_same_from_the_trainer_and_from_a_replica(run, client):
-    step = client.pause()
-    wait_until(lambda: client.status().replicas[0].version == step, "the refit")
+    step = standstill(run, client)
     first = client.generate("1+2", temperature=0)
     assert first.version == first.last_version == step and 0 < first.completion_tokens <= 10
     with Client(client.status().replicas[0].address, token=TOKEN) as direct:
@@ -159,8 +169,7 @@ async def test_the_async_client_does_the_same(run):
 
 
 def test_prometheus_needs_the_token_and_agrees_with_the_run(run, client):
-    step, logs = client.pause(), [process.output for process in run.processes[:2]]
-    wait_until(lambda: run.step == step, "the step's row")
+    step, logs = standstill(run, client), [process.output for process in run.processes[:2]]
     assert [scrape(log) for log in logs] == [(401, {})] * 2
     trainer, replica = (scrape(log, {"Authorization": f"Bearer {TOKEN}"})[1] for log in logs)
     tokens = sum(row["tokens/completion"] for row in run.metrics())
@@ -206,10 +215,10 @@ def test_submitted_prompts_are_each_trained_once_though_the_trainer_is_killed(ru
 
     run.set({"run.resume": True})
     run.trainer(env=GUARDED).wait_for(f"Step {step + 10}:")
+    standstill(run, client)
     trained = Counter((r["epoch"], r["prompt_id"]) for r in run.rollouts())
     assert set(trained.values()) == {4}
     assert {(0, id) for id in ids} <= trained.keys()
-    client.pause()
     client.submit(rows_of(5000))
     assert refusal(client.submit, rows_of(5001))[0] == StatusCode.RESOURCE_EXHAUSTED
 

@@ -15,7 +15,7 @@ from paceline.processes import kill_tree
 from tests.support.children import child_with
 from tests.support.history import check_history
 from tests.support.models import random_model, save_tiny_model
-from tests.support.project import REWARD, write_rows
+from tests.support.project import REWARD, wait_until, write_rows
 from trainer_svc.checkpoint.export import export
 
 pytestmark = pytest.mark.slow
@@ -23,10 +23,11 @@ pytestmark = pytest.mark.slow
 JUDGE = f"""{REWARD}
 import os
 
-def judge(completion_ids, **columns):
+def judge(completion_ids, trainer_state, **columns):
+    rewards = slow(completion_ids, trainer_state)
     if os.path.exists("down"):
         raise ConnectionError("the judge is down")
-    return slow(completion_ids)
+    return rewards
 
 def nothing(completions):
     return [None] * len(completions)
@@ -87,9 +88,10 @@ def test_closing_the_terminal_saves_the_last_whole_step(project):
 
 
 def test_under_nohup_a_hang_up_stops_nothing(project):
-    run = project.train("grpo.steps=6", prefix=["nohup"])
-    project.wait_for_steps(1)
-    run.send_signal(signal.SIGHUP)
+    with project.held_at(3):
+        run = project.train("grpo.steps=6", prefix=["nohup"])
+        wait_until(lambda: project.step, "a step")
+        run.send_signal(signal.SIGHUP)
     assert "Finished 6 steps" in run.finish()
 
 
@@ -100,9 +102,10 @@ def test_checkpoints_are_also_written_by_time(project):
 
 def test_a_judges_outage_loses_no_group(project):
     project.set({"grpo.steps": 8, "grpo.prompts_per_step": 6})
-    run = project.train()
-    project.wait_for_steps(1)
-    (project.root / "down").touch()
+    with project.held_at(3):
+        run = project.train()
+        wait_until(lambda: project.step, "a step")
+        (project.root / "down").touch()
     run.wait_for("The reward is failing")
     (project.root / "down").unlink()
     run.finish()

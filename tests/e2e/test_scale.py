@@ -72,10 +72,11 @@ def test_the_probe_passes_and_then_a_whole_run(project, models, pair):
 def test_a_run_that_lost_a_rank_says_so_and_resumes_under_another_layout(project):
     project.set({"grpo.steps": 12, "run.checkpoint_every": 1, "run.keep_checkpoints": 12})
     project.set({"reward": "reward.py:slow", "run.resume": True})
-    run = project.train("trainer.backend=megatron", "trainer.tensor_parallel=2")
-    wait_until(lambda: run.poll() is not None or project.step >= 3, "step 3")
-    children = descendants(run)
-    child_with(run, "rank").kill()
+    with project.held_at(8):
+        run = project.train("trainer.backend=megatron", "trainer.tensor_parallel=2")
+        wait_until(lambda: run.poll() is not None or project.step >= 3, "step 3")
+        children = descendants(run)
+        child_with(run, "rank").kill()
     assert "rank 1 is gone" in run.finish(1)
     assert_gone(children)
 

@@ -10,7 +10,7 @@ import transformers
 
 from paceline.config import load_config
 from paceline.errors import STOPPED
-from tests.support.children import assert_gone, child_with, descendants
+from tests.support.children import assert_gone, assert_none_left, child_with, descendants
 from tests.support.history import check_history
 from tests.support.project import wait_until, write_rows
 from trainer_svc.learners.state_files import StateFiles
@@ -62,7 +62,6 @@ def test_a_run_shows_its_progress_and_fills_its_folder(project):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it makes up a GPU")
 def test_the_trainer_gets_the_sizes_that_fit_beside_its_replica(project):
     """Each process is estimated at 3 GiB and a little, so this card holds the two only just."""
@@ -86,17 +85,19 @@ def test_an_interrupted_deterministic_run_ends_bit_for_bit_like_an_uninterrupted
     project.set({"run.deterministic": True, "run.resume": True, "run.checkpoint_every": 5})
     project.train("run.dir=straight").finish()
 
-    run = project.train()
-    project.wait_for_steps(2)
-    run.send_signal(signal.SIGINT)
-    assert "run.resume=true" in run.finish(STOPPED)
+    with project.held_at(4):
+        run = project.train()
+        wait_until(lambda: project.step >= 2, "step 2")
+        run.send_signal(signal.SIGINT)
+        assert "run.resume=true" in run.finish(STOPPED)
     assert (project.folder.checkpoints / f"step_{project.step}").exists()
-    run = project.train()
-    wait_until(lambda: project.step >= 12, "step 12")
-    children = descendants(run)
-    run.kill()
-    assert_gone(children)
     newest = project.folder.checkpoints / "step_10/state.safetensors"
+    with project.held_at(14):
+        run = project.train()
+        wait_until(lambda: project.step >= 12 and newest.exists(), "step 12")
+        children = descendants(run)
+        run.kill()
+        assert_gone(children)
     newest.write_bytes(newest.read_bytes()[:-1])
     assert "Falling back to step_5" in project.train().finish()
 
@@ -161,21 +162,17 @@ def test_a_trainer_that_dies_as_it_starts_is_explained_and_leaves_no_process(pro
     broken = shutil.copytree(project.config().model.name, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"not weights")
     run = project.train(f"model.name={broken}")
-    wait_until(lambda: child_with(run, "rollout"), "the replica's process")
-    children = descendants(run)
     assert "trainer: cannot load the weights" in run.finish(status=1)
-    assert_gone(children)
+    assert project.folder.log("replica-0").exists()
+    assert_none_left(project)
 
 
 def test_a_replica_that_dies_as_it_starts_is_explained_and_leaves_no_process(project):
     fails_there = "import sys\nassert 'reward_worker' not in sys.argv[0], 'no licence here'\n"
     (project.root / "reward.py").write_text(fails_there + "def parity(**columns): ...\n")
-    run = project.train()
-    wait_until(lambda: child_with(run, "rollout"), "the replica's process")
-    children = descendants(run)
-    output = run.finish(status=1)
+    output = project.train().finish(status=1)
     assert "replica-0: reward: cannot import" in output and "no licence here" in output
-    assert_gone(children)
+    assert_none_left(project)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ from tests.support.project import wait_until
 from tests.support.warm import command_of
 
 
+def working_in(folder):
+    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder)]
+
+
 def descendants(process):
     """Also those that were forked warm, which are known by the folder that they work in."""
-    folder = psutil.Process(process.pid).cwd()
-    found = psutil.process_iter(["cwd"])
-    return [p for p in found if p.info["cwd"] == folder and p.pid != process.pid]
+    return [p for p in working_in(psutil.Process(process.pid).cwd()) if p.pid != process.pid]
 
 
 def child_with(process, argument):
@@ -29,3 +31,7 @@ def assert_gone(processes, seconds=10):
 
     assert processes
     wait_until(lambda: not any(map(is_running, processes)), "every process to end", seconds)
+
+
+def assert_none_left(project, seconds=10):
+    wait_until(lambda: not working_in(project.root.resolve()), "every process to end", seconds)

@@ -18,13 +18,15 @@ from tests.support.models import DEVICE
 from tests.support.warm import Warm
 
 REWARD = """
-import time
+import glob, time
 
 def parity(completion_ids, **columns):
     return [0.35 + ids[0] % 2 for ids in completion_ids]
 
-def slow(completion_ids, **columns):
+def slow(completion_ids, trainer_state, **columns):
     time.sleep(0.2)
+    while any(trainer_state.global_step >= int(hold[5:]) for hold in glob.glob("hold-*")):
+        time.sleep(0.02)
     return parity(completion_ids)
 """
 
@@ -169,6 +171,13 @@ class Project:
     def wait_for_steps(self, more):
         target = self.step + more
         wait_until(lambda: self.step >= target, f"step {target}")
+
+    @contextlib.contextmanager
+    def held_at(self, step):
+        """Keeps a run with the `slow` reward from getting past `step`, plus its lag."""
+        (hold := self.root / f"hold-{step}").touch()
+        yield
+        hold.unlink()
 
     def close(self):
         for process in self.processes:

@@ -21,6 +21,7 @@ import traceback
 from pathlib import Path
 
 from paceline.processes import die_with_parent, tied_to_this_process
+from paceline.storage import write_atomically
 
 SOCKET = "WARM_SOCKET"
 LIBRARIES = [
@@ -52,7 +53,7 @@ class Warm:
         socket.send_fds(self._link, [b"!"], list(files.values()))
         self._link.sendall(json.dumps(order).encode() + b"\n")
         self.pid = self._number(300)
-        Path(f"{env[SOCKET]}.{self.pid}").write_text(json.dumps(order[0]))
+        write_atomically(Path(f"{env[SOCKET]}.{self.pid}"), json.dumps(order[0]))
 
     def _number(self, seconds):
         if select.select([self._link], [], [], seconds)[0]:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import time
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ from trainer_svc.rollouts.ledger import Ledger
 from trainer_svc.rollouts.mix import Mix
 from trainer_svc.rollouts.prompts import Prompts
 
+STALL = 300
+
 
 def answer(request, reward_error="", **changes):
     one = dataclasses.replace(completion([5, 6]), **changes).to_proto()
@@ -36,25 +39,28 @@ async def healthy(request):
     yield answer(request)
 
 
-async def silent_on_row_1(request):
-    if '"1"' in request.row_json:
-        await asyncio.sleep(60)
-    yield answer(request)
-
-
 class Bench:
     def __init__(self, folder):
         settings = {
-            "rollout": {"stall_timeout": 0.5, "max_retries": 2},
+            "rollout": {"stall_timeout": STALL, "max_retries": 2},
             "model": {"max_length": 32},
         }
         config, spec = configure(folder, sampling={"max_new_tokens": 8}, **settings)
         self.fleet, self.servers, self.requests = Fleet(), [], []
+        self.skipped = 0  # The event loop's clock is this many seconds ahead.
         self.prompts = Prompts(Rows("", ({"prompt": str(n)} for n in range(6))), spec, config.data)
         self.client, self.ledger = (
             RolloutClient(config, spec, self.fleet, "run", Timeline(), lambda: 0),
             Ledger(6, 0, False),
         )
+
+    async def silent_on_row_1(self, request):
+        if '"1"' in request.row_json:
+            while sum(replica.load for replica in self.fleet.replicas.values()) > 1:
+                await asyncio.sleep(0.005)
+            self.skipped += STALL
+            await asyncio.sleep(60)
+        yield answer(request)
 
     async def add(self, name, behave):
         class Servicer(rollout_pb2_grpc.RolloutServiceServicer):
@@ -85,25 +91,26 @@ class Bench:
 
 
 @pytest.fixture
-async def bench(models):
-    bench = Bench(models())
+async def bench(models, monkeypatch):
+    bench, loop = Bench(models()), asyncio.get_running_loop()
+    monkeypatch.setattr(loop, "time", lambda: time.monotonic() + bench.skipped)
     yield bench
     await asyncio.gather(*(server.stop() for server in bench.servers))
 
 
 async def test_a_request_that_never_answers_is_retried_elsewhere(bench, caplog):
     await bench.add("fine", healthy)
-    await bench.add("stuck", silent_on_row_1)
+    await bench.add("stuck", bench.silent_on_row_1)
     assert await bench.step() == [0, 1, 2]
     assert [name for name, request in bench.requests if '"1"' in request.row_json] == [
         "stuck",
         "fine",
     ]
-    assert "prompt 1 failed on stuck: no progress within 0.5 s" in caplog.text
+    assert "prompt 1 failed on stuck: no progress within 300 s" in caplog.text
 
 
 async def test_retries_are_bounded_and_the_step_ends_with_another_prompt(bench, caplog):
-    await bench.add("stuck", silent_on_row_1)
+    await bench.add("stuck", bench.silent_on_row_1)
     assert await bench.step() == [0, 2, 3]
     assert sum('"1"' in request.row_json for _, request in bench.requests) == 3
     assert bench.ledger.outcomes == {"failed": 1}
@@ -113,13 +120,14 @@ async def test_retries_are_bounded_and_the_step_ends_with_another_prompt(bench, 
 async def test_a_long_rollout_that_makes_progress_is_never_timed_out(bench):
     async def long(request):
         for tokens in range(15):
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.02)
+            bench.skipped += STALL / 10
             yield pb.RolloutResponse(progress=pb.Progress(tokens=tokens))
         yield answer(request)
 
     await bench.add("slow", long)
-    assert await bench.step() == [0, 1, 2]
-    assert len(bench.requests) == 3
+    assert await bench.step(batch=1) == [0]
+    assert len(bench.requests) == 1
 
 
 @pytest.mark.parametrize(
