@@ -1,9 +1,11 @@
 import importlib.util
 import os
+import random
 import sys
 from pathlib import Path
 
 import hypothesis
+import numpy as np
 import pytest
 import torch
 
@@ -44,6 +46,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    # Otherwise a test's draws would depend on which tests its worker ran before.
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(0)
     if {"megatron_on_cpu", "megatron.core"} <= sys.modules.keys():
         sys.modules["megatron_on_cpu"].idle_streams()
 

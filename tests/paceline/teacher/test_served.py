@@ -10,6 +10,7 @@ import pytest
 
 from paceline.config.teacher import TeacherConfig
 from paceline.errors import PacelineError
+from paceline.net.address import free_port
 from paceline.teacher import served
 from paceline.teacher.base import Targets
 from paceline.teacher.served import API_KEY, ServedTeacher
@@ -24,11 +25,15 @@ TOKENS = [30, 2, 31, 32]
 TARGETS = Targets.of(completion(TOKENS), PROMPT)
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, models):
     project = Project(tmp_path_factory.mktemp("served"), models("llama"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port("127.0.0.1")
     flags = f"--host 127.0.0.1 --port {port} --api-key sesame --dtype float32 --enforce-eager"
     flags += " --max-model-len 128 --kv-cache-memory-bytes 16000000 --gpu-memory-utilization 0.01"
     flags += " --distributed-executor-backend uni" + " --block-size 32" * (DEVICE.type == "cpu")
@@ -40,7 +45,7 @@ def server(tmp_path_factory, models):
         env={"VLLM_HOST_IP": "127.0.0.1"},
     )
     try:
-        wait_until(lambda: "startup complete" in process.output or process.poll(), "vLLM", 400)
+        wait_until(lambda: is_listening(port) or process.poll(), "vLLM", 400)
         assert process.poll() is None, process.output
         yield f"http://127.0.0.1:{port}"
     finally:
