@@ -19,6 +19,7 @@ from paceline import AsyncClient, CallError, Client
 from paceline.errors import STOPPED
 from paceline.net.auth import Credentials
 from paceline.net.channels import connect_blocking
+from paceline.run_folder import read_jsonl
 from tests.support.guards import every_rpc, first_answer, make_certificates, tls_of
 from tests.support.project import Project, wait_until
 
@@ -165,7 +166,8 @@ async def test_the_async_client_does_the_same(run):
             await client.drain("nobody")
         await client.resume()
         assert (await anext(client.metrics(step + 5)))["step"] == step + 5
-    assert Counter(r["prompt_id"] for r in run.rollouts() if r["prompt_id"] > 11) == {12: 4, 13: 4}
+    so_far = read_jsonl(run.folder.rollouts)  # The run is still writing it.
+    assert Counter(r["prompt_id"] for r in so_far if r["prompt_id"] > 11) == {12: 4, 13: 4}
 
 
 def test_prometheus_needs_the_token_and_agrees_with_the_run(run, client):

@@ -12,7 +12,7 @@ import yaml
 
 from paceline.config import load_config
 from paceline.processes import kill_tree, tied_to_this_process
-from paceline.run_folder import RunFolder, read_jsonl
+from paceline.run_folder import RunFolder
 from paceline.v1 import trainer_pb2, trainer_pb2_grpc
 from tests.support.models import DEVICE
 from tests.support.warm import Warm
@@ -161,7 +161,7 @@ class Project:
         return self.folder.read_metrics()
 
     def rollouts(self):
-        return list(read_jsonl(self.folder.rollouts))
+        return [json.loads(line) for line in self.folder.rollouts.read_text().splitlines()]
 
     @property
     def step(self):

@@ -121,13 +121,13 @@ async def test_a_long_rollout_that_makes_progress_is_never_timed_out(bench):
     async def long(request):
         for tokens in range(15):
             await asyncio.sleep(0.02)
-            bench.skipped += STALL / 10
+            bench.skipped += STALL / 30  # The three calls together take 1.5 times STALL.
             yield pb.RolloutResponse(progress=pb.Progress(tokens=tokens))
         yield answer(request)
 
     await bench.add("slow", long)
-    assert await bench.step(batch=1) == [0]
-    assert len(bench.requests) == 1
+    assert await bench.step() == [0, 1, 2]
+    assert len(bench.requests) == 3
 
 
 @pytest.mark.parametrize(
