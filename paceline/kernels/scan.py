@@ -4,7 +4,8 @@ Each head keeps a matrix S. For each token, S is multiplied by `exp(log_decay)`,
 product of k and v, and gives the output qS. Under the delta rule, v is first replaced by
 `beta * (v - kS)`.
 
-All chunks of tokens are computed at once, and only their states pass from one to the next.
+All chunks of tokens are computed at once, at every depth of a prefix tree, and only their states
+pass from one to the next.
 """
 
 from collections.abc import Sequence
@@ -43,9 +44,21 @@ def scan(
     inputs: ScanInputs, lengths: Sequence[int], states: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs, and the last states as [sequences, heads, key size, value size]."""
-    chunks = chunks_of(tuple(lengths), inputs.q.device)
+    return _scan_segments(inputs, lengths, [-1] * len(lengths), states)
+
+
+def scan_tree(inputs: ScanInputs, lengths: Sequence[int], forks: Sequence[int]) -> Tensor:
+    """Returns the outputs of a prefix tree's segments, each of which goes on from the token in
+    `forks`, or starts a sequence if that is -1."""
+    return _scan_segments(inputs, lengths, forks, None)[0]
+
+
+def _scan_segments(
+    inputs: ScanInputs, lengths: Sequence[int], forks: Sequence[int], states: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    chunks = chunks_of(tuple(lengths), tuple(forks), inputs.q.device)
     if states is None:
-        states = inputs.log_decay.new_zeros(len(lengths), *inputs.state_shape)
+        states = inputs.log_decay.new_zeros(forks.count(-1), *inputs.state_shape)
     if inputs.v.is_cuda and inputs.v.requires_grad:  # Chunks take many times the inputs' memory.
         return checkpoint(
             _scan, inputs, chunks, states, use_reentrant=False, preserve_rng_state=False
@@ -59,7 +72,8 @@ def _scan(inputs: ScanInputs, chunks: Chunks, states: Tensor) -> tuple[Tensor, T
     if beta:  # Each token's update depends on the earlier ones, which makes a triangular system.
         system, steps = _delta_system(k, logs, beta[0])
         inverse = torch.linalg.solve_triangular(system, steps, upper=False, unitriangular=True)
-    before, values, last = pass_states(ChunkUpdates(*_updates(k, v, logs, inverse)), chunks, states)
+    updates = ChunkUpdates(*_updates(k, v, logs, inverse))
+    before, values, last = pass_states(updates, chunks.levels, states)
     out = _outputs(q, k, logs, before, values, chunks.tokens, chunks.places)
     return out.to(inputs.v.dtype), last
 

@@ -11,21 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.chunks import Chunks, ChunkUpdates
+from paceline.kernels.chunks import ChunkUpdates, Level
 
 _COLUMNS = 32
 
 
-def pass_states(updates: ChunkUpdates, chunks: Chunks, states: Tensor) -> tuple[Tensor, ...]:
+def in_triton(updates: ChunkUpdates, level: Level, states: Tensor) -> tuple[Tensor, ...]:
     erasers = torch.zeros_like(updates.keys) if updates.erasers is None else updates.erasers
-    return _PassStates.apply(*updates[:3], erasers, states, chunks)
+    return _PassStates.apply(*updates[:3], erasers, states, level)
 
 
 class _PassStates(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        keys, values, decays, erasers, states, ctx.chunks = inputs
-        before, written, last = _launch(ctx.chunks, [keys, values, decays, erasers, states])
+        keys, values, decays, erasers, states, ctx.level = inputs
+        before, written, last = _launch(ctx.level, [keys, values, decays, erasers, states])
         ctx.save_for_backward(keys, decays, erasers, before, written)
         return before, written, last
 
@@ -34,13 +34,13 @@ class _PassStates(torch.autograd.Function):
         keys, decays, erasers, before, written = ctx.saved_tensors
         of_before, of_written, of_last = grads
         of_after, of_values, of_states = _launch(
-            ctx.chunks, [erasers, of_written, decays, keys, of_last, of_before], backwards=True
+            ctx.level, [erasers, of_written, decays, keys, of_last, of_before], backwards=True
         )
         of_decays = (before.float() * of_after).sum((2, 3))
         return written @ of_after.mT, of_values, of_decays, of_values @ before.mT, of_states, None
 
 
-def _launch(chunks: Chunks, tensors: list[Tensor], backwards: bool = False) -> tuple[Tensor, ...]:
+def _launch(level: Level, tensors: list[Tensor], backwards: bool = False) -> tuple[Tensor, ...]:
     """Takes `ChunkUpdates`, the first states and, backwards, a term to add after each chunk."""
     keys, values, decays, erasers, states, *added = (tensor.contiguous() for tensor in tensors)
     (count, heads, tokens, key_size), value_size = keys.shape, values.shape[3]
@@ -48,7 +48,7 @@ def _launch(chunks: Chunks, tensors: list[Tensor], backwards: bool = False) -> t
     written, last = torch.empty_like(values), torch.empty_like(states)
     _pass[len(states), heads, triton.cdiv(value_size, _COLUMNS)](
         keys, values, decays, erasers, states, added[0] if backwards else before,
-        chunks.order, chunks.lengths, chunks.offsets, before, written, last,
+        level.order, level.lengths, level.offsets, before, written, last,
         backwards, heads, tokens, key_size, value_size,
         max(16, triton.next_power_of_2(key_size)), _COLUMNS,
         num_stages=2 if key_size * keys.element_size() <= 256 else 1,

@@ -18,8 +18,7 @@ from torch import Tensor
 from paceline.kernels.attention import AttentionOptions, attend_block, attend_one
 from paceline.kernels.convolution import convolve
 from paceline.kernels.flash_attention import flash_attention, flash_takes
-from paceline.kernels.scan import ScanInputs
-from paceline.kernels.tree_scan import TreeScan
+from paceline.kernels.scan import ScanInputs, scan_tree
 from paceline.torch_utils.compiling import fused_on_gpu
 from paceline.torch_utils.devices import to_device
 
@@ -99,11 +98,7 @@ class AttentionMetadata:
 
     def scan(self, inputs: ScanInputs) -> Tensor:
         """Runs a recurrence along each sequence, and returns [tokens, heads, value size]."""
-        return self._tree_scan(inputs)
-
-    @cached_property
-    def _tree_scan(self) -> TreeScan:
-        return TreeScan(self.query_lengths, self.forks, self.positions.device)
+        return scan_tree(inputs, self.query_lengths, self.forks)
 
     @cached_property
     def _windows(self) -> dict[int, tuple[Tensor, Tensor]]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels import scan, scan_step, tree_scan
+from paceline.kernels import scan, scan_step, state_passing
 from paceline.kernels.scan import ScanInputs
 from paceline.kernels.varlen_attention import AttentionMetadata
 from tests.support.models import DEVICE
@@ -52,33 +52,42 @@ def test_outputs_states_and_gradients_match_the_loop(has_beta):
     assert max(relative_errors(inputs, inputs)) < 1e-5
 
 
-@pytest.mark.parametrize("has_beta", [False, True])
-def test_a_prefix_tree_scans_each_token_once_and_as_if_its_sequence_were_alone(
-    monkeypatch, has_beta
-):
-    paths = [
-        np.r_[0:70],
-        np.r_[0:9, 70:75],
-        np.r_[0:9, 70:72, 75:80],
-        np.r_[0:70, 80:81],
-        np.r_[81:85],
-    ]
-    inputs, scanned = random_inputs(85, has_beta), []
-    monkeypatch.setattr(
-        tree_scan, "scan", lambda *given: scanned.extend(given[1]) or scan.scan(*given)
-    )
-    index = torch.tensor(np.concatenate(paths), device=DEVICE)
-    found = AttentionMetadata.of(paths, DEVICE).scan(inputs)[index]
-    apart, zeros = (
-        ScanInputs(*(t[index] for t in inputs.tensors)),
-        torch.zeros(5, *SHAPE, device=DEVICE),
-    )
-    expected = token_by_token(apart, list(map(len, paths)), zeros)[0]
-    assert sum(scanned) == 85 and torch.allclose(found, expected, atol=1e-5)
+PATHS = [
+    np.r_[0:70],
+    np.r_[0:9, 70:75],
+    np.r_[0:9, 70:72, 75:80],
+    np.r_[0:70, 80:81],
+    np.r_[81:85],
+    np.r_[81:83, 85:215],
+]
+
+
+def tree_errors(has_beta):
+    """Of the outputs and every gradient, against the loop over each sequence alone."""
+    inputs, index = random_inputs(215, has_beta), torch.tensor(np.concatenate(PATHS), device=DEVICE)
+    found = AttentionMetadata.of(PATHS, DEVICE).scan(inputs)[index]
+    apart = ScanInputs(*(t[index] for t in inputs.tensors))
+    zeros = torch.zeros(len(PATHS), *SHAPE, device=DEVICE)
+    expected = token_by_token(apart, list(map(len, PATHS)), zeros)[0]
     gradients = (
         torch.autograd.grad(out.square().sum(), inputs.tensors) for out in (found, expected)
     )
-    assert all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(*gradients, strict=True))
+    errors = [((a - b).norm() / b.norm()).item() for a, b in zip(*gradients, strict=True)]
+    return [(found - expected).abs().max().item(), *errors]
+
+
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_a_prefix_tree_scans_each_sequence_as_if_it_were_alone(has_beta):
+    assert max(tree_errors(has_beta)) < 1e-5
+
+
+def test_a_prefix_tree_is_one_set_of_chunks_that_holds_each_token_once(monkeypatch):
+    """A GPU would wait for the host if each depth launched all the kernels again."""
+    seen, run = [], scan._scan
+    monkeypatch.setattr(scan, "_scan", lambda *given: seen.append(given[1]) or run(*given))
+    AttentionMetadata.of(PATHS, DEVICE).scan(random_inputs(215, True))
+    [(tokens, _, levels)] = seen
+    assert sorted(tokens[tokens >= 0].tolist()) == list(range(215)) and len(levels) == 3
 
 
 def test_a_decay_that_underflows_gives_finite_gradients():
@@ -115,13 +124,12 @@ def test_the_step_kernel_matches_the_loop(project):
 
 
 def state_passing_errors():
-    from paceline.kernels.state_passing_triton import pass_states
+    from paceline.kernels.state_passing_triton import in_triton
 
-    errors = []
+    errors, state_passing.in_torch = [], in_triton
     for has_beta in False, True:
         inputs = random_inputs(sum(LENGTHS), has_beta)
-        scan.pass_states = pass_states
-        errors += relative_errors(inputs, inputs)
+        errors += relative_errors(inputs, inputs) + tree_errors(has_beta)
     return errors
 
 
