@@ -27,6 +27,13 @@ def _model(kind: str, *sizes: int, **settings: Any) -> Any:
     return transformers.AutoConfig.for_model(kind, eos_token_id=2, **settings)
 
 
+def _with_tower(kind: str, text: Any) -> Any:
+    """Returns an image-text model's config. Text never reaches its tower, so that has one block."""
+    tower = {"depth": 1, "out_hidden_size": text.hidden_size}
+    parts = {"text_config": text.to_dict(), "vision_config": tower}
+    return transformers.AutoConfig.for_model(kind, tie_word_embeddings=True, **parts)
+
+
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _DELTA_NET = {"linear_num_value_heads": 16, "full_attention_interval": 4 if workload.ON_GPU else 2}
 _DELTA_NET |= {"tie_word_embeddings": True}
@@ -36,7 +43,10 @@ MODELS = {
     "14b": _model("qwen2", 5120, 48, 40, 8, 13824, 152064),
     "moe": _model("qwen3_moe", 2048, 8, 32, 4, 6144, 151936, head_dim=128, **_EXPERTS),
     "gemma": _model("gemma3_text", 1152, 26, 4, 1, 6912, 262144, sliding_window=512),
-    "qwen3.5": _model("qwen3_5_text", 2048, 24, 8, 2, 6144, 248320, **_DELTA_NET),
+    # Qwen3.5 is published with a tower, and vLLM knows it only so.
+    "qwen3.5": _with_tower(
+        "qwen3_5", _model("qwen3_5_text", 2048, 24, 8, 2, 6144, 248320, **_DELTA_NET)
+    ),
 }
 
 
@@ -56,7 +66,7 @@ class Workload:
         workload.write_inputs(options, work, model)
         sizes = self.prompts, self.mean_length, self.max_new_tokens
         prompts, mean_length, max_new_tokens = sizes if workload.ON_GPU else (2, 8, 16)
-        stop_ids = list(range(2, model.vocab_size, mean_length))
+        stop_ids = list(range(2, model.get_text_config().vocab_size, mean_length))
         config = {
             "model": {"name": "./model", "max_length": max_new_tokens + 512},
             "data": {"train": "prompts.jsonl"},

@@ -83,8 +83,11 @@ def prepare(options: argparse.Namespace, model: Any = MODEL) -> Path:
 
 def random_model(config: Any = MODEL) -> transformers.PreTrainedModel:
     torch.manual_seed(0)
+    auto: Any = transformers.AutoModelForCausalLM
+    if hasattr(config, "vision_config"):
+        auto = transformers.AutoModelForImageTextToText
     with torch.device("cuda" if ON_GPU else "cpu"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return auto.from_config(config, dtype=torch.bfloat16)
 
 
 def weight_bytes() -> int:
