@@ -34,7 +34,9 @@ def _arguments(config: EngineConfig, max_running: int) -> dict[str, Any]:
         "generation_config": "vllm",
         "dtype": spec.dtype,
         "quantization": QUANTIZATION[settings.quantization],
-        # Unlike the learner, it would round most hybrids' recurrent state at every token.
+        # Unlike the learner, it would round each product of a hybrid's convolution, and most
+        # hybrids' recurrent state at every token.
+        "mamba_cache_dtype": "float32",
         "mamba_ssm_cache_dtype": "float32",
         "max_model_len": spec.max_length,
         "max_num_seqs": max_running,

@@ -93,7 +93,7 @@ def test_vllm_reads_from_a_saved_model_what_a_refit_gives_it(tmp_path, kind):
 def test_a_recurrent_state_stays_in_float32_under_bf16(models, kind):
     layers = Rig(models(kind), kind, "vllm", bf16=True).engine.model.modules()
     dtypes = {layer.get_state_dtype() for layer in layers if hasattr(layer, "get_state_shape")}
-    assert dtypes == {(torch.bfloat16, torch.float32)}  # The first is the convolution's.
+    assert dtypes == {(torch.float32, torch.float32)}  # The first is the convolution's.
 
 
 def test_a_hybrid_runs_no_more_sequences_than_its_cache_has_states_for(models):
