@@ -49,7 +49,7 @@ def relative_errors(inputs, exact):
 @pytest.mark.parametrize("has_beta", [False, True])
 def test_outputs_states_and_gradients_match_the_loop(has_beta):
     inputs = random_inputs(sum(LENGTHS), has_beta)
-    assert max(relative_errors(inputs, inputs)) < 1e-5
+    assert np.max(relative_errors(inputs, inputs)) < 1e-5
 
 
 PATHS = [
@@ -78,7 +78,7 @@ def tree_errors(has_beta):
 
 @pytest.mark.parametrize("has_beta", [False, True])
 def test_a_prefix_tree_scans_each_sequence_as_if_it_were_alone(has_beta):
-    assert max(tree_errors(has_beta)) < 1e-5
+    assert np.max(tree_errors(has_beta)) < 1e-5
 
 
 def test_a_prefix_tree_is_one_set_of_chunks_that_holds_each_token_once(monkeypatch):
@@ -136,11 +136,11 @@ def state_passing_errors():
 @pytest.mark.slow
 def test_the_state_passing_kernel_matches_the_loop(project):
     env = {"TRITON_INTERPRET": str(int(DEVICE.type == "cpu"))}
-    assert max(project.call(state_passing_errors, env=env, cold=True)) < 1e-5
+    assert np.max(project.call(state_passing_errors, env=env, cold=True)) < 1e-5
 
 
 @pytest.mark.parametrize("has_beta", [False, True])
 def test_bfloat16_stays_near_the_loop_at_a_real_head_size(has_beta):
     exact = random_inputs(sum(LENGTHS), has_beta, (4, 128, 128))
     rounded = exact._replace(q=exact.q.bfloat16(), k=exact.k.bfloat16(), v=exact.v.bfloat16())
-    assert max(relative_errors(rounded, exact)) < 0.02
+    assert np.max(relative_errors(rounded, exact)) < 0.02
