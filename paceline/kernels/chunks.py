@@ -65,7 +65,7 @@ class _Run(NamedTuple):
 def chunks_of(lengths: tuple[int, ...], forks: tuple[int, ...], device: torch.device) -> Chunks:
     """Takes each segment's length, and the token before its first, or -1 if there is none."""
     size = _CHUNK if device.type == "cuda" else min(_CHUNK, max(lengths))
-    parts = [_in_chunks(runs, size, device) for runs in _runs_by_depth(lengths, forks)]
+    parts = [_cut_level(runs, size, device) for runs in _runs_by_depth(lengths, forks)]
     tables, levels = zip(*parts, strict=True)
     table = np.concatenate(tables)
     places = table.ravel().argsort()[-sum(lengths) :]
@@ -79,7 +79,8 @@ def _runs_by_depth(lengths: tuple[int, ...], forks: tuple[int, ...]) -> list[lis
     levels: list[list[_Run]] = [[]]
     place: dict[int, tuple[int, int]] = {}  # Each run's depth and index there, by its last token.
     for start, stop in itertools.pairwise(cuts):
-        depth, parent = place.get(fork_of.get(start, start - 1), (-1, len(levels[0])))
+        before = fork_of.get(start, start - 1)
+        depth, parent = (-1, len(levels[0])) if before == -1 else place[before]
         if depth + 1 == len(levels):
             levels.append([])
         place[stop - 1] = depth + 1, len(levels[depth + 1])
@@ -87,7 +88,7 @@ def _runs_by_depth(lengths: tuple[int, ...], forks: tuple[int, ...]) -> list[lis
     return levels
 
 
-def _in_chunks(runs: list[_Run], size: int, device: torch.device) -> tuple[np.ndarray, Level]:
+def _cut_level(runs: list[_Run], size: int, device: torch.device) -> tuple[np.ndarray, Level]:
     """Returns the tokens of each chunk of one level, and that level."""
     starts, stops, parents = np.array(runs).T
     order = np.argsort(starts - stops, kind="stable")

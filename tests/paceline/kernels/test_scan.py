@@ -103,7 +103,7 @@ def step_error(step, has_beta):
     expected_states = states.clone()
     expected, expected_states[slots] = token_by_token(inputs, [1] * 3, states[slots])
     out = step(inputs, states, slots)
-    return float(max((out - expected).abs().max(), (states - expected_states).abs().max()))
+    return float((out - expected).abs().max().maximum((states - expected_states).abs().max()))
 
 
 @pytest.mark.parametrize("has_beta", [False, True])
