@@ -18,8 +18,8 @@ export UV_SYSTEM_CERTS ?= 1
 # With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install install-all test test-all test-chaos test-presets test-partition \
-	test-slurm test-compose test-install test-verifiers test-vllm35 lint docs protos
+.PHONY: quickstart install install-all test test-all test-chaos test-presets test-benchmarks \
+	test-partition test-slurm test-compose test-install test-verifiers test-vllm35 lint docs protos
 
 # A used run folder is refused, so a second quick start gets a new one.
 quickstart: install
@@ -44,6 +44,10 @@ test-chaos: install
 
 test-presets: install
 	PRESET_SEEDS=3 .venv/bin/pytest -s -m presets
+
+test-benchmarks: install-all
+	.venv-all/bin/$(FETCH_MODEL)
+	.venv-all/bin/pytest -m benchmarks
 
 # These need root. Each makes a network of its own, and leaves this machine's alone.
 test-partition: install

@@ -67,12 +67,13 @@ def first_step(config, data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=["jsonl", "csv", "parquet"])
+    parser.add_argument("--rows", type=int, nargs="+", default=[100, 100_000, 1_000_000])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         config = fleet.prepare(Path(work))
         Path(work, "chat.jinja").write_text("{{ messages[0].content }}")
         for suffix in options.formats:
-            for count in 100, 100_000, 1_000_000:
+            for count in options.rows:
                 write(data := Path(work, f"rows.{suffix}"), count)
                 seconds, mib = first_step(config, data)
                 print(f"{suffix:<8}{count:>10,} rows: {seconds:5.1f} s, {mib:5.0f} MiB", flush=True)

@@ -21,6 +21,7 @@ from paceline.config.schema import GrpoConfig
 from paceline.report.pace import measure, recent_rows
 from paceline.run_folder import RunFolder
 from paceline.simulation.run import simulate
+from rollout_svc.engines.base import StepOutput
 
 DECODE, DECODE_EACH = 15e-3, 2e-3
 PROMPTS, GROUP, MEAN_LENGTH, MAX_LENGTH = 8, 4, 16, 96
@@ -44,13 +45,17 @@ class SleepingEngine(fleet.TrivialEngine):
         while self.requests and len(self.running) + GROUP <= self.max_running:
             self.running |= {s: random.Random(s.seed) for s in self.requests.popleft().samples}
         time.sleep(DECODE + DECODE_EACH * len(self.running))
+        output = StepOutput()
         for sample, dice in self.running.items():
-            stops = dice.random() < 1 / MEAN_LENGTH
-            sample.append(min(sample.request.stop_ids) if stops else 0, -0.7)
-        finished = [sample for sample in self.running if sample.finish_reason]
-        for sample in finished:
+            token = min(sample.request.stop_ids) if dice.random() < 1 / MEAN_LENGTH else 0
+            output.samples.append(sample)
+            output.tokens.append([token])
+            output.logprobs.append([-0.7])
+            if reason := sample.request.finish_reason(token, len(sample.tokens) + 1):
+                output.finish_reasons[sample] = reason
+        for sample in output.finish_reasons:
             del self.running[sample]
-        return finished
+        return output
 
 
 async def real_run(config, lag, replicas, steps):
