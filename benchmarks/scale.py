@@ -18,7 +18,7 @@ DECODE_STEPS = {8: 3.01e-3, 256: 256 / 29_538}
 """Seconds, by how many completions run."""
 LEARN_EACH = 1.337 / 65_480
 BROADCAST, STREAM, DELTA, PAUSE = 0.536, 6.3, 1 / 72, 0.028
-CONTROL = 2.1e-3
+CONTROL = 3.3e-3
 """Measured for a group and a replica's refit together, and charged here for each."""
 
 ROUTES = {

@@ -37,7 +37,7 @@ ENGINES = {
 
 _BLACKWELL_CAPABILITY = 10
 _MANY_EXPERT_PARAMETERS = 4e9
-"""Past this, a decode step goes mostly to the experts, and little to the host."""
+"""Past this, the experts' kernels are expected to outweigh vLLM's host work. It is an estimate."""
 
 
 def make_engine(config: EngineConfig, workers: WorkerGroup) -> Engine:
