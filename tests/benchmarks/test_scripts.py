@@ -1,6 +1,5 @@
 """The benchmarks call Paceline below its stable surface, so each must be seen to still run."""
 
-import json
 import os
 import pkgutil
 import re
@@ -14,6 +13,7 @@ from benchmarks.fleet import TrivialEngine
 from benchmarks.simulator import SleepingEngine
 from rollout_svc.engines.base import Request
 from rollout_svc.engines.sampling_params import SamplingParams
+from tests.support.project import write_rows
 
 GSM8K = "--gsm8k=train.jsonl"
 SMALLEST = {
@@ -48,8 +48,7 @@ def python(*arguments, folder):
 @pytest.mark.benchmarks
 @pytest.mark.parametrize("command", SMALLEST, ids=lambda command: command.split()[0])
 def test_a_benchmark_prints_its_figures(command, tmp_path):
-    questions = (json.dumps({"question": f"What is {n} + 1?"}) for n in range(32))
-    (tmp_path / "train.jsonl").write_text("\n".join(questions))
+    write_rows(tmp_path / "train.jsonl", [{"question": f"What is {n} + 1?"} for n in range(32)])
     printed = python("-m", *f"benchmarks.{command}".split(), folder=tmp_path)
     assert re.search(SMALLEST[command], printed), printed
 
